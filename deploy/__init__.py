@@ -1,0 +1,1 @@
+"""Certificates, systemd units and the tools that put them in place."""

@@ -1,0 +1,3 @@
+from gpugrid.cli import main
+
+main()

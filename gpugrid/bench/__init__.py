@@ -1,0 +1,1 @@
+"""Benchmarks: gpugrid and its peers in the same run."""

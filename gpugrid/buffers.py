@@ -1,0 +1,67 @@
+"""Where the pipeline's bytes come from and go to."""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+class Source:
+    """`size` bytes that any number of threads may read at once, at any offset."""
+
+    size: int
+
+    def attach(self) -> None:
+        """Get ready to read in another process. A source that wraps another passes this on."""
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        """Fill all of `out`, or raise."""
+        raise NotImplementedError
+
+    def view(self, offset: int, size: int) -> Bytes | None:
+        """The bytes themselves, where they already lie in this process's memory."""
+        return None
+
+    def read(self, offset: int, size: int) -> Bytes:
+        out = np.empty(size, np.uint8)
+        self.read_into(offset, out)
+        return out
+
+
+class Sink:
+    """Bytes that any number of threads may write at once, at any offset."""
+
+    def write(self, offset: int, data: Bytes) -> None:
+        raise NotImplementedError
+
+    def view(self, offset: int, size: int) -> Bytes | None:
+        """The destination itself, where it lies in this process's memory."""
+        return None
+
+
+class Memory(Source, Sink):
+    """A C-contiguous array that stands for the bytes from `base` on."""
+
+    def __init__(self, array: NDArray[np.generic], base: int = 0) -> None:
+        self.data = as_bytes(array)
+        self.base = base
+        self.size = base + self.data.size
+
+    def view(self, offset: int, size: int) -> Bytes:
+        if offset < self.base or offset + size > self.size:
+            raise IndexError(f"bytes {offset}+{size} lie outside {self.base}..{self.size}")
+        return self.data[offset - self.base : offset - self.base + size]
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        out[:] = self.view(offset, out.size)
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self.view(offset, data.size)[:] = data
+
+
+def as_bytes(array: NDArray[np.generic]) -> Bytes:
+    if not array.flags.c_contiguous:
+        raise ValueError("the array is not C-contiguous")
+    return np.asarray(array).reshape(-1).view(np.uint8)

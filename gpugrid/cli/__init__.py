@@ -1,0 +1,37 @@
+"""The command line: parse, call, print. Commands import what they need when they run."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import typer
+
+from gpugrid.cli import admin, bench, fft, owner, pool, search, submit_map
+from gpugrid.errors import GridError, printable
+
+app = typer.Typer(
+    help="Turns the idle GPUs on a lab's desks into a Dask cluster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+submit = typer.Typer(help="Run a job on the grid.", no_args_is_help=True, rich_markup_mode=None)
+for job in (fft, search, submit_map):
+    submit.add_typer(job.app)
+app.add_typer(submit, name="submit")
+for group in (pool, owner, admin):
+    app.add_typer(group.app)
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> NoReturn:
+    try:
+        app(prog_name="gpugrid")
+    except GridError as error:
+        print(f"gpugrid: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    sys.exit(os.EX_OK)

@@ -1,0 +1,41 @@
+"""Options and output that several commands share."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpugrid.errors import printable
+
+Config = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Settings, in TOML.")]
+Scheduler = Annotated[
+    str | None, typer.Option("--scheduler", metavar="ADDRESS", help="The grid's scheduler.")
+]
+Device = Annotated[
+    str | None, typer.Option("--device", metavar="gpu|cpu", help="Insist on GPUs or on CPUs.")
+]
+State = Annotated[Path | None, typer.Option("--state", metavar="DIR", help="Where state is kept.")]
+Require = Annotated[
+    str | None,
+    typer.Option("--require", metavar="EXPR", help="Use only such workers: 'vram >= 8GiB'."),
+]
+Rank = Annotated[
+    str | None, typer.Option("--rank", metavar="EXPR", help="Prefer workers where this is highest.")
+]
+Wait = Annotated[
+    str | None,
+    typer.Option("--wait", metavar="TIME", help="Give up after this long with no worker."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace what exists.")]
+
+
+def say(message: str) -> None:
+    """Tell the user something, apart from the results."""
+    print(printable(message), file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, allow_nan=False))

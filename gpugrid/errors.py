@@ -1,0 +1,32 @@
+"""Errors meant for people: one line with the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class GridError(Exception):
+    """The base of every error that gpugrid raises on purpose."""
+
+    exit_status = 3
+
+
+class InputError(GridError, ValueError):
+    """The call or its input is wrong; trying again will not help."""
+
+    exit_status = 2
+
+
+class JobError(GridError, RuntimeError):
+    """The job failed or is incomplete."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`: the nearest choice, or all of them."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known)}"
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that it stays text on a terminal or in a log."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

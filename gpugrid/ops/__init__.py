@@ -1,0 +1,1 @@
+"""Kernels for the pipeline, and the tasks that run them on a worker."""

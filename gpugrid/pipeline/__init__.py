@@ -1,0 +1,1 @@
+"""The engine that moves chunks through a device, with a CUDA and a CPU back end."""

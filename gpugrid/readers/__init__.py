@@ -1,0 +1,1 @@
+"""Inputs, each of which fills the caller's buffer."""

@@ -1,0 +1,49 @@
+"""A recording: its samples as one run of bytes, and what is known about them."""
+
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from gpugrid.buffers import Source
+from gpugrid.samples import SampleFormat
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Channels are interleaved, I before Q."""
+
+    format: SampleFormat
+    channels: int = 1
+    rate_hz: float | None = None
+    center_hz: float | None = None
+    retunes: tuple[tuple[int, float], ...] = ()  # (first sample, new centre in Hz)
+    row_length: int | None = None  # set for a 2-D array, which is read row by row
+
+    @property
+    def stride_bytes(self) -> int:
+        return self.format.sample_bytes * self.channels
+
+
+@dataclass(frozen=True)
+class Recording:
+    name: str  # for messages
+    layout: Layout
+    source: Source  # whole samples only: no headers, no gaps
+    files: tuple[str, ...] = ()  # every file that it is made of; none for an array
+    fingerprint: str = ""  # changes when any of those files does
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def samples(self) -> int:
+        return self.source.size // self.layout.stride_bytes
+
+
+@dataclass(frozen=True)
+class LiveRecording:
+    """Standard input or a FIFO, with any header already consumed."""
+
+    name: str
+    layout: Layout
+    stream: BinaryIO  # unbuffered
+    head: bytes = b""  # sample bytes that were read while looking for a header
+    limit_bytes: int | None = None  # where the samples end, `head` included, if the header says
+    warnings: tuple[str, ...] = ()

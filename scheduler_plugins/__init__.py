@@ -1,0 +1,1 @@
+"""The scheduler's side: admission, matchmaking, ranking and history."""

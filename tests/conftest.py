@@ -1,0 +1,64 @@
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@functools.cache
+def has_gpu():
+    # Asked in a child, so that the test process holds no CUDA context unless a test makes one.
+    probe = "import cupy; cupy.zeros(1)"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_settings(tmp_path_factory):
+    """Keep every test away from the settings, state and grid of whoever runs it."""
+    home = tmp_path_factory.mktemp("settings")
+    (home / "empty.toml").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("GPUGRID_")]:
+            patch.delenv(name)
+        patch.setenv("GPUGRID_CONFIG", str(home / "empty.toml"))
+        patch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+        patch.setenv("XDG_STATE_HOME", str(home / "state"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public recordings and disk images beside the checkout."""
+    if not DATA.is_dir():
+        pytest.skip("the public sample files are absent")
+    return DATA
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Run the command line in a real process."""
+
+    def run(*args, **options):
+        options = {"text": True, "timeout": 120, **options}
+        command = [sys.executable, "-m", "gpugrid", *map(str, args)]
+        return subprocess.run(command, capture_output=True, **options)
+
+    return run

@@ -1,0 +1,1 @@
+"""The lender's desktop: sensors, the idle policy, and the workers that it starts and evicts."""
