@@ -1,0 +1,58 @@
+"""An ordinary Dask worker, set up for a borrowed machine."""
+
+from collections.abc import Collection
+from typing import Any
+
+import dask
+from distributed import Security, Worker
+from distributed.comm import get_address_host
+from distributed.utils import get_ip
+
+from gpugrid.messages import KEY, PROTOCOL
+from gpugrid.ops.runtime import attach
+from gpugrid.pipeline.engine import EngineOptions
+
+# Two, so that one task's reading overlaps the other's last copies.
+TASK_THREADS = 2
+
+_DASK_CONFIG = {
+    # Dask's own NVML polling fails on a driver mismatch.
+    "distributed.diagnostics.nvml": False,
+    # The sampling profiler takes the GIL from the pipeline's threads a hundred times a second.
+    "distributed.worker.profile.enabled": False,
+}
+
+
+class _Worker(Worker):
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        """Open no HTTP port: it would show the logs to anyone, even with TLS on."""
+
+
+async def start_worker(
+    address: str,
+    *,
+    name: str,
+    lease: str,
+    options: EngineOptions,
+    security: Security | None = None,
+    ports: Collection[int] | None = None,
+) -> Worker:
+    """A running worker, registered under `lease` with the scheduler at `address`."""
+    host = None
+    if not address.startswith("inproc://"):
+        ip = get_ip(get_address_host(address))
+        host = f"[{ip}]" if ":" in ip else ip
+    with dask.config.set(_DASK_CONFIG):
+        worker = _Worker(
+            address,
+            name=name,
+            nthreads=TASK_THREADS,
+            host=host,
+            port=list(ports) if ports else None,
+            security=security,
+            memory_limit=0,  # which also turns off spilling to the lender's disk
+            startup_information={KEY: lambda _: {"version": PROTOCOL, "lease": lease}},
+        )
+    attach(worker, options)
+    await worker
+    return worker
