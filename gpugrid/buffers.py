@@ -33,6 +33,9 @@ class Source:
 class Sink:
     """Bytes that any number of threads may write at once, at any offset."""
 
+    def attach(self) -> None:
+        """Get ready to write in another process."""
+
     def write(self, offset: int, data: Bytes) -> None:
         raise NotImplementedError
 

@@ -1,0 +1,127 @@
+"""The CUDA back end, and the one place that imports CuPy."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpugrid.buffers import Bytes
+from gpugrid.errors import JobError
+from gpugrid.messages import Backend
+
+_compiling = threading.Lock()
+
+
+class NoGpu(JobError):
+    """CUDA cannot be used in this process."""
+
+
+def driver_major() -> int | None:
+    """The newest CUDA release that the driver supports, or None without a driver."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
+@functools.cache
+def load_cupy() -> Any:
+    """Import CuPy. This makes no CUDA context."""
+    if "CUPY_CACHE_DIR" not in os.environ and not os.access(os.path.expanduser("~"), os.W_OK):
+        # The import fails without a folder for compiled kernels.
+        os.environ["CUPY_CACHE_DIR"] = tempfile.mkdtemp(prefix="gpugrid-kernels-")
+    try:
+        import cupy
+    except ImportError as error:
+        if (major := driver_major()) is None:
+            raise NoGpu("no NVIDIA driver is installed") from error
+        extra = "cuda13" if major >= 13 else "cuda12"
+        raise NoGpu(f"CuPy does not load; install gpugrid with its [{extra}] extra") from error
+    return cupy
+
+
+def kernel(source: Path, name: str, defines: Mapping[str, object] | None = None) -> Any:
+    """The kernel `name` from a .cu file, compiled once for each set of macros."""
+    header = "".join(f"#define {key} {value}\n" for key, value in (defines or {}).items())
+    with _compiling:
+        return _module(source, header).get_function(name)
+
+
+@functools.lru_cache(maxsize=64)
+def _module(source: Path, header: str) -> Any:
+    return load_cupy().RawModule(code=header + source.read_text(), options=("--std=c++17",))
+
+
+class CudaStream:
+    def __init__(self, cupy: Any) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._runtime = cupy.cuda.runtime
+
+    def use(self) -> None:
+        self.stream.use()
+
+    def upload(self, target: Any, host: Bytes) -> None:
+        self._copy(target.data.ptr, address(host), host.size, self._runtime.memcpyHostToDevice)
+
+    def download(self, host: Bytes, array: Any) -> None:
+        self._copy(address(host), array.data.ptr, host.size, self._runtime.memcpyDeviceToHost)
+
+    def _copy(self, to: int, start: int, size: int, direction: int) -> None:
+        self._runtime.memcpyAsync(to, start, size, direction, self.stream.ptr)
+
+    def wait(self) -> None:
+        self.stream.synchronize()
+
+
+class CudaDevice:
+    """CUDA's device 0. CUDA_VISIBLE_DEVICES says which GPU that is."""
+
+    backend: Backend = "cuda"
+    is_host = False
+
+    def __init__(self, vram_bytes: int | None = None) -> None:
+        if driver_major() is None:
+            raise NoGpu("no NVIDIA driver is installed")
+        self.xp = load_cupy()
+        runtime = self.xp.cuda.runtime
+        try:
+            free_bytes, _ = runtime.memGetInfo()
+            self.model: str = runtime.getDeviceProperties(0)["name"].decode()
+        except runtime.CUDARuntimeError as error:
+            raise NoGpu(f"CUDA does not start ({error}); see `gpugrid doctor`") from error
+        self._pool = self.xp.get_default_memory_pool()
+        if vram_bytes:
+            self._pool.set_limit(size=vram_bytes)
+        self.memory_bytes: int = int(0.8 * min(free_bytes, vram_bytes or free_bytes))
+
+    def stream(self) -> CudaStream:
+        return CudaStream(self.xp)
+
+    def pinned(self, size: int) -> Bytes:
+        # Not from CuPy's pinned pool, which rounds up to a power of two and never lets go.
+        memory = self.xp.cuda.PinnedMemoryPointer(self.xp.cuda.PinnedMemory(size), 0)
+        return np.frombuffer(memory, np.uint8, size)
+
+    def is_pinned(self, host: Bytes) -> bool:
+        runtime = self.xp.cuda.runtime
+        with contextlib.suppress(runtime.CUDARuntimeError):
+            return bool(runtime.pointerGetAttributes(address(host)).type == runtime.memoryTypeHost)
+        return False
+
+    def trim(self, keep_bytes: int) -> None:
+        if self._pool.free_bytes() > keep_bytes:
+            self._pool.free_all_blocks()
+
+
+def address(host: Any) -> int:
+    return int(host.__array_interface__["data"][0])

@@ -1,0 +1,175 @@
+"""The engine: a ring of lanes that take chunks through read, upload, kernel and download.
+
+Each lane is a thread with its own stream and pinned buffer, and takes one chunk the whole
+way. The stages overlap because the lanes are at different points: while some copy on the CPU,
+others use the link in either direction.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from gpugrid.messages import Backend
+from gpugrid.pipeline.cpu import CpuDevice
+from gpugrid.pipeline.cuda import CudaDevice
+from gpugrid.pipeline.device import Device
+from gpugrid.pipeline.lane import Lane
+from gpugrid.units import GIB, MIB
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Together half of the 256 MiB of pinned memory that an eviction can release in time.
+STAGING_BYTES = 8 * MIB
+MAX_LANES = 16
+
+_IDLE_POOL_BYTES = 2 * GIB
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    backend: Backend = "cpu"
+    threads: int | None = None  # by default, one for each core
+    vram_bytes: int | None = None
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Engine:
+    def __init__(self, options: EngineOptions, device: Device | None = None) -> None:
+        self.device: Device = device or (
+            CudaDevice(options.vram_bytes) if options.backend == "cuda" else CpuDevice()
+        )
+        self.xp = self.device.xp
+        # A GPU needs a lane for each stage, however few the cores.
+        least = 1 if self.device.is_host else 4
+        self.lanes = min(options.threads or max(usable_cores(), least), MAX_LANES)
+        self._lock = threading.Lock()
+        self._queue: deque[tuple[Callable[[Lane], Any], Future[Any]]] = deque()
+        self._resting: list[threading.Lock] = []  # a stack, so that light use keeps few lanes warm
+        self._threads: list[threading.Thread] = []
+        self._closed = False
+
+    def submit(self, step: Callable[[Lane], R]) -> Future[R]:
+        """Run `step` on the next free lane. Its stream has drained when the future is done."""
+        future: Future[R] = Future()
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            self._queue.append((step, future))
+            if self._resting:
+                self._resting.pop().release()
+            elif len(self._threads) < self.lanes:
+                lane = Lane(self.device, len(self._threads), STAGING_BYTES)
+                thread = threading.Thread(
+                    target=self._serve, args=(lane,), name=f"gpugrid-lane-{lane.index}", daemon=True
+                )
+                self._threads.append(thread)
+                thread.start()
+        return future
+
+    def run(
+        self,
+        step: Callable[[Lane, T], R],
+        items: Sequence[T],
+        *,
+        item_bytes: int = 0,
+        width: int | None = None,
+        cancelled: Callable[[], bool] = bool,
+    ) -> list[R]:
+        """`step(lane, item)` for every item, on several lanes at once. Results are in order.
+
+        `item_bytes` is the device memory that one step needs, and limits how many run together.
+        On an error or once `cancelled()`, no further step starts, and none runs after the return.
+        """
+        results: list[Any] = [None] * len(items)
+        waiting = deque(range(len(items)))
+        # Half, because a worker runs two tasks at a time.
+        fit = max(1, self.device.memory_bytes // 2 // max(item_bytes, 1))
+        drain = partial(self._drain, step, items, results, waiting, cancelled)
+        futures = [self.submit(drain) for _ in range(min(width or self.lanes, fit, len(items)))]
+        try:
+            wait(futures)
+        finally:
+            waiting.clear()
+        self.device.trim(min(_IDLE_POOL_BYTES, self.device.memory_bytes // 2))
+        for future in futures:
+            future.result()
+        return results
+
+    def _drain(
+        self,
+        step: Callable[[Lane, T], R],
+        items: Sequence[T],
+        results: list[R],
+        waiting: deque[int],
+        cancelled: Callable[[], bool],
+        lane: Lane,
+    ) -> None:
+        while True:
+            try:
+                index = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                if self._closed or cancelled():
+                    raise CancelledError
+                results[index] = step(lane, items[index])
+            except BaseException:
+                waiting.clear()
+                raise
+
+    def _serve(self, lane: Lane) -> None:
+        lane.stream.use()
+        wake = threading.Lock()
+        wake.acquire()
+        while True:
+            with self._lock:
+                work = self._queue.popleft() if self._queue else None
+                if work is None:
+                    if self._closed:
+                        return
+                    self._resting.append(wake)
+            if work is None:
+                wake.acquire()
+            else:
+                _perform(lane, *work)
+
+    def close(self) -> None:
+        """Stop at the next chunk, and release the threads and their memory."""
+        with self._lock:
+            self._closed = True
+            while self._resting:
+                self._resting.pop().release()
+        for thread in self._threads:
+            thread.join()
+        self.device.trim(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _perform(lane: Lane, step: Callable[[Lane], R], future: Future[R]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        try:
+            result = step(lane)
+        finally:
+            lane.wait()
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
