@@ -1,0 +1,43 @@
+"""What a file's name says about its samples, as rtl_433, gqrx and SDR# write it."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from gpugrid.readers.formats import find_format
+from gpugrid.samples import SampleFormat
+from gpugrid.units import parse_rate
+
+_GQRX = re.compile(r"gqrx_\d{8}_\d{6}_(\d{1,12})_(\d{1,12})_fc\.", re.IGNORECASE)
+_SDRSHARP_IQ = re.compile(r"_IQ\.wav$|^baseband_\d+Hz_", re.IGNORECASE)
+_NUMBER = r"(?<![^_\- ])(\d{1,12}(?:\.\d+)?%s)(?![^_\-. ])"
+_CENTER = re.compile(_NUMBER % "[kMG]?Hz", re.IGNORECASE)
+_RATE = re.compile(_NUMBER % "[kMG]?sps", re.IGNORECASE)
+# rtl_433 writes g001_433.92M_250k.cu8.
+_BARE_CENTER = re.compile(_NUMBER % "M", re.IGNORECASE)
+_BARE_RATE = re.compile(_NUMBER % "k", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Hints:
+    format: SampleFormat | None = None
+    rate_hz: float | None = None
+    center_hz: float | None = None
+    is_iq: bool = False  # a stereo WAV file that holds I and Q
+    unclear: tuple[str, ...] = ()  # numbers that might be the rate or the centre
+
+
+def hints_in(path: str) -> Hints:
+    name = os.path.basename(path)
+    format = find_format(os.path.splitext(name)[1][1:])
+    if gqrx := _GQRX.search(name):
+        return Hints(format or find_format("cf32"), float(gqrx[2]) or None, float(gqrx[1]))
+    is_iq = bool(_SDRSHARP_IQ.search(name))
+    centers, rates = _CENTER.findall(name), _RATE.findall(name)
+    either = centers or _BARE_CENTER.findall(name), rates or _BARE_RATE.findall(name)
+    # Alone, 2.4M could be either.
+    if [len(found) for found in either] == [1, 1]:
+        centers, rates = either
+    center_hz, rate_hz = (parse_rate(f[0]) if len(f) == 1 else None for f in (centers, rates))
+    unclear = [*(either[0] if center_hz is None else ()), *(either[1] if rate_hz is None else ())]
+    return Hints(format, rate_hz or None, center_hz, is_iq, tuple(unclear))

@@ -1,0 +1,82 @@
+"""NumPy's arrays and ``.npy`` files. Nothing here unpickles."""
+
+import math
+import tokenize
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from gpugrid.buffers import Source
+from gpugrid.errors import InputError
+from gpugrid.readers.formats import format_of_dtype
+from gpugrid.readers.recording import Layout
+from gpugrid.readers.streams import Cursor
+from gpugrid.readers.views import ColumnMajor, Extents
+from gpugrid.units import KIB
+
+_MAX_HEADER_BYTES = 64 * KIB
+
+
+@dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    column_major: bool
+    start: int  # of the elements
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class _Bounded:
+    """Keeps a damaged length field from reading gigabytes."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
+
+    def read(self, size: int) -> bytes:
+        if size > _MAX_HEADER_BYTES:
+            raise ValueError("the header is too long")
+        return self.cursor.read(size)
+
+
+def is_npy(cursor: Cursor) -> bool:
+    return cursor.starts_with(npy_format.MAGIC_PREFIX)
+
+
+def read_header(cursor: Cursor) -> Header:
+    """Leaves the cursor at the first element."""
+    stream: Any = _Bounded(cursor)
+    try:
+        major, _ = npy_format.read_magic(stream)
+        if major == 1:
+            shape, fortran, dtype = npy_format.read_array_header_1_0(stream)
+        else:
+            shape, fortran, dtype = npy_format.read_array_header_2_0(stream)
+        if major > 3 or min(shape, default=0) < 0:
+            raise ValueError("the version or shape is wrong")
+    except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError):
+        raise InputError("the .npy header is damaged; save the array again") from None
+    if dtype.hasobject:
+        raise InputError("it holds pickled objects, which are never loaded; save plain numbers")
+    return Header(shape, dtype, fortran and sum(side > 1 for side in shape) > 1, cursor.position)
+
+
+def elements(header: Header, file: Source) -> Source:
+    """The elements of a 1-D or 2-D array, row by row."""
+    if (present := file.size - header.start) < header.size:
+        raise InputError(
+            f"the .npy file is truncated, with {present} of its {header.size} bytes; copy it again"
+        )
+    stored = Extents(file, [(header.start, header.size)])
+    return ColumnMajor(stored, header.shape, header.dtype) if header.column_major else stored
+
+
+def layout_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
+    format = format_of_dtype(dtype)
+    if len(shape) not in (1, 2):
+        raise InputError(f"an array of shape {shape} is not a recording; reshape it to 1-D or 2-D")
+    return Layout(format, row_length=shape[1] if len(shape) == 2 else None)

@@ -1,0 +1,230 @@
+"""Open a path or an array as a recording."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpugrid.buffers import Memory, Source
+from gpugrid.errors import InputError
+from gpugrid.readers import npy, sigmf, wav
+from gpugrid.readers.containers import HEAD_BYTES, compressed_container
+from gpugrid.readers.files import FileSource
+from gpugrid.readers.formats import format_name, parse_format
+from gpugrid.readers.names import Hints, hints_in
+from gpugrid.readers.recording import Layout, LiveRecording, Recording
+from gpugrid.readers.stored import recording_of
+from gpugrid.readers.streams import Cursor, SourceCursor, StreamCursor, is_stream, open_stream
+from gpugrid.readers.views import Extents, SlicedArray
+from gpugrid.samples import SampleFormat
+from gpugrid.units import parse_rate
+
+_HEADED = {".wav": "WAV", ".npy": ".npy"}
+
+
+@dataclass(frozen=True)
+class _Given:
+    """What the caller says about the samples."""
+
+    format: SampleFormat | None
+    rate_hz: float | None
+    center_hz: float | None
+    iq: bool
+
+
+def open_recording(
+    input: str | os.PathLike[str] | Any,
+    *,
+    format: str | None = None,
+    rate_hz: float | str | None = None,
+    center_hz: float | str | None = None,
+    iq: bool = False,
+) -> Recording | LiveRecording:
+    """Read the header of a file or stream, or look at an array. No samples are read.
+
+    The rate and centre come from the arguments, then the metadata, then the file's name.
+    """
+    rate, center = (None if value is None else parse_rate(value) for value in (rate_hz, center_hz))
+    if rate is not None and rate <= 0:
+        raise InputError(f"the sample rate must be above 0, not {rate_hz}; correct --rate")
+    given = _Given(None if format is None else parse_format(format), rate, center, iq)
+    if not isinstance(input, str | os.PathLike):
+        return _whole_samples(_array(input, given))
+    path = os.fspath(input)
+    if "\0" in path or not path:
+        raise InputError(f"{path!r} is not a path; name a file, or - for standard input")
+    hints = hints_in(path)
+    if is_stream(path):
+        return _live(path, given, hints)
+    found = sigmf.find(path) or _file(path, given, hints)
+    with _about(found.name):
+        layout, notes = _settle(found.layout, given, hints)
+    warnings = (*found.warnings, *(f"{found.name}: {note}" for note in notes))
+    return _whole_samples(replace(found, layout=layout, warnings=warnings))
+
+
+@contextlib.contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _array(array: Any, given: _Given) -> Recording:
+    name = "the array"
+    if hasattr(array, "__cuda_array_interface__"):
+        raise InputError(f"{name} is on a GPU; pass array.get()")
+    if isinstance(array, bytes | bytearray):
+        if given.format is None:
+            raise InputError("bytes have no sample format; pass format=, such as 'cu8'")
+        array = np.frombuffer(array, np.uint8)
+    # Dask, Zarr and HDF5 arrays come in chunks, and may not fit in memory.
+    if not hasattr(array, "chunks"):
+        try:
+            array = np.asarray(array)
+        except ValueError:
+            raise InputError("the rows differ in length; pass a 1-D or 2-D array") from None
+    if any(math.isnan(side) for side in array.shape):
+        raise InputError(f"{name}'s length is unknown; call its compute_chunk_sizes() first")
+    with _about(name):
+        layout = npy.layout_of(array.shape, array.dtype)
+        if given.format and array.dtype == np.uint8 and layout.row_length is None:
+            layout = _raw_layout(given.format, given)
+        layout, _ = _settle(layout, given, Hints())
+    contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous
+    return Recording(name, layout, Memory(array) if contiguous else SlicedArray(array))
+
+
+def _file(path: str, given: _Given, hints: Hints) -> Recording:
+    file = FileSource(path)
+    cursor = SourceCursor(file)
+    warnings = []
+    source: Source = file
+    if not (wav.is_wav(cursor) or npy.is_npy(cursor)) and (described := sigmf.describing(path)):
+        return described
+    with _about(path):
+        if wav.is_wav(cursor):
+            header = wav.read_header(cursor)
+            layout, size = header.layout, wav.sample_bytes(header, file)
+            source = Extents(file, [(header.start, size)])
+            if size != header.size:
+                warnings.append(
+                    f"the header declares {header.size} bytes of samples, but the file holds "
+                    f"{size}, as when a recording is cut short; reading those"
+                )
+        elif npy.is_npy(cursor):
+            array = npy.read_header(cursor)
+            layout, source = npy.layout_of(array.shape, array.dtype), npy.elements(array, file)
+            if extra := file.size - array.start - array.size:
+                warnings.append(f"ignoring {extra} bytes after the array")
+        else:
+            layout = _raw_layout(_raw_format(path, cursor, given, hints), given)
+            if container := compressed_container(cursor.peek(HEAD_BYTES)):
+                warnings.append("it starts like {}; if it is one, {}".format(*container))
+    return recording_of(layout, source, [file], warnings)
+
+
+def _live(path: str, given: _Given, hints: Hints) -> LiveRecording:
+    name, stream = open_stream(path)
+    cursor = StreamCursor(stream)
+    with contextlib.ExitStack() as on_error, _about(name):
+        on_error.enter_context(stream)
+        limit: int | None = None
+        if wav.is_wav(cursor):
+            header = wav.read_header(cursor)
+            layout, limit = header.layout, header.stream_limit_bytes
+        elif npy.is_npy(cursor):
+            array = npy.read_header(cursor)
+            if array.column_major:
+                raise InputError("a Fortran-order array cannot be piped; name its file instead")
+            layout, limit = npy.layout_of(array.shape, array.dtype), array.size
+        else:
+            layout = _raw_layout(_raw_format(path, cursor, given, hints), given)
+        layout, notes = _settle(layout, given, hints)
+        on_error.pop_all()
+    warnings = tuple(f"{name}: {note}" for note in notes)
+    return LiveRecording(name, layout, stream, cursor.ahead, limit, warnings)
+
+
+def _raw_format(path: str, cursor: Cursor, given: _Given, hints: Hints) -> SampleFormat:
+    if not cursor.peek(1):
+        raise InputError("it is empty; check that the recording was made")
+    if format := given.format or hints.format:
+        return format
+    if container := compressed_container(cursor.peek(HEAD_BYTES)):
+        raise InputError("it is {}; {}".format(*container))
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in _HEADED:
+        raise InputError(f"it has no {_HEADED[suffix]} header; convert it, or pass --format if raw")
+    if suffix == sigmf.DATA:
+        raise InputError(f"no {sigmf.META} file lies beside it; put it there, or pass --format")
+    if suffix == ".sigmf-collection":
+        raise InputError(f"it lists several recordings; name one {sigmf.META} file")
+    raise InputError("cannot tell the sample format; pass --format (cu8 for an RTL-SDR)")
+
+
+def _raw_layout(format: SampleFormat, given: _Given) -> Layout:
+    return Layout(format, channels=2 if given.iq and not format.is_complex else 1)
+
+
+def _settle(layout: Layout, given: _Given, hints: Hints) -> tuple[Layout, list[str]]:
+    """Apply the options and the file's name to what is stored. Also returns warnings."""
+    stored, wanted = layout.format, given.format or layout.format
+    if (
+        (wanted.kind, wanted.width) != (stored.kind, stored.width)
+        or wanted.big_endian > stored.big_endian
+        or wanted.is_complex < stored.is_complex
+    ):
+        raise InputError(
+            f"its samples are {format_name(stored)}, not {format_name(wanted)}; leave out --format"
+        )
+    if (given.iq or wanted.is_complex) and not stored.is_complex:
+        layout = _paired(layout, interleaved=wanted.is_complex)
+    is_complex = layout.format.is_complex
+    # A real recording whose name holds a frequency is audio demodulated from there.
+    centers = given.center_hz, layout.center_hz, hints.center_hz
+    center_hz = next((c for c in centers[: 3 if is_complex else 2] if c is not None), None)
+    rate_hz = given.rate_hz or layout.rate_hz or hints.rate_hz
+    warnings = []
+    if hints.is_iq and layout.channels == 2 and not is_complex:
+        warnings.append("its name says I/Q; pass --iq to read the two channels as one signal")
+    if hints.unclear and is_complex and None in (rate_hz, center_hz):
+        warnings.append(
+            f"cannot tell what {' and '.join(hints.unclear)} in the name stands for; "
+            "pass --rate and --center"
+        )
+    return replace(layout, rate_hz=rate_hz, center_hz=center_hz), warnings
+
+
+def _paired(layout: Layout, interleaved: bool) -> Layout:
+    """Real values taken two at a time, as I and Q."""
+    paired = replace(layout, format=replace(layout.format, is_complex=True), channels=1)
+    across = layout.row_length or layout.channels
+    if across == 2:
+        return replace(paired, row_length=None)
+    if interleaved and layout.channels == 1:
+        if layout.row_length is None:
+            return paired
+        if across % 2 == 0:
+            return replace(paired, row_length=across // 2)
+    what = "columns" if layout.row_length else "channels"
+    raise InputError(f"I/Q takes two {what}, and it has {across}; leave out --iq and --format")
+
+
+def _whole_samples(recording: Recording) -> Recording:
+    source, stride = recording.source, recording.layout.stride_bytes
+    if source.size < stride:
+        raise InputError(f"{recording.name} holds no samples; check that the recording was made")
+    if extra := source.size % stride:
+        warning = (
+            f"{recording.name}: ignoring a partial sample at the end ({extra} of {stride} bytes); "
+            "check the format if that is unexpected"
+        )
+        whole = Extents(source, [(0, source.size - extra)])
+        return replace(recording, source=whole, warnings=(*recording.warnings, warning))
+    return recording

@@ -1,0 +1,103 @@
+"""SigMF recordings, by either file, their stem or their archive."""
+
+import os
+import tarfile
+
+from gpugrid.buffers import Source
+from gpugrid.errors import InputError
+from gpugrid.readers import sigmf_metadata
+from gpugrid.readers.files import FileSource
+from gpugrid.readers.recording import Recording
+from gpugrid.readers.sigmf_metadata import Metadata
+from gpugrid.readers.stored import recording_of
+from gpugrid.readers.views import Extents
+
+META, DATA, ARCHIVE = ".sigmf-meta", ".sigmf-data", ".sigmf"
+
+
+def find(path: str) -> Recording | None:
+    """The SigMF recording that `path` stands for, or None if it has no such metadata."""
+    stem, suffix = os.path.splitext(path)
+    suffix = suffix.lower()
+    if not os.path.lexists(path):
+        for base in (path, stem) if suffix in (".", ARCHIVE, ".sigmf-") else (path,):
+            if whole := _beside(base, META) or _beside(base, ARCHIVE):
+                return find(whole)
+        return None
+    if suffix == ARCHIVE:
+        return _archive(FileSource(path))
+    if suffix == META:
+        return _pair(FileSource(path), None)
+    if suffix == DATA and (meta := _beside(stem, META)):
+        return _pair(FileSource(meta), path)
+    return None
+
+
+def describing(path: str) -> Recording | None:
+    """The recording whose metadata lies beside a raw file and names it as its dataset."""
+    meta = _beside(os.path.splitext(path)[0], META) or _beside(path, META)
+    if meta and _parse(file := FileSource(meta)).dataset == os.path.basename(path):
+        return _pair(file, path)
+    return None
+
+
+def _beside(stem: str, suffix: str) -> str | None:
+    return next((stem + s for s in (suffix, suffix.upper()) if os.path.exists(stem + s)), None)
+
+
+def _parse(file: FileSource, part: Source | None = None) -> Metadata:
+    try:
+        return sigmf_metadata.parse(part or file)
+    except InputError as error:
+        raise InputError(f"{file.name}: {error}") from None
+
+
+def _pair(meta: FileSource, data_path: str | None) -> Recording:
+    metadata = _parse(meta)
+    if data_path is None:
+        stem = meta.name[: -len(META)]
+        if metadata.dataset:
+            data_path = os.path.join(os.path.dirname(stem), metadata.dataset)
+        else:
+            data_path = _beside(stem, DATA) or stem + DATA
+        if not os.path.exists(data_path):
+            raise InputError(f"{meta.name}: its samples are missing; put {data_path} beside it")
+    data = FileSource(data_path)
+    return _recording(metadata, data, 0, data.size, meta)
+
+
+def _archive(file: FileSource) -> Recording:
+    unpack = "unpack it with tar and name one .sigmf-meta file"
+    try:
+        with tarfile.open(file.path, "r:") as tar:
+            members = {os.path.normpath(entry.name): entry for entry in tar if entry.isfile()}
+    except (tarfile.TarError, OSError) as error:
+        raise InputError(
+            f"{file.name}: not a whole, uncompressed SigMF archive ({error}); {unpack}"
+        ) from None
+    # macOS adds a ._NAME beside each file.
+    metas = [n for n in members if n.endswith(META) and not os.path.basename(n).startswith("._")]
+    if len(metas) != 1:
+        raise InputError(f"{file.name} holds {len(metas)} SigMF recordings; {unpack}")
+    meta = members[metas[0]]
+    metadata = _parse(file, Extents(file, [(meta.offset_data, meta.size)]))
+    named = os.path.join(os.path.dirname(metas[0]), metadata.dataset or "")
+    data = members.get(named) or members.get(metas[0].removesuffix(META) + DATA)
+    if data is None:
+        raise InputError(f"{file.name} holds metadata but no samples; pack the {DATA} file too")
+    if data.issparse():
+        raise InputError(f"{file.name} holds its samples as a sparse file; {unpack}")
+    return _recording(metadata, file, data.offset_data, data.size)
+
+
+def _recording(
+    metadata: Metadata, data: FileSource, start: int, size: int, *others: FileSource
+) -> Recording:
+    source = Extents(data, [(start + offset, length) for offset, length in metadata.ranges(size)])
+    warnings = list(metadata.warnings)
+    if metadata.last_capture * metadata.layout.stride_bytes > source.size:
+        warnings.append(
+            f"the samples end before the capture at sample {metadata.last_capture}; "
+            "the file may be truncated"
+        )
+    return recording_of(metadata.layout, source, [data, *others], warnings)

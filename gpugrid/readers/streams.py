@@ -1,0 +1,94 @@
+"""Reading from the front of an input, whether it is a file or a pipe."""
+
+import os
+import select
+import stat
+from typing import BinaryIO
+
+from gpugrid.buffers import Source
+from gpugrid.errors import InputError
+from gpugrid.units import MIB
+
+
+def is_stream(path: str) -> bool:
+    """Whether `path` is ``-``, or names something else that can be read only once."""
+    if path == "-":
+        return True
+    try:
+        mode = os.stat(path).st_mode
+    except (OSError, ValueError):
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISCHR(mode) or stat.S_ISSOCK(mode)
+
+
+def open_stream(path: str) -> tuple[str, BinaryIO]:
+    """A name for messages, and the unbuffered stream. A FIFO opens once it has a writer."""
+    name = "standard input" if path == "-" else path
+    try:
+        stream = open(0 if path == "-" else path, "rb", buffering=0, closefd=path != "-")  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}; check that it can be read") from None
+    if stream.isatty():
+        stream.close()
+        raise InputError(f"{name} is a terminal; pipe the data in, or name a file")
+    return name, stream
+
+
+class Cursor:
+    """A place in an input. Reads come up short only at the input's end."""
+
+    position = 0
+
+    def peek(self, size: int) -> bytes:
+        raise NotImplementedError
+
+    def skip(self, size: int) -> None:
+        raise NotImplementedError
+
+    def read(self, size: int) -> bytes:
+        data = self.peek(size)
+        self.skip(len(data))
+        return data
+
+    def starts_with(self, *prefixes: bytes) -> bool:
+        """Looks no further than it must, so that a slow pipe is not kept waiting."""
+        return any(
+            all(self.peek(size) == prefix[:size] for size in range(1, len(prefix) + 1))
+            for prefix in prefixes
+        )
+
+
+class SourceCursor(Cursor):
+    def __init__(self, source: Source, position: int = 0) -> None:
+        self.source = source
+        self.position = position
+
+    def peek(self, size: int) -> bytes:
+        size = min(size, self.source.size - self.position)
+        return self.source.read(self.position, size).tobytes() if size > 0 else b""
+
+    def skip(self, size: int) -> None:
+        self.position += size
+
+
+class StreamCursor(Cursor):
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream = stream
+        self.ahead = b""  # taken from the stream, but not yet read
+
+    def peek(self, size: int) -> bytes:
+        while len(self.ahead) < size:
+            more = self.stream.read(size - len(self.ahead))
+            if more is None:  # whoever made the pipe left it non-blocking
+                select.select([self.stream], [], [])
+            elif not more:
+                break
+            else:
+                self.ahead += more
+        return self.ahead[:size]
+
+    def skip(self, size: int) -> None:
+        while size and (count := len(self.peek(min(size, MIB)))):
+            self.ahead = self.ahead[count:]
+            self.position += count
+            size -= count

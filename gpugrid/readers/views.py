@@ -1,0 +1,106 @@
+"""Sources that show parts of a file, or an array of any layout, as one run of bytes."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugrid.buffers import Bytes, Source, as_bytes
+from gpugrid.units import KIB, MIB
+
+_TILE_BYTES = 4 * MIB
+_CHEAP_GAP_BYTES = 16 * KIB  # reading through this much costs no more than another system call
+
+
+class Extents(Source):
+    """Ranges of another source, each an offset and a size, joined end to end."""
+
+    def __init__(self, whole: Source, ranges: Iterable[tuple[int, int]]) -> None:
+        self.whole = whole
+        self._ranges = [(offset, size) for offset, size in ranges if size > 0]
+        self._ends = list(itertools.accumulate(size for _, size in self._ranges))
+        self.size = self._ends[-1] if self._ends else 0
+
+    def attach(self) -> None:
+        self.whole.attach()
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        index = bisect.bisect_right(self._ends, offset)
+        while out.size:
+            start, size = self._ranges[index]
+            left = self._ends[index] - offset
+            self.whole.read_into(start + size - left, out[:left])
+            offset, out, index = offset + left, out[left:], index + 1
+
+
+class _Rows(Source):
+    """A table that is stored in some other order, read row by row."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.columns = shape[-1]
+        self.dtype = dtype
+        self.size = math.prod(shape) * dtype.itemsize
+
+    def _fill(self, row: int, column: int, out: NDArray[Any]) -> None:
+        """Fill the 2-D `out` with the block that has its corner at `row`, `column`."""
+        raise NotImplementedError
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        width = self.dtype.itemsize
+        index, skip = divmod(offset, width)
+        if skip or out.size % width:
+            covering = self.read(index * width, math.ceil((skip + out.size) / width) * width)
+            out[:] = covering[skip : skip + out.size]
+            return
+        items = out.view(self.dtype)
+        while items.size:
+            row, column = divmod(index, self.columns)
+            columns = min(self.columns - column, items.size)
+            count = columns if column else items.size - items.size % columns
+            self._fill(row, column, items[:count].reshape(-1, columns))
+            index, items = index + count, items[count:]
+
+
+class SlicedArray(_Rows):
+    """A 1-D or 2-D array read by slicing: a strided NumPy array, or one of Dask, Zarr or HDF5."""
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array.shape, array.dtype)
+        self.array = array
+
+    def _fill(self, row: int, column: int, out: NDArray[Any]) -> None:
+        where = slice(row, row + out.shape[0]), slice(column, column + out.shape[1])
+        out[:] = np.asarray(self.array[where[-len(self.array.shape) :]])
+
+
+class ColumnMajor(_Rows):
+    """A 2-D array that another source holds in Fortran order."""
+
+    def __init__(self, whole: Source, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        super().__init__(shape, dtype)
+        self.whole = whole
+        self.rows = shape[0]
+
+    def attach(self) -> None:
+        self.whole.attach()
+
+    def _fill(self, row: int, column: int, out: NDArray[Any]) -> None:
+        rows, columns = out.shape
+        width = self.dtype.itemsize
+        read_through = (self.rows - rows) * width <= _CHEAP_GAP_BYTES
+        pitch = self.rows if read_through else rows
+        tile = np.empty((min(columns, max(1, _TILE_BYTES // (pitch * width))), pitch), self.dtype)
+        for first in range(0, columns, len(tile)):
+            part = tile[: columns - first]
+            offset = (column + first) * self.rows * width
+            if read_through:
+                self.whole.read_into(offset, as_bytes(part))
+                part = part[:, row : row + rows]
+            else:
+                for i, line in enumerate(part):
+                    self.whole.read_into(offset + (i * self.rows + row) * width, as_bytes(line))
+            out[:, first : first + len(part)] = part.T
