@@ -1,7 +1,13 @@
 """What agents, workers, clients and the scheduler tell each other. All of it is plain data."""
 
-from dataclasses import dataclass
-from typing import Literal
+import functools
+import math
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from gpugrid.errors import InputError
+
+T = TypeVar("T")
 
 PROTOCOL = 1
 
@@ -70,4 +76,55 @@ class Heartbeat:
 class HeartbeatReply:
     scheduler_id: str  # changes when the scheduler restarts
     error: str | None = None  # why the agent is refused
+    # Leases whose worker the scheduler has lost or removed. The agent ends that process, which
+    # may be frozen, and starts another under a new lease.
+    dropped: tuple[str, ...] = ()
     version: int = PROTOCOL
+
+
+def from_wire(kind: type[T], value: object) -> T:
+    """The inverse of `dataclasses.asdict`. Fields that a newer peer added are ignored."""
+    parsed: T = _parser(kind)(value, kind.__name__)
+    return parsed
+
+
+@functools.cache
+def _parser(kind: Any) -> Any:
+    options = get_args(kind)
+    if is_dataclass(kind):
+        parts = [(f.name, _parser(f.type), f.default is MISSING) for f in fields(kind)]
+        return functools.partial(_record, kind, parts)
+    if get_origin(kind) is tuple:
+        return functools.partial(_sequence, _parser(options[0]))
+    if type(None) in options:
+        parse = _parser(options[0])
+        return lambda value, name: None if value is None else parse(value, name)
+    return functools.partial(_scalar, kind, options)
+
+
+def _record(kind: Any, parts: list[tuple[str, Any, bool]], value: object, name: str) -> object:
+    if not isinstance(value, dict):
+        raise _malformed(name)
+    return kind(
+        **{key: parse(value.get(key), key) for key, parse, must in parts if must or key in value}
+    )
+
+
+def _sequence(parse: Any, value: object, name: str) -> tuple[object, ...]:
+    if not isinstance(value, list | tuple):
+        raise _malformed(name)
+    return tuple(parse(item, name) for item in value)
+
+
+def _scalar(kind: Any, choices: tuple[object, ...], value: object, name: str) -> object:
+    if kind is float:
+        valid = isinstance(value, int | float) and math.isfinite(value)
+    else:
+        valid = value in choices if choices else isinstance(value, kind)
+    if not valid:
+        raise _malformed(name)
+    return value
+
+
+def _malformed(name: str) -> InputError:
+    return InputError(f"a message has a bad {name!r}; install the same gpugrid on both machines")

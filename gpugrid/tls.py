@@ -1,0 +1,121 @@
+"""Mutual TLS for Dask, with the checks that it lacks: who the scheduler is, and revocation.
+
+The checks run inside the handshake, because Dask unpickles the first message of any peer.
+"""
+
+import contextlib
+import socket
+import ssl
+import weakref
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from distributed import Security
+
+from gpugrid.config.network import Tls
+from gpugrid.errors import InputError
+
+SCHEDULER_ROLE = "scheduler"
+_FIX = "run `gpugrid join` with a new invitation (on the head: `gpugrid init`)"
+
+
+def subject(certificate: Mapping[str, Any], part: str = "commonName") -> str | None:
+    """One part of the name in what `ssl.SSLSocket.getpeercert` returns."""
+    return next((v for entry in certificate["subject"] for k, v in entry if k == part), None)
+
+
+class _PeerSocket(ssl.SSLSocket):
+    serial: int
+
+    def do_handshake(self, block: bool = False) -> None:
+        super().do_handshake(block)
+        assert isinstance(self.context, _Context)
+        self.context.security.vet(self)
+
+
+class _Context(ssl.SSLContext):
+    sslsocket_class = _PeerSocket
+    security: "GridSecurity"
+
+
+class GridSecurity(Security):
+    """One member's credential, for every role that Dask has."""
+
+    def __init__(self, files: Tls, scheduler_port: int) -> None:
+        if not (files.ca and files.cert and files.key):
+            raise InputError(f"tls:// needs a certificate, and the settings name none; {_FIX}")
+        paths = {"tls_ca_file": str(files.ca)}
+        for role in ("client", "worker", "scheduler"):
+            paths |= {f"tls_{role}_cert": str(files.cert), f"tls_{role}_key": str(files.key)}
+        super().__init__(require_encryption=True, **paths)
+        self._files, self._scheduler_port = files, scheduler_port
+        self._revoked: frozenset[int] | None = None
+        self._peers: weakref.WeakSet[_PeerSocket] = weakref.WeakSet()
+        self._contexts = {
+            purpose: self._load(protocol, files.ca, files.cert, files.key)
+            for purpose, protocol in (
+                (ssl.Purpose.SERVER_AUTH, ssl.PROTOCOL_TLS_CLIENT),
+                (ssl.Purpose.CLIENT_AUTH, ssl.PROTOCOL_TLS_SERVER),
+            )
+        }
+        _check_dates(files.cert)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GridSecurity, (self._files, self._scheduler_port)
+
+    def revoke(self, serials: Iterable[int]) -> None:
+        """Refuse these certificates from now on, and cut the connections that they hold."""
+        self._revoked = frozenset(serials)
+        for peer in list(self._peers):
+            if peer.serial in self._revoked:
+                with contextlib.suppress(OSError):
+                    socket.socket.shutdown(peer, socket.SHUT_RDWR)
+
+    def vet(self, peer: _PeerSocket) -> None:
+        certificate: Mapping[str, Any] = peer.getpeercert() or {}
+        peer.serial = int(certificate["serialNumber"], 16)
+        problem = None
+        if peer.serial in (self._revoked or ()):
+            problem = "its certificate is revoked"
+        elif subject(certificate, "organizationalUnitName") != SCHEDULER_ROLE:
+            if peer.server_side and self._revoked is None:
+                problem = "the list of revoked certificates has not arrived yet"
+            elif not peer.server_side and peer.getpeername()[1] == self._scheduler_port:
+                problem = "it holds a member's certificate, not the scheduler's"
+        if problem:
+            raise ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, problem)
+        self._peers.add(peer)
+
+    def _get_tls_context(self, tls: object, purpose: ssl.Purpose) -> ssl.SSLContext:
+        return self._contexts[purpose]
+
+    def _load(self, protocol: Any, ca: Path, cert: Path, key: Path) -> ssl.SSLContext:
+        context = _Context(protocol)
+        context.security = self
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        # Desktops change address, so a certificate names a member and not a host.
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_REQUIRED
+        try:
+            for file in (ca, cert, key):
+                file.open("rb").close()
+            context.load_verify_locations(ca)
+            context.load_cert_chain(cert, key, password="")
+        except ssl.SSLError:
+            raise InputError(f"{cert}: it, its key or {ca.name} is damaged; {_FIX}") from None
+        except OSError as error:
+            raise InputError(f"{error.filename}: {error.strerror}; {_FIX}") from None
+        return context
+
+
+def _check_dates(file: Path) -> None:
+    from cryptography import x509
+
+    certificate = x509.load_pem_x509_certificate(file.read_bytes())
+    now = datetime.now(UTC)
+    if now > (end := certificate.not_valid_after_utc):
+        raise InputError(f"{file}: the certificate expired on {end:%Y-%m-%d}; {_FIX}")
+    if now < (start := certificate.not_valid_before_utc):
+        raise InputError(f"{file}: not valid before {start:%Y-%m-%d %H:%M} UTC; set the clock")
