@@ -1,4 +1,4 @@
-"""Mutual TLS for Dask, with the checks that it lacks: who the scheduler is, and revocation.
+"""Mutual TLS, with the checks that Dask lacks: who the scheduler is, and revocation.
 
 The checks run inside the handshake, because Dask unpickles the first message of any peer.
 """
@@ -11,8 +11,6 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
-
-from distributed import Security
 
 from gpugrid.config.network import Tls
 from gpugrid.errors import InputError
@@ -32,38 +30,31 @@ class _PeerSocket(ssl.SSLSocket):
     def do_handshake(self, block: bool = False) -> None:
         super().do_handshake(block)
         assert isinstance(self.context, _Context)
-        self.context.security.vet(self)
+        self.context.credential.vet(self)
 
 
 class _Context(ssl.SSLContext):
     sslsocket_class = _PeerSocket
-    security: "GridSecurity"
+    credential: "Credential"
 
 
-class GridSecurity(Security):
-    """One member's credential, for every role that Dask has."""
+class Credential:
+    """One member's certificate and key, and what it knows of revocations."""
 
     def __init__(self, files: Tls, scheduler_port: int) -> None:
         if not (files.ca and files.cert and files.key):
             raise InputError(f"tls:// needs a certificate, and the settings name none; {_FIX}")
-        paths = {"tls_ca_file": str(files.ca)}
-        for role in ("client", "worker", "scheduler"):
-            paths |= {f"tls_{role}_cert": str(files.cert), f"tls_{role}_key": str(files.key)}
-        super().__init__(require_encryption=True, **paths)
         self._files, self._scheduler_port = files, scheduler_port
         self._revoked: frozenset[int] | None = None
         self._peers: weakref.WeakSet[_PeerSocket] = weakref.WeakSet()
-        self._contexts = {
-            purpose: self._load(protocol, files.ca, files.cert, files.key)
-            for purpose, protocol in (
-                (ssl.Purpose.SERVER_AUTH, ssl.PROTOCOL_TLS_CLIENT),
-                (ssl.Purpose.CLIENT_AUTH, ssl.PROTOCOL_TLS_SERVER),
-            )
-        }
+        self.client, self.server = (
+            self._load(protocol, files.ca, files.cert, files.key)
+            for protocol in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER)
+        )
         _check_dates(files.cert)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GridSecurity, (self._files, self._scheduler_port)
+        return Credential, (self._files, self._scheduler_port)
 
     def revoke(self, serials: Iterable[int]) -> None:
         """Refuse these certificates from now on, and cut the connections that they hold."""
@@ -88,12 +79,9 @@ class GridSecurity(Security):
             raise ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, problem)
         self._peers.add(peer)
 
-    def _get_tls_context(self, tls: object, purpose: ssl.Purpose) -> ssl.SSLContext:
-        return self._contexts[purpose]
-
     def _load(self, protocol: Any, ca: Path, cert: Path, key: Path) -> ssl.SSLContext:
         context = _Context(protocol)
-        context.security = self
+        context.credential = self
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         # Desktops change address, so a certificate names a member and not a host.
         context.check_hostname = False

@@ -1,0 +1,127 @@
+"""Requests in Dask's wire format, without Dask: the agent stays small and never unpickles."""
+
+import socket
+import ssl
+import struct
+import time
+from typing import Any, Self
+
+import msgpack
+
+from gpugrid.config import Settings
+from gpugrid.connect.address import parse_address
+from gpugrid.connect.tls import Credential
+from gpugrid.errors import JobError
+from gpugrid.units import MIB
+
+_MAX_MESSAGE_BYTES = 64 * MIB
+_HANDSHAKE = {"compression": None, "python": (3, 0, 0), "pickle-protocol": 5}
+
+
+class Connection:
+    """Opened at the first request, and again after a failure. For one thread at a time."""
+
+    def __init__(self, address: str, settings: Settings) -> None:
+        self.address = parse_address(address)
+        secure = self.address.scheme == "tls"
+        self._credential = Credential(settings.tls, self.address.port) if secure else None
+        self._socket: socket.socket | None = None
+        self._deadline = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = None
+
+    def call(self, op: str, timeout_s: float = 5.0, **args: object) -> Any:
+        """The answer of the scheduler's handler `op`. Raises JobError if there is none in time."""
+        self._deadline = time.monotonic() + timeout_s
+        try:
+            if not self._socket:
+                self._open()
+            answer = self._exchange({"op": op, **args})
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError | EOFError | ValueError | struct.error):
+                raise JobError(self._explain(error)) from None
+            raise
+        if answer is None:
+            raise JobError(
+                f"the scheduler at {self.address} lacks gpugrid's plugin; start it with "
+                "`gpugrid scheduler`, or add --preload gpugrid.scheduler_plugins"
+            )
+        if isinstance(answer, dict) and answer.get("status") == "uncaught-error":
+            raise JobError(f"the scheduler at {self.address} failed: {answer['exception_text']}")
+        return answer
+
+    def _open(self) -> None:
+        where = self.address.host, self.address.port
+        self._socket = socket.create_connection(where, self._time_left_s())
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._credential:
+            self._socket = self._credential.client.wrap_socket(self._socket)
+        else:
+            self._send(_HANDSHAKE)
+        self._receive()
+        # Over TLS, reading first shows the alert that says why a certificate was refused.
+        if self._credential:
+            self._send(_HANDSHAKE)
+
+    def _exchange(self, message: object) -> Any:
+        self._send(message)
+        return self._receive()
+
+    def _send(self, message: object) -> None:
+        assert self._socket
+        frame = msgpack.packb(message)
+        self._socket.settimeout(self._time_left_s())
+        self._socket.sendall(struct.pack("3Q", len(frame) + 16, 1, len(frame)) + frame)
+
+    def _receive(self) -> Any:
+        (size,) = struct.unpack("Q", self._read(8))
+        if size > _MAX_MESSAGE_BYTES:
+            raise ValueError("not Dask's protocol")
+        body = self._read(size)
+        frames, length = struct.unpack_from("2Q", body)
+        start = 8 * (frames + 1)
+        return msgpack.unpackb(body[start : start + length], strict_map_key=False)
+
+    def _read(self, size: int) -> bytearray:
+        assert self._socket
+        data = bytearray()
+        while len(data) < size:
+            self._socket.settimeout(self._time_left_s())
+            if not (piece := self._socket.recv(min(size - len(data), MIB))):
+                raise EOFError
+            data += piece
+        return data
+
+    def _time_left_s(self) -> float:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return left
+
+    def _explain(self, error: Exception) -> str:
+        where = f"the scheduler at {self.address}"
+        check = "check the address and that `gpugrid scheduler` runs there"
+        invite = "ask for a new `gpugrid invite`"
+        if isinstance(error, TimeoutError):
+            return f"{where} does not answer; {check}"
+        if isinstance(error, ssl.SSLCertVerificationError):
+            detail = getattr(error, "verify_message", None) or error.args[-1]
+            return f"cannot trust {where} ({detail}); check the address, or {invite}"
+        if isinstance(error, EOFError | ssl.SSLEOFError | ConnectionResetError | BrokenPipeError):
+            hint = f"if this certificate is revoked, {invite}"
+            return f"{where} hung up; {hint if self._credential else 'if it uses TLS, say tls://'}"
+        if isinstance(error, ssl.SSLError):
+            reason = (error.reason or "").lower().replace("_", " ")
+            return f"TLS with {where} failed ({reason}); check the address, or {invite}"
+        if isinstance(error, OSError):
+            return f"cannot reach {where} ({error.strerror}); {check}"
+        return f"{self.address} is not a scheduler; {check}"
