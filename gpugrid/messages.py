@@ -88,8 +88,7 @@ def from_wire(kind: type[T], value: object) -> T:
     return parsed
 
 
-@functools.cache
-def _parser(kind: Any) -> Any:
+def _new_parser(kind: Any) -> Any:
     options = get_args(kind)
     if is_dataclass(kind):
         parts = [(f.name, _parser(f.type), f.default is MISSING) for f in fields(kind)]
@@ -100,6 +99,9 @@ def _parser(kind: Any) -> Any:
         parse = _parser(options[0])
         return lambda value, name: None if value is None else parse(value, name)
     return functools.partial(_scalar, kind, options)
+
+
+_parser: Any = functools.cache(_new_parser)
 
 
 def _record(kind: Any, parts: list[tuple[str, Any, bool]], value: object, name: str) -> object:

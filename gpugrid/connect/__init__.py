@@ -3,14 +3,21 @@
 from typing import TYPE_CHECKING, Any
 
 from gpugrid.config import Settings
-from gpugrid.connect.address import parse_address
+from gpugrid.connect.address import is_loopback, parse_address
 from gpugrid.connect.connection import Connection
 from gpugrid.connect.tls import Credential
 
 if TYPE_CHECKING:
     from distributed import Security
 
-__all__ = ["Connection", "call", "keep_inproc_local", "parse_address", "security_for"]
+__all__ = [
+    "Connection",
+    "call",
+    "is_loopback",
+    "keep_inproc_local",
+    "parse_address",
+    "security_for",
+]
 
 
 def call(address: str, op: str, settings: Settings, timeout_s: float = 5.0, **args: object) -> Any:

@@ -9,7 +9,7 @@ from gpugrid.connect.tls import Credential
 
 class GridSecurity(Security):
     def __init__(self, credential: Credential) -> None:
-        super().__init__(require_encryption=True)
+        super().__init__(require_encryption=True)  # type: ignore[no-untyped-call]
         self.credential = credential
 
     def _get_tls_context(self, tls: object, purpose: ssl.Purpose) -> ssl.SSLContext:

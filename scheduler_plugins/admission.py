@@ -1,0 +1,116 @@
+"""Who may work: the agents that report in, and the leases that they hold."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from gpugrid.messages import HEARTBEAT_INTERVAL_S, LEASE_S, PROTOCOL, DeviceReport, Heartbeat
+
+MAX_NAME_CHARACTERS = 255
+# A machine that has been silent this long leaves the status table.
+FORGET_AFTER_S = 7 * 86400
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # its worker's name in Dask
+    machine: str
+    report: DeviceReport
+    labels: tuple[str, ...] = ()
+    users: tuple[str, ...] = ()
+    online: bool = True
+
+
+@dataclass
+class _Agent:
+    heartbeat: Heartbeat
+    seen_at: float
+    replaced: str | None  # the instance whose name it took
+    devices: list[Device] = field(default_factory=list)
+    online: bool = True
+
+
+class Roster:
+    def __init__(self) -> None:
+        self._agents: dict[str, _Agent] = {}
+        self._leases: dict[str, Device] = {}
+
+    def __iter__(self) -> Iterator[Device]:
+        return (device for agent in self._agents.values() for device in agent.devices)
+
+    def leased(self, lease: str) -> Device | None:
+        return self._leases.get(lease)
+
+    def devices(self, machine: str) -> list[Device]:
+        return agent.devices if (agent := self._agents.get(machine)) else []
+
+    def objection(self, heartbeat: Heartbeat, now: float, name_at_work: bool) -> str | None:
+        """Why `heartbeat` is refused. `name_at_work`: a connected worker has that name now."""
+        if not 0 < len(heartbeat.name) <= MAX_NAME_CHARACTERS:
+            return f"a name has 1 to {MAX_NAME_CHARACTERS} characters; choose another with --name"
+        held = self._agents.get(heartbeat.name)
+        if not held or held.heartbeat.instance == heartbeat.instance:
+            return None
+        # A restarted agent takes its name back at once; of two live ones, only one keeps it.
+        fresh = now - held.seen_at < 2.5 * HEARTBEAT_INTERVAL_S
+        if fresh and (name_at_work or held.replaced == heartbeat.instance):
+            return f"another agent is called {heartbeat.name!r}; choose another with --name"
+        return None
+
+    def record(self, heartbeat: Heartbeat, now: float) -> list[str]:
+        """Renew an agent's leases. Returns those that it holds no longer."""
+        agent = self._agents.setdefault(heartbeat.name, _Agent(heartbeat, now, None))
+        if agent.heartbeat.instance != heartbeat.instance:
+            agent.replaced = agent.heartbeat.instance
+        agent.seen_at = now
+        if not heartbeat.devices:
+            return self._list(agent, online=False)
+        agent.heartbeat = heartbeat
+        return self._list(agent, online=True)
+
+    def expire(self, now: float) -> list[str]:
+        """End the leases of silent agents, and return them."""
+        ended = []
+        for name, agent in list(self._agents.items()):
+            if agent.online and now - agent.seen_at > LEASE_S:
+                ended += self._list(agent, online=False)
+            elif now - agent.seen_at > FORGET_AFTER_S:
+                del self._agents[name]
+        return ended
+
+    def _list(self, agent: _Agent, online: bool) -> list[str]:
+        before = [device.report.lease for device in agent.devices]
+        beat = agent.heartbeat
+        agent.online = online
+        agent.devices = [
+            Device(worker_name(beat, report), beat.name, report, beat.labels, beat.users, online)
+            for report in beat.devices
+        ]
+        held = {d.report.lease: d for d in agent.devices if d.report.lease and online}
+        self._leases.update(held)
+        return [old for old in before if old and old not in held and self._leases.pop(old, None)]
+
+
+def worker_name(heartbeat: Heartbeat, report: DeviceReport) -> str:
+    return heartbeat.name if len(heartbeat.devices) == 1 else f"{heartbeat.name}/{report.index}"
+
+
+def protocol_objection(version: object) -> str | None:
+    if version == PROTOCOL:
+        return None
+    return (
+        f"it speaks version {version} of gpugrid's protocol and the scheduler version {PROTOCOL}; "
+        "install the same gpugrid on both"
+    )
+
+
+def python_objection(who: str, theirs: Mapping[str, str], ours: Mapping[str, str]) -> str | None:
+    """Functions travel as byte code, which crashes a Python of another minor version."""
+    their_python, our_python = (
+        ".".join(str(packages.get("python")).split(".")[:2]) for packages in (theirs, ours)
+    )
+    if their_python == our_python:
+        return None
+    return (
+        f"{who} runs Python {their_python} and the grid runs Python {our_python}; "
+        f"install gpugrid under Python {our_python}"
+    )

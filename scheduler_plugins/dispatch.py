@@ -1,0 +1,227 @@
+"""Pairs waiting tasks with workers. Events come in as calls, and the time as an argument.
+
+The cost of a decision does not grow with the pool: it weighs a few workers from the top of a
+ranking that is rebuilt only now and then.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+
+from gpugrid.scheduler_plugins import ranking
+from gpugrid.scheduler_plugins.matching import Needs, objections, preference
+from gpugrid.scheduler_plugins.model import Task, Worker
+from gpugrid.scheduler_plugins.queues import Queues
+from gpugrid.scheduler_plugins.rates import Rates
+
+_PREFETCH_TASKS = 2
+_OFFERS = 4
+_RIVALS = 16
+
+
+@dataclass
+class _Ranking:
+    """The workers that match some needs, best first."""
+
+    workers: list[Worker]
+    places: dict[Worker, int]
+    ranks: dict[Worker, float]
+    rivals_speed: float
+
+    def first(self, among: set[Worker], count: int) -> list[Worker]:
+        if len(among) > 8 * _OFFERS:
+            return list(itertools.islice(filter(among.__contains__, self.workers), count))
+        return sorted(filter(self.places.__contains__, among), key=self.places.__getitem__)[:count]
+
+
+class Dispatcher:
+    def __init__(self, pinned: Callable[[Hashable], tuple[Collection[str], bool]]) -> None:
+        """`pinned` gives the addresses that a task's pin allows, and whether it is only a wish."""
+        self.workers: dict[str, Worker] = {}  # those that can take tasks, by address
+        self.queues = Queues()
+        self.rates = Rates()
+        self._pinned = pinned
+        self._rankings: dict[Needs, _Ranking] = {}
+        # Workers with no task, with a free thread, and with room for a task sent ahead.
+        self._tiers: tuple[set[Worker], ...] = set(), set(), set()
+
+    def add_worker(self, worker: Worker) -> None:
+        self.workers[worker.address] = worker
+        self._file(worker)
+        self.rerank()
+
+    def remove_worker(self, worker: Worker) -> None:
+        if self.workers.pop(worker.address, None):
+            self._file(worker)
+            self.rerank()
+
+    def rerank(self) -> None:
+        """Take note of changed facts and speeds."""
+        self._rankings.clear()
+
+    def enqueue(self, task: Task, now: float) -> None:
+        task.ready_at = now
+        self.queues.add(task)
+
+    def release(self, task: Task, now: float) -> None:
+        """`task` no longer takes a thread of its worker."""
+        worker, task.worker = task.worker, None
+        assert worker
+        ran = worker.held.index(task) < worker.threads
+        worker.held.remove(task)
+        if ran and len(worker.held) >= worker.threads:
+            worker.held[worker.threads - 1].started_at = now
+        self.queues.ended(task.needs)
+        self._file(worker)
+
+    def finish(self, task: Task, compute_s: float, now: float) -> None:
+        worker = task.worker
+        assert worker
+        # By the scheduler's clock, our own tasks' times include the network.
+        seconds = max(now - worker.progress_at, worker.send_s) if task.work else compute_s
+        self.rates.observe(task, worker, seconds, now)
+        worker.progress_at, worker.busy_until = now, 0.0
+        self.release(task, now)
+
+    def dispatch(self, now: float) -> list[Task]:
+        """The tasks to send now, each with its `worker` set."""
+        sent: list[Task] = []
+        reserved: set[Worker] = set()
+
+        def place(needs: Needs) -> bool:
+            choice = self._choose(needs, reserved, now) if any(self._tiers) else None
+            if choice:
+                self._assign(*choice, now)
+                sent.append(choice[0])
+            return choice is not None
+
+        self.queues.serve(place)
+        return sent
+
+    def is_uneven(self) -> bool:
+        """Whether one worker has a thread to spare while another has work."""
+        empty, free, _ = self._tiers
+        return 1 < len(self.workers) > len(empty) and bool(empty or free)
+
+    def stragglers(self, now: float) -> list[Task]:
+        """Tasks that would finish sooner if they were taken back for an idle worker."""
+        empty, roomy = set(self._tiers[0]), self._tiers[0] | self._tiers[1]
+        busy = [worker for worker in self.workers.values() if worker.held]
+        found = []
+        for worker in sorted(busy, key=lambda worker: worker.progress_at):
+            task = worker.held[-1]
+            if not task.work and len(worker.held) <= worker.threads:
+                continue
+            for spare in self._ranking(task).first(empty if task.work else roomy, _OFFERS):
+                if ranking.worth_moving(task, spare, self.rates, now):
+                    empty.discard(spare)
+                    roomy.discard(spare)
+                    task.moves += 1
+                    found.append(task)
+                    break
+        return found
+
+    def take_back(self, task: Task, now: float) -> None:
+        """`task` leaves a worker that was too slow with it, and will avoid that worker."""
+        worker = task.worker
+        assert worker
+        if task.work and len(worker.held) == 1:
+            outlook = ranking.forecast(task, worker, (), self.rates, now)
+            worker.busy_until = worker.progress_at + outlook.seconds
+            if ranking.slowdown(worker, self.rates, now) > 1:
+                self.rates.observe(task, worker, outlook.seconds, now)
+        self.release(task, now)
+        if task.work:
+            task.needs = task.needs._replace(avoid=(*task.needs.avoid, worker.device.name))
+
+    def matching(self, needs: Needs) -> list[Worker]:
+        workers: Collection[Worker] = self.workers.values()
+        if needs.pin is None:
+            return [worker for worker in workers if not objections(needs, worker.device)]
+        addresses, loose = self._pinned(needs.pin)
+        workers = [self.workers[address] for address in addresses if address in self.workers]
+        found = [worker for worker in workers if not objections(needs, worker.device)]
+        return self.matching(needs._replace(pin=None)) if loose and not found else found
+
+    def _choose(
+        self, needs: Needs, reserved: set[Worker], now: float
+    ) -> tuple[Task, Worker] | None:
+        line = self.queues.lines[needs]
+        task: Task = line[0]
+        ranked = self._ranking(task)
+        offers = self._offers(task, ranked, reserved, now)
+        if not (choice := ranking.best(task, offers, ranked.ranks, self.rates, now)):
+            return None
+        worker, finish = choice
+        # With a long line every worker is needed, and the order within it matters little.
+        depth = len(worker.held) + 2
+        if len(line) > depth * ranked.rivals_speed / self.rates.speed(task, worker) + 256:
+            return task, worker
+        rivals = [
+            rival
+            for rival in ranked.workers[:_RIVALS]
+            if rival is not worker and ranked.ranks[rival] >= ranked.ranks[worker]
+        ]
+        if not rivals or needs.alone:
+            return task, worker
+        overtaken = ranking.overtakers(task, finish, rivals, self.rates, now)
+        if overtaken >= len(line):
+            return None
+        # A slow worker gets a task that is not needed before it can deliver.
+        if task.work and line[overtaken].priority[0] == task.priority[0]:
+            task = line[overtaken]
+        return task, worker
+
+    def _offers(
+        self, task: Task, ranked: _Ranking, reserved: set[Worker], now: float
+    ) -> list[Worker]:
+        empty, free, full = self._tiers
+        offers = ranked.first(empty, _OFFERS) if empty else []
+        if task.needs.alone:
+            if not offers:  # let one worker run dry
+                reserved.update(
+                    sorted(ranked.workers, key=lambda w: (len(w.held), -w.progress_at))[:1]
+                )
+            return offers
+        if free:
+            offers += ranked.first(free, _OFFERS)
+        if full and ranked.workers:
+            quickest = self.rates.seconds(task, ranked.workers[0], now)
+            if quickest is not None and quickest < ranking.PREFETCH_S:
+                offers += ranked.first(full, _OFFERS)
+        for address in itertools.islice(task.nearby or (), _OFFERS):
+            holder = self.workers.get(address)
+            if holder and holder in ranked.places and any(holder in tier for tier in self._tiers):
+                offers.append(holder)
+        return [worker for worker in offers if worker not in reserved] if reserved else offers
+
+    def _ranking(self, task: Task) -> _Ranking:
+        needs = task.needs
+        if ranked := self._rankings.get(needs):
+            return ranked
+        workers = self.matching(needs)
+        workers = [worker for worker in workers if worker.device.name not in needs.avoid] or workers
+        ranks = {worker: preference(needs, worker.device) for worker in workers}
+        workers.sort(key=lambda worker: (-ranks[worker], -self.rates.speed(task, worker)))
+        speed = sum(rival.threads * self.rates.speed(task, rival) for rival in workers[:_RIVALS])
+        places = {worker: place for place, worker in enumerate(workers)}
+        ranked = self._rankings[needs] = _Ranking(workers, places, ranks, speed)
+        return ranked
+
+    def _assign(self, task: Task, worker: Worker, now: float) -> None:
+        self.queues.remove(task)
+        self.queues.started(task.needs)
+        if not worker.held:
+            worker.progress_at = now
+        worker.held.append(task)
+        task.worker, task.started_at = worker, now
+        self._file(worker)
+
+    def _file(self, worker: Worker) -> None:
+        for tier in self._tiers:
+            tier.discard(worker)
+        held = len(worker.held)
+        if self.workers.get(worker.address) is not worker or (held and worker.held[0].needs.alone):
+            return
+        if held < worker.threads + _PREFETCH_TASKS:
+            self._tiers[0 if not held else 1 if held < worker.threads else 2].add(worker)

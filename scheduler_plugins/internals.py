@@ -1,0 +1,188 @@
+"""Everything that we do to Dask's scheduler beyond its plugin interface.
+
+tests/scheduler_plugins/test_internals.py holds a test for each assumption made here.
+"""
+
+import asyncio
+import functools
+import math
+import pickle
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+from distributed import Scheduler
+from distributed.comm.core import CommClosedError
+from distributed.scheduler import TaskState, WorkerState
+
+STIMULUS = "gpugrid"
+
+
+def take_over_placement(scheduler: Scheduler, chosen: Callable[[Any], str | None]) -> None:
+    """Ready tasks stay in ``no-worker`` until `chosen` gives a worker's address for their key."""
+
+    def decide(ts: TaskState) -> WorkerState | None:
+        return scheduler.workers.get(chosen(ts.key) or "")
+
+    _replace(scheduler, "is_rootish", lambda ts: False)
+    _replace(scheduler, "decide_worker_non_rootish", decide)
+    _replace(scheduler, "bulk_schedule_unrunnable_after_adding_worker", lambda ws: {})
+    scheduler.no_workers_timeout = None
+    # Losing a worker counts against no task; we charge only the crashes that agents report.
+    _replace(scheduler, "allowed_failures", math.inf)
+    if stealing := scheduler.extensions.pop("stealing", None):
+        scheduler.plugins = {n: p for n, p in scheduler.plugins.items() if p is not stealing}
+        if callback := scheduler.periodic_callbacks.pop("stealing", None):
+            callback.stop()
+
+
+def send(scheduler: Scheduler, keys: list[Any]) -> None:
+    """Move waiting tasks to the workers that `chosen` names, in this order."""
+    scheduler.transitions(dict.fromkeys(reversed(keys), "processing"), STIMULUS)
+
+
+def restart(scheduler: Scheduler, key: Any) -> None:
+    """Cancel a task on its worker, and make it wait again."""
+    scheduler.transitions({key: "released"}, STIMULUS)
+
+
+def ask_back(scheduler: Scheduler, key: Any, address: str) -> None:
+    """Ask a worker to give up a task if it has not started it. See `on_given_back`."""
+    scheduler.worker_send(address, {"op": "steal-request", "key": key, "stimulus_id": STIMULUS})
+
+
+def on_given_back(scheduler: Scheduler, handler: Callable[[Any, str], None]) -> None:
+    def response(key: Any, state: str | None, worker: str, stimulus_id: str) -> None:
+        if state in ("waiting", "ready", "constrained"):
+            handler(key, worker)
+
+    scheduler.stream_handlers["steal-response"] = response
+
+
+def fail(scheduler: Scheduler, key: Any, error: Exception) -> None:
+    if (ts := scheduler.tasks.get(key)) and ts.state in ("no-worker", "processing"):
+        text, pickled = repr(error), pickle.dumps(error)
+        following = scheduler.transition(
+            key, "erred", STIMULUS, cause=key, exception=pickled, exception_text=text
+        )
+        scheduler.transitions(following, STIMULUS)
+
+
+def absent_worker(name: str) -> object:
+    """What `KilledWorker` needs of a worker that the scheduler has forgotten."""
+    return SimpleNamespace(address=name, name=name)
+
+
+def pin(ts: TaskState) -> Hashable:
+    """A task's ``workers=`` and ``resources=``, or None."""
+    places = {*(ts.worker_restrictions or ()), *(ts.host_restrictions or ())}
+    if not places and not ts.resource_restrictions:
+        return None
+    # Dask turned names into addresses at submit, but a name outlives its worker's address.
+    given = (ts.annotations or {}).get("workers", ())
+    places.update(given if isinstance(given, list | tuple | set) else [given])
+    resources = frozenset((ts.resource_restrictions or {}).items())
+    return frozenset(places), resources, ts.loose_restrictions
+
+
+def pinned(scheduler: Scheduler, pin_: Any) -> tuple[Collection[str], bool]:
+    """The addresses that satisfy a `pin` now, and whether others will do when there is none."""
+    places, resources, loose = pin_
+    task: Any = SimpleNamespace(
+        worker_restrictions={scheduler.aliases.get(place, place) for place in places},
+        host_restrictions={place for place in places if place not in scheduler.aliases},
+        resource_restrictions=dict(resources),
+    )
+    return [ws.address for ws in scheduler.valid_workers(task) or ()], loose
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Send calls of a handler (in a dict) or a method to `wrapper`, with the original first."""
+    original = owner[name] if isinstance(owner, dict) else getattr(owner, name)
+    # Dask reads a handler's name and signature to decide what to pass it.
+    wrapped = functools.wraps(original)(functools.partial(wrapper, original))
+    if isinstance(owner, dict):
+        owner[name] = wrapped
+    else:
+        _replace(owner, name, wrapped)
+
+
+async def cut_off(scheduler: Scheduler, address: str) -> None:
+    """Remove a worker now, without a goodbye that a frozen or unplugged one would never take."""
+    if stream := scheduler.stream_comms.get(address):
+        for comm in list(scheduler.rpc.occupied.get(address, ())):
+            comm.abort()
+        await scheduler.remove_worker(address, stimulus_id=STIMULUS, close=False)
+        stream.abort()
+        # Let the old stream's handler end: it removes whichever worker has its address.
+        await asyncio.sleep(0.02)
+
+
+def refuse_dialling(scheduler: Scheduler, gone: Callable[[str], bool]) -> None:
+    """A gather that picked a worker just before it left would retry it for 30 s."""
+
+    async def connect(original: Any, address: str, timeout: float | None = None) -> Any:
+        if gone(address):
+            raise CommClosedError(f"{address} has left")
+        return await original(address, timeout)
+
+    wrap(scheduler.rpc, "connect", connect)
+
+
+def tune_streams(scheduler: Scheduler, interval_s: float) -> None:
+    """Dask holds messages back for 2 to 5 ms, and keeps the last thousand, arguments and all."""
+
+    def handle(original: Any, comm: Any, extra: dict[str, str]) -> Any:
+        worker = extra.get("worker")
+        stream = (
+            scheduler.stream_comms[worker] if worker else scheduler.client_comms[extra["client"]]
+        )
+        stream.interval = interval_s
+        stream.recent_message_log = deque(maxlen=0)
+        return original(comm, extra)
+
+    wrap(scheduler, "handle_stream", handle)
+
+
+def set_aside(scheduler: Scheduler, store: Callable[[], str | None]) -> None:
+    """Keep the replicas of the worker at `store()`, its address as written, and shuffles off it."""
+
+    def coerce(original: Any, address: Any, resolve: bool = True) -> Any:
+        # On the head its own name may resolve to loopback, which is no use to the others.
+        return original(address, resolve and address != store())
+
+    def dropper(original: Any, ts: TaskState, candidates: Any, pending: Any) -> Any:
+        holders = (ts.who_has or ()) if candidates is None else candidates
+        return original(ts, {ws for ws in holders if ws.address != store()}, pending)
+
+    def shuffle_outputs(original: Any, spec: Any) -> dict[Any, str]:
+        lenders = [address for address in scheduler.workers if address != store()]
+        return {
+            part: spec.pick_worker(part, lenders) if address == store() else address
+            for part, address in original(spec).items()
+        }
+
+    wrap(scheduler, "coerce_address", coerce)
+    wrap(scheduler.extensions["amm"], "_find_dropper", dropper)
+    wrap(scheduler.plugins["shuffle"], "_calculate_worker_for", shuffle_outputs)
+
+
+def sending_s(metrics: dict[str, Any]) -> float:
+    """How long a worker has spent handing over results since its last heartbeat."""
+    digests = metrics["digests_total_since_heartbeat"]
+    return float(digests.get(("get-data", "network", "seconds"), 0.0))
+
+
+def forget_finished_groups(scheduler: Scheduler) -> None:
+    """Dask's diagnostics keep a record for ever of each task that is submitted alone."""
+    spans = scheduler.extensions.get("spans")
+    keepers: Iterable[Any] = [*scheduler.computations, *(spans.spans.values() if spans else ())]
+    for keeper in keepers:
+        if len(keeper.groups) > 64 + 2 * len(scheduler.task_groups):
+            keeper.groups = {g for g in keeper.groups if scheduler.task_groups.get(g.name) is g}
+
+
+def _replace(owner: object, name: str, value: object) -> None:
+    getattr(owner, name)  # a renamed attribute must fail here, not go unused
+    setattr(owner, name, value)

@@ -1,0 +1,194 @@
+"""The plugin: tells the pool what Dask's tasks and workers do, and carries out its decisions."""
+
+import asyncio
+import functools
+import itertools
+import time
+from collections import Counter
+from typing import Any
+
+from distributed import KilledWorker, Scheduler, SchedulerPlugin, Status
+from distributed.scheduler import TaskState
+from tornado.ioloop import PeriodicCallback
+
+from gpugrid.errors import InputError, JobError
+from gpugrid.messages import KEY
+from gpugrid.scheduler_plugins import internals
+from gpugrid.scheduler_plugins.matching import Needs, read_annotation
+from gpugrid.scheduler_plugins.model import Task
+from gpugrid.scheduler_plugins.pool import Pool
+
+TICK_S = 1.0
+_REVIEW_S = 0.02
+
+
+class Placement(SchedulerPlugin):
+    name = KEY
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.pool = Pool(functools.partial(internals.pinned, scheduler))
+        self.members: dict[str, str] = {}  # client -> the name in its certificate
+        self._crashes_allowed: int = scheduler.allowed_failures
+        self._submitters: dict[Any, tuple[str, str | None, int]] = {}
+        self._submissions = itertools.count()
+        self._malformed: list[tuple[Any, Exception]] = []
+        self._last_read: tuple[object, tuple[Needs, float]] = None, (Needs(), 0.0)
+        self._loop = asyncio.get_running_loop()
+        self._awake = self._reviewing = False
+        self._ticked_at = time.monotonic()
+        internals.take_over_placement(scheduler, self._chosen)
+        internals.on_given_back(scheduler, self._given_back)
+        scheduler.periodic_callbacks[KEY] = PeriodicCallback(self._tick, TICK_S * 1000)
+        scheduler.add_plugin(self)
+
+    def update_graph(self, scheduler: Scheduler, *, client: str, **graph: Any) -> None:
+        submitter = client, self.members.get(client), next(self._submissions)
+        self._submitters.update(dict.fromkeys(graph["tasks"], submitter))
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        self.members.pop(client, None)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        self.pool.dismiss(worker, time.monotonic())
+        self.wake()
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if (worker := self.pool.workers.get(topic)) and (ws := self.scheduler.workers.get(topic)):
+            dispatcher = self.pool.dispatcher
+            if ws.status != Status.running:
+                dispatcher.remove_worker(worker)
+            elif topic not in dispatcher.workers:
+                dispatcher.add_worker(worker)
+                self.wake()
+
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **details: Any) -> None:
+        if finish == "no-worker":
+            if start != finish:
+                self._ready(self.scheduler.tasks[key])
+        elif start == "processing":
+            if (task := self.pool.tasks.get(key)) and task.worker:
+                self._left_worker(task, finish, details)
+        elif start == "no-worker":
+            if (task := self.pool.tasks.get(key)) and task.waiting:
+                self.pool.dispatcher.queues.remove(task)
+        elif finish == "forgotten":
+            self.pool.tasks.pop(key, None)
+            self._submitters.pop(key, None)
+
+    def seceded(self, key: Any, address: str) -> None:
+        """A task that waits for tasks of its own gives up its thread."""
+        if (task := self.pool.tasks.get(key)) and task.worker and task.worker.address == address:
+            self.pool.dispatcher.release(task, time.monotonic())
+            self.wake()
+
+    def crashed(self, task: Task, machine: str, detail: str) -> None:
+        if task.crashes <= self._crashes_allowed:
+            return
+        text = (
+            f"task {task.key} crashed its worker {task.crashes} times (last on {machine}: "
+            f"{detail}); look for a fault in its code, or for too much memory use"
+        )
+        error: Exception = JobError(text)
+        if not _is_ours(self.scheduler.tasks[task.key]):
+            last: Any = internals.absent_worker(machine)
+            error = KilledWorker(task.key, last, task.crashes - 1)
+            error.add_note(text)
+        task.crashes = 0  # so that a retry gets its tries again
+        internals.fail(self.scheduler, task.key, error)
+
+    def wake(self) -> None:
+        """Dispatch once Dask has dealt with the messages at hand."""
+        if not self._awake:
+            self._awake = True
+            self._loop.call_soon(self._dispatch)
+
+    def _chosen(self, key: Any) -> str | None:
+        task = self.pool.tasks.get(key)
+        return task.worker.address if task and task.worker else None
+
+    def _ready(self, ts: TaskState) -> None:
+        self.wake()
+        if not (task := self.pool.tasks.get(ts.key)):
+            try:
+                task = self.pool.tasks[ts.key] = self._describe(ts)
+            except InputError as error:
+                # A plain script may run where gpugrid is not installed.
+                self._malformed.append((ts.key, error if _is_ours(ts) else ValueError(str(error))))
+                return
+        if (pin := internals.pin(ts)) != task.needs.pin:
+            task.needs = task.needs._replace(pin=pin)
+        if ts.dependencies:
+            nearby: Counter[str] = Counter()
+            for dependency in ts.dependencies:
+                for holder in dependency.who_has or ():
+                    nearby[holder.address] += dependency.get_nbytes()
+            task.nearby, task.input_bytes = dict(nearby.most_common()), ts.get_nbytes_deps()
+        self.pool.ready(task, time.monotonic())
+
+    def _describe(self, ts: TaskState) -> Task:
+        client, member, order = self._submitters.get(ts.key, ("", None, 0))
+        source = ts.annotations.get(KEY, {}) if ts.annotations else {}, client, member
+        if source != self._last_read[0]:
+            self._last_read = source, read_annotation(*source)
+        needs, work = self._last_read[1]
+        sort = (needs.job, needs.kind) if work else (needs.job, needs.kind, ts.prefix.name)
+        assert ts.priority
+        # Dask ranks calls submitted within 100 ms as equals; ordered output wants first come first.
+        priority = (*ts.priority[:2], order, *ts.priority[2:])
+        return Task(ts.key, needs, sort, priority, work)
+
+    def _left_worker(self, task: Task, finish: str, details: dict[str, Any]) -> None:
+        assert task.worker
+        now = time.monotonic()
+        if finish == "memory":
+            spans = [span for span in details.get("startstops", ()) if span["action"] == "compute"]
+            self.pool.finished(task, spans[0]["stop"] - spans[0]["start"] if spans else 0.0, now)
+        elif task.worker.address not in self.scheduler.workers:
+            self.pool.lost(task, now)
+        elif finish == "erred":
+            self.pool.finished(task, None, now)
+        else:
+            self.pool.dispatcher.release(task, now)
+        self.wake()
+
+    def _dispatch(self) -> None:
+        self._awake = False
+        if self.scheduler.status != Status.running:
+            return
+        while self._malformed:
+            internals.fail(self.scheduler, *self._malformed.pop())
+        dispatcher = self.pool.dispatcher
+        if tasks := dispatcher.dispatch(time.monotonic()):
+            internals.send(self.scheduler, [task.key for task in tasks])
+        # Time alone changes what is best: a task grows overdue, a wait grows too long.
+        if not self._reviewing and dispatcher.is_uneven():
+            self._reviewing = True
+            self._loop.call_later(_REVIEW_S * max(1, len(self.pool.workers) / 20), self._review)
+
+    def _review(self) -> None:
+        self._reviewing = False
+        for task in self.pool.dispatcher.stragglers(time.monotonic()):
+            assert task.worker
+            if task.work:
+                self._given_back(task.key, task.worker.address)
+            else:
+                internals.ask_back(self.scheduler, task.key, task.worker.address)
+        self._dispatch()
+
+    def _given_back(self, key: Any, address: str) -> None:
+        if (task := self.pool.tasks.get(key)) and task.worker and task.worker.address == address:
+            self.pool.dispatcher.take_back(task, time.monotonic())
+            internals.restart(self.scheduler, key)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self.pool.tick(max(now - self._ticked_at, 1e-3), now, time.time())
+        self._ticked_at = now
+        internals.forget_finished_groups(self.scheduler)
+        self.wake()
+
+
+def _is_ours(ts: TaskState) -> bool:
+    annotation = (ts.annotations or {}).get(KEY)
+    return isinstance(annotation, dict) and "job" in annotation

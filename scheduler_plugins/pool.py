@@ -1,0 +1,182 @@
+"""The state of the pool, and the accounts of what it loses. Nothing here knows Dask."""
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpugrid.messages import LEASE_S, Heartbeat, State, WorkerExit
+from gpugrid.scheduler_plugins.admission import Device, Roster
+from gpugrid.scheduler_plugins.dispatch import Dispatcher
+from gpugrid.scheduler_plugins.ledger import Ledger
+from gpugrid.scheduler_plugins.matching import Needs
+from gpugrid.scheduler_plugins.model import Task, Worker
+
+# A worker under a live lease may be silent for this long. A task that holds the GIL looks just
+# like a frozen worker, so each time that a task loses a worker this way, it gets three times more.
+SILENCE_S = 2 * LEASE_S
+_REMEMBER_S = 600.0
+_SHOWN_AS_WORKING_S = 1.0
+
+
+@dataclass
+class Job:
+    needs: Needs
+    seen_at: float
+    retried: int = 0
+
+
+@dataclass
+class _Departure:
+    """A lease whose worker is gone. Its agent may say why much later, or never."""
+
+    name: str
+    at: float
+    tasks: list[Task] = field(default_factory=list)
+    explained: bool = False
+
+
+class Pool:
+    def __init__(self, pinned: Callable[[Hashable], tuple[Collection[str], bool]]) -> None:
+        self.roster = Roster()
+        self.dispatcher = Dispatcher(pinned)
+        self.ledger = Ledger()
+        self.workers: dict[str, Worker] = {}  # by address
+        self.tasks: dict[Any, Task] = {}
+        self.jobs: dict[str, Job] = {}
+        self.refusals: dict[str, str] = {}  # by device: why its last worker was turned away
+        self._by_lease: dict[str, Worker] = {}
+        self._departures: dict[str, _Departure] = {}
+
+    def worker_of(self, device: Device) -> Worker | None:
+        return self._by_lease.get(device.report.lease or "") if device.online else None
+
+    def state(self, device: Device, now: float) -> tuple[State, tuple[str, ...]]:
+        if not device.online:
+            return "offline", ("its agent is not reporting",)
+        if not device.report.lease:
+            return "busy", device.report.reasons
+        if not (worker := self.worker_of(device)):
+            return "busy", (self.refusals.get(device.name, "its worker is starting"),)
+        working = worker.held or now - worker.last_at < _SHOWN_AS_WORKING_S
+        return "working" if working else "idle", ()
+
+    def admit(self, address: str, lease: str, device: Device, threads: int, now: float) -> None:
+        worker = Worker(address, lease, device, threads, heard_at=now)
+        self.workers[address] = self._by_lease[lease] = worker
+        self.refusals.pop(device.name, None)
+        self._departures.pop(lease, None)
+
+    def dismiss(self, address: str, now: float) -> None:
+        if worker := self.workers.pop(address, None):
+            self.dispatcher.remove_worker(worker)
+            self._by_lease.pop(worker.lease, None)
+            self._departure(worker.lease, worker.device.name, now)
+
+    def renew(self, heartbeat: Heartbeat, now: float) -> list[Worker]:
+        """Record a heartbeat. Returns the workers that it leaves without a lease."""
+        ended = self.roster.record(heartbeat, now)
+        for device in self.roster.devices(heartbeat.name):
+            if worker := self.worker_of(device):
+                worker.device = device
+        return self._holders(ended)
+
+    def dropped(self, machine: str, now: float) -> tuple[str, ...]:
+        """The leases that this agent still holds for workers that are gone."""
+        # After a second, by when a crash would have been reported as one.
+        leases = (device.report.lease or "" for device in self.roster.devices(machine))
+        return tuple(
+            x for x in leases if x in self._departures and now - self._departures[x].at > 1
+        )
+
+    def unresponsive(self, now: float) -> list[Worker]:
+        """The workers whose agent has gone silent, or that have themselves."""
+        found = self._holders(self.roster.expire(now))
+        silence_s = max(SILENCE_S, len(self.workers) / 40)  # Dask's heartbeats slow in big pools
+        for worker in self.workers.values():
+            if (silent_s := now - worker.heard_at) > silence_s and worker not in found:
+                strikes = max((task.silences for task in worker.held), default=0)
+                if silent_s > silence_s * 3**strikes:
+                    found.append(worker)
+                    for task in worker.held:
+                        task.silences += 1
+        return found
+
+    def ready(self, task: Task, now: float) -> None:
+        job = self.jobs.get(task.needs.job)
+        if not job:
+            job = self.jobs[task.needs.job] = Job(task.needs, now)
+        job.seen_at = now
+        if task.spent:
+            job.retried += 1
+            self.ledger.wasted(task.spent[0], task.needs.user, task.spent[1], counted=True)
+            task.spent = None
+        if task.crashes:
+            task.needs = task.needs._replace(alone=True)
+        self.dispatcher.enqueue(task, now)
+
+    def finished(self, task: Task, compute_s: float | None, now: float) -> None:
+        """`compute_s` is None if it raised an exception."""
+        worker = task.worker
+        assert worker
+        task.spent = worker.device.name, now - worker.progress_at
+        self.ledger.ran(worker.device.name, task.needs.user, task.spent[1], task.work)
+        worker.finished += 1
+        worker.finished_bytes += task.work
+        worker.last, worker.last_at, worker.heard_at = task.needs, now, now
+        if compute_s is None:
+            task.spent, worker.progress_at = None, now
+            self.dispatcher.release(task, now)
+        else:
+            self.dispatcher.finish(task, compute_s, now)
+
+    def lost(self, task: Task, now: float) -> None:
+        """Its worker is gone. That costs the task nothing unless the agent reports a crash."""
+        worker = task.worker
+        assert worker
+        self._departure(worker.lease, worker.device.name, now).tasks.append(task)
+        self.ledger.wasted(worker.device.name, task.needs.user, now - worker.progress_at, False)
+        worker.progress_at = now
+        if job := self.jobs.get(task.needs.job):
+            job.retried += 1
+        self.dispatcher.release(task, now)
+
+    def exited(self, machine: str, exit_: WorkerExit, now: float, wall: float) -> Task | None:
+        """Settle an agent's report. Returns the task that was alone on a worker that crashed."""
+        departure = self._departure(exit_.lease, machine, now)
+        if departure.explained:
+            return None
+        departure.explained = True
+        tasks, departure.tasks = departure.tasks, []
+        self.ledger.exited(departure.name, exit_.cause, exit_.latency_s, wall)
+        if exit_.cause != "crashed":
+            return None
+        # From now on each suspect runs alone, so that the next crash names the culprit.
+        for task in tasks:
+            task.crashes += 1
+            if task.waiting:
+                self.dispatcher.queues.remove(task)
+                self.ready(task, now)
+        return tasks[0] if len(tasks) == 1 and self.tasks.get(tasks[0].key) is tasks[0] else None
+
+    def tick(self, elapsed_s: float, now: float, wall: float) -> None:
+        for worker in self.workers.values():
+            if worker.finished:
+                worker.send_s = min(worker.sending_s, elapsed_s) / worker.finished
+            worker.tasks_per_s += (worker.finished / elapsed_s - worker.tasks_per_s) / 2
+            worker.bytes_per_s += (worker.finished_bytes / elapsed_s - worker.bytes_per_s) / 2
+            worker.finished, worker.finished_bytes, worker.sending_s = 0, 0.0, 0.0
+        for device in self.roster:
+            self.ledger.state(device.name, self.state(device, now)[0], wall)
+        queues = self.dispatcher.queues
+        self.dispatcher.rerank()
+        self.dispatcher.rates.forget(now)
+        queues.forget()
+        since = now - _REMEMBER_S
+        self.jobs = {k: j for k, j in self.jobs.items() if j.seen_at > since or queues.active(k)}
+        self._departures = {k: gone for k, gone in self._departures.items() if gone.at > since}
+
+    def _holders(self, leases: list[str]) -> list[Worker]:
+        return [self._by_lease[lease] for lease in leases if lease in self._by_lease]
+
+    def _departure(self, lease: str, name: str, now: float) -> _Departure:
+        return self._departures.setdefault(lease, _Departure(name, now))

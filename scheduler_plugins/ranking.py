@@ -1,0 +1,119 @@
+"""Which worker gets a task, and when a task is better off waiting for a faster one."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from gpugrid.scheduler_plugins.model import Task, Worker
+from gpugrid.scheduler_plugins.rates import Rates
+
+# While a sort's duration is unknown its tasks count as equally long, and as longer than any
+# known one. A guess like that keeps a task from a free worker only briefly.
+_UNKNOWN_COST = 1e9
+PATIENCE_S = 1.0
+# A task is sent ahead to a worker with no free thread only if it will be done this soon.
+PREFETCH_S = 0.25
+_NETWORK_BYTES_PER_S = 100e6
+_SHARING_COST = 0.5
+
+
+class Forecast(NamedTuple):
+    lanes: list[float]  # when each of the worker's lanes comes free
+    seconds: float  # what the task in question takes there
+
+    @property
+    def finish(self) -> float:
+        return min(self.lanes) + self.seconds
+
+
+def slowdown(worker: Worker, rates: Rates, now: float) -> float:
+    """1, or by how much to stretch the estimates of a worker whose pipeline is overdue."""
+    expected = 0.0
+    for task in worker.held[: worker.threads]:
+        if not task.work or (seconds := rates.seconds(task, worker, now)) is None:
+            return 1.0
+        expected += seconds
+    stalled = now - worker.progress_at
+    return 2 * stalled / expected if expected and stalled > 1.25 * expected + 0.03 else 1.0
+
+
+def forecast(
+    task: Task, worker: Worker, ahead: Iterable[Task], rates: Rates, now: float
+) -> Forecast:
+    """`task` on `worker`, behind the tasks `ahead`."""
+    stretch = slowdown(worker, rates, now) if task.work else 1.0
+    own = rates.seconds(task, worker, now)
+    lanes = [now] * (1 if task.work else worker.threads)
+    for position, other in enumerate(ahead):
+        same = other.sort == task.sort
+        seconds = own if same and other.work == task.work else rates.seconds(other, worker, now)
+        if seconds is None or own is None:
+            seconds = _UNKNOWN_COST / rates.speed(other, worker) if same else math.inf
+        seconds *= stretch
+        if position >= len(lanes):
+            lanes[lanes.index(min(lanes))] += seconds
+        elif task.work:
+            lanes[0] = max(worker.progress_at + seconds, now)
+        else:
+            # One that is late is expected to be as late again.
+            lanes[position] = now + abs(other.started_at + seconds - now)
+    lanes[0] = max(lanes[0], worker.busy_until)
+    own = _UNKNOWN_COST / rates.speed(task, worker) if own is None else own * stretch
+    if task.nearby is not None:
+        own += (task.input_bytes - task.nearby.get(worker.address, 0)) / _NETWORK_BYTES_PER_S
+    return Forecast(lanes, own)
+
+
+def best(
+    task: Task, offers: Iterable[Worker], ranks: Mapping[Worker, float], rates: Rates, now: float
+) -> tuple[Worker, float] | None:
+    """The worker among `offers` that should get `task`, and when it would finish it."""
+    choice, least = None, None
+    for worker in offers:
+        outlook = forecast(task, worker, worker.held, rates, now)
+        finish = cost = outlook.finish
+        if len(worker.held) >= worker.threads:
+            if finish - now > PREFETCH_S:
+                continue
+        elif not task.work:
+            cost += _SHARING_COST * len(worker.held) * outlook.seconds
+        elif rates.seconds(task, worker, now) is None:
+            # Try every worker before trusting a score: our tasks can be taken back.
+            cost = len(worker.held) * 1e3 * _UNKNOWN_COST + outlook.seconds
+        if least is None or (-ranks[worker], cost) < least:
+            choice, least = (worker, finish), (-ranks[worker], cost)
+    return choice
+
+
+def overtakers(
+    task: Task, finish: float, rivals: Sequence[Worker], rates: Rates, now: float
+) -> int:
+    """How many tasks like `task` the `rivals` would complete clearly before `finish`."""
+    if rates.seconds(task, rivals[0], now) is None and (
+        task.work or now - task.ready_at > PATIENCE_S
+    ):
+        return 0
+    deadline = now + 0.95 * (finish - now) - 0.002
+    count = 0
+    for rival in rivals:
+        lanes, seconds = forecast(task, rival, rival.held, rates, now)
+        count += sum(int((deadline - free) / seconds) for free in lanes if free < deadline)
+    return count
+
+
+def worth_moving(task: Task, spare: Worker, rates: Rates, now: float) -> bool:
+    """Whether to take `task`, the last that its worker was sent, back for `spare`."""
+    worker = task.worker
+    assert worker
+    started = len(worker.held) <= worker.threads
+    if task.moves >= 2 or task.needs.alone:
+        return False
+    if not task.work:
+        return not started and now - task.started_at > 2 * PREFETCH_S
+    if rates.seconds(task, spare, now) is None:
+        return False
+    there = forecast(task, spare, spare.held, rates, now).finish - now
+    here = forecast(task, worker, worker.held[:-1], rates, now).finish - now
+    # Long past its estimate, it is the task that is long, and its progress is worth keeping.
+    long_task = len(worker.held) == 1 and now - worker.progress_at > 4 * there + 10
+    return here > 1.1 * there + 0.1 and not long_task

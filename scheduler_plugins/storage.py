@@ -1,0 +1,146 @@
+"""A worker inside the scheduler's process that runs no tasks and is never evicted.
+
+It holds scattered data, and the results of workers that retire. It starts when first needed,
+and clients do not see it: `wait_for_workers` and `run` mean the lent workers.
+"""
+
+import asyncio
+from typing import Any
+
+import dask
+from distributed import Status, Worker
+from distributed.comm.addressing import get_address_host
+
+from gpugrid.connect.address import Address
+from gpugrid.errors import JobError
+from gpugrid.messages import KEY
+from gpugrid.scheduler_plugins import internals
+from gpugrid.scheduler_plugins.door import Door
+
+_CONFIG = {"distributed.diagnostics.nvml": False, "distributed.worker.profile.enabled": False}
+
+
+class _Store(Worker):
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        """Open no HTTP port."""
+
+
+class Storage:
+    def __init__(self, door: Door, public_host: str | None, port: int) -> None:
+        """`public_host` is how other machines name this one, if not as the scheduler does."""
+        self._door, self._public_host, self._port = door, public_host, port
+        self._scheduler = scheduler = door.scheduler
+        self._worker: Worker | None = None
+        self._address: str | None = None
+        self._starting = asyncio.Lock()
+        for name, wrapper in (
+            ("scatter", self._scatter),
+            ("ncores_running", self._scatter_targets),
+            ("update_data", self._scattered_directly),
+            ("retire_workers", self._retire),
+            ("identity", self._identity),
+            ("ncores", self._without_store),
+            ("broadcast", self._broadcast),
+        ):
+            internals.wrap(scheduler.handlers, name, wrapper)
+        internals.set_aside(scheduler, lambda: self._address)
+
+    async def close(self) -> None:
+        if self._worker:
+            await self._worker.close(timeout=1)
+
+    async def _start(self) -> str:
+        async with self._starting:
+            if not (self._address and self._address in self._scheduler.workers):
+                await self.close()
+                await self._launch()
+        assert self._address
+        return self._address
+
+    async def _launch(self) -> None:
+        scheduler = self._scheduler
+        scheme = scheduler.address.split("://")[0]
+        host = get_address_host(scheduler.listen_address)
+        own = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        contact = self._public_host and str(Address(scheme, self._public_host, self._port))
+        with dask.config.set(_CONFIG):
+            self._worker = worker = _Store(
+                str(Address(scheme, own, scheduler.port)),
+                name=f"{KEY}-storage",
+                nthreads=1,
+                host=f"[{host}]" if ":" in host else host,
+                port=self._port,
+                contact_address=contact,
+                security=scheduler.security,
+                memory_limit=0,
+                local_directory=scheduler.local_directory,
+                deserialize=False,  # the head may lack the packages, or the GPU, to unpickle it
+            )
+        self._address = contact
+        self._door.trusted.add(worker.id)
+        try:
+            await worker
+        except RuntimeError as error:
+            raise JobError(f"cannot keep data on the head: {error.__cause__}") from None
+        self._address = address = str(worker.contact_address)
+        while scheduler.workers[address].status != Status.running:
+            await asyncio.sleep(0.005)
+
+    async def _scatter(self, scatter: Any, **request: Any) -> Any:
+        if _is_transient(request["data"]) and request["workers"]:
+            return await scatter(**request)
+        store = await self._start()
+        wanted = {self._scheduler.aliases.get(w, w) for w in request["workers"] or ()}
+        keys = await scatter(**request | {"workers": [store], "broadcast": False})
+        # The rest only saves time later, so it is no error if a lender leaves meanwhile.
+        lenders = [ws.address for ws in self._scheduler.running if ws.address != store]
+        lenders = [address for address in lenders if address in wanted or not wanted]
+        if broadcast := request.get("broadcast"):
+            shares = dict.fromkeys(lenders[: None if broadcast is True else broadcast], keys)
+        else:
+            shares = {a: keys[i :: len(lenders)] for i, a in enumerate(lenders) if wanted}
+        await asyncio.gather(
+            *(
+                self._scheduler.gather_on_worker(address, {key: [store] for key in share})
+                for address, share in shares.items()
+            )
+        )
+        return keys
+
+    async def _scatter_targets(self, running: Any, workers: Any = None) -> Any:
+        return running(workers=workers or [await self._start()])
+
+    async def _scattered_directly(self, update: Any, **request: Any) -> None:
+        update(**request)
+        if not _is_transient(who_has := request["who_has"]):
+            store = await self._start()
+            if elsewhere := {key: list(at) for key, at in who_has.items() if store not in at}:
+                await self._scheduler.gather_on_worker(store, elsewhere)
+
+    async def _retire(self, retire: Any, *args: Any, **request: Any) -> Any:
+        if any(ws.has_what for ws in self._scheduler.workers.values()):
+            await self._start()
+        return await retire(*args, **request)
+
+    def _identity(self, identity: Any, n_workers: int = -1) -> Any:
+        if self._address not in self._scheduler.workers:
+            return identity(n_workers)
+        answer = identity(n_workers + (n_workers > 0))
+        lenders = [entry for entry in answer["workers"].items() if entry[0] != self._address]
+        answer["workers"] = dict(lenders[: n_workers if n_workers >= 0 else None])
+        answer["n_workers"] -= 1
+        answer["total_threads"] -= 1
+        return answer
+
+    def _without_store(self, per_worker: Any, **request: Any) -> Any:
+        return {at: value for at, value in per_worker(**request).items() if at != self._address}
+
+    def _broadcast(self, broadcast: Any, **request: Any) -> Any:
+        if request.get("workers") is None and request.get("hosts") is None:
+            request["workers"] = [at for at in self._scheduler.workers if at != self._address]
+        return broadcast(**request)
+
+
+def _is_transient(keys: Any) -> bool:
+    """Our own client can send a chunk again, so its chunks need no copy on the head."""
+    return all(isinstance(key, str) and key.startswith(f"{KEY}-") for key in keys)
