@@ -1,11 +1,15 @@
 """An ordinary Dask worker, set up for a borrowed machine."""
 
+import shutil
+import sys
+import tempfile
+from collections import deque
 from collections.abc import Collection
 from typing import Any
 
 import dask
 from distributed import Security, Worker
-from distributed.comm import get_address_host
+from distributed.comm.addressing import get_address_host
 from distributed.utils import get_ip
 
 from gpugrid.messages import KEY, PROTOCOL
@@ -39,9 +43,11 @@ async def start_worker(
 ) -> Worker:
     """A running worker, registered under `lease` with the scheduler at `address`."""
     host = None
-    if not address.startswith("inproc://"):
+    if not (embedded := address.startswith("inproc://")):
         ip = get_ip(get_address_host(address))
         host = f"[{ip}]" if ":" in ip else ip
+    # Dask puts this folder on sys.path, and by default shares its parent with every other user.
+    scratch = tempfile.mkdtemp(prefix="gpugrid-")
     with dask.config.set(_DASK_CONFIG):
         worker = _Worker(
             address,
@@ -50,9 +56,17 @@ async def start_worker(
             host=host,
             port=list(ports) if ports else None,
             security=security,
+            local_directory=scratch,
+            needs_workdir=False,
             memory_limit=0,  # which also turns off spilling to the lender's disk
             startup_information={KEY: lambda _: {"version": PROTOCOL, "lease": lease}},
         )
+    if embedded:  # no one would sweep up after a caller that is killed
+        sys.path.remove(worker.local_directory)
+        shutil.rmtree(scratch)
+        worker.batched_stream.interval = 0
+    # In-process messages hold the caller's arrays, which this log would keep alive.
+    worker.batched_stream.recent_message_log = deque(maxlen=0)
     attach(worker, options)
     await worker
     return worker

@@ -1,3 +1,153 @@
+"""The commands of a machine's owner."""
+
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from gpugrid.cli.options import Config, Device, Json, Scheduler, State, print_json, say
+from gpugrid.errors import InputError, JobError, printable
+from gpugrid.units import format_size, format_time, parse_time
+
 app = typer.Typer()
+sense = typer.Typer(
+    help="Watch for the owner, on the agent's behalf.", no_args_is_help=True, rich_markup_mode=None
+)
+app.add_typer(sense, name="sense")
+
+
+@app.command()
+def agent(
+    scheduler: Scheduler = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="By default, the host name.")
+    ] = None,
+    device: Device = None,
+    config: Config = None,
+    state: State = None,
+) -> None:
+    """Lend this machine's GPUs while they are idle."""
+    from gpugrid import systemd
+    from gpugrid.config import load
+    from gpugrid.workers.agent import run
+
+    systemd.log_to_stderr("gpugrid")
+    run(load(config, scheduler=scheduler, name=name, device=device, state=state))
+
+
+@app.command()
+def check(
+    config: Config = None, device: Device = None, state: State = None, json: Json = False
+) -> None:
+    """Say whether this machine is idle, and why not."""
+    from gpugrid.config import load
+    from gpugrid.workers import control, inspection
+    from gpugrid.workers.state import folder
+
+    settings = load(config, device=device, state=state)
+    # A running agent knows more, unless the question is about other settings than its own.
+    answer = None if config or device else control.ask(folder(settings.state), "check")
+    found = (answer and answer["findings"]) or inspection.check(settings)
+    if json:
+        print_json(found)
+    else:
+        for each in found["devices"]:
+            print(f"{each['name']} is {'idle' if each['idle'] else 'not idle'}")
+            for condition in each["conditions"]:
+                mark = "ok" if condition["met"] else "NO"
+                print(f"  {mark}  {condition['name']:<12} {condition['reading']}")
+    if answer and answer["link"]:
+        say(f"The agent has no scheduler: {answer['link']}")
+    raise typer.Exit(0 if found["idle"] else 1)
+
+
+@app.command()
+def pause(
+    time: Annotated[
+        str | None, typer.Argument(metavar="[TIME]", help="Such as 2h. Without it, until resume.")
+    ] = None,
+    config: Config = None,
+    state: State = None,
+) -> None:
+    """Take this machine back. Returns once the GPU is free."""
+    from gpugrid.workers import control
+
+    seconds = None if time is None else parse_time(time)
+    folder = _agent_folder(config, state)
+    running = control.pause(folder, seconds)
+    span = "until `gpugrid resume`" if seconds is None else f"for {format_time(seconds)}"
+    say(f"Paused {span}. " + ("The GPU is free." if running else f"No agent runs in {folder}."))
+
+
+@app.command()
+def resume(config: Config = None, state: State = None) -> None:
+    """End a pause."""
+    from gpugrid.workers import control
+
+    folder = _agent_folder(config, state)
+    running = control.resume(folder)
+    say("Resumed. " + ("Lending starts when idle." if running else f"No agent runs in {folder}."))
+
+
+@app.command()
+def calibrate(
+    config: Config = None, device: Device = None, state: State = None, json: Json = False
+) -> None:
+    """Record the quiet desktop's baseline, then measure each GPU and check its answers."""
+    from dataclasses import asdict
+
+    from gpugrid.config import load
+    from gpugrid.workers import inspection
+    from gpugrid.workers.findings import title
+
+    results = inspection.calibrate(load(config, device=device, state=state))
+    if json:
+        print_json({"devices": [{"name": title(gpu), **asdict(known)} for gpu, known in results]})
+    for gpu, known in () if json else results:
+        print(title(gpu))
+        if quiet := known.baseline:
+            programs = ", ".join(map(printable, quiet.programs)) or "no programs"
+            held = format_size(quiet.vram_bytes)
+            print(f"  {'desktop':<9} {held} of VRAM, {quiet.load_percent:.0f}% load, {programs}")
+        for key, rate in asdict(known.scores).items() if known.scores else ():
+            what, unit = key.split("_")
+            print(f"  {what:<9} {rate:,.1f} {'GB/s' if unit == 'gbps' else 'GFLOP/s'}")
+    if failed := [f"{title(gpu)}: {known.wrong}" for gpu, known in results if known.wrong]:
+        raise JobError("; ".join(failed))
+
+
+@sense.command("input")
+def sense_input(config: Config = None, state: State = None) -> None:
+    """Watch the keyboard and mouse. Needs to read /dev/input."""
+    from functools import partial
+
+    from gpugrid.workers.control import keep_reporting
+    from gpugrid.workers.sensors.input import InputDevices, report
+
+    keep_reporting(_agent_folder(config, state), partial(report, InputDevices()))
+
+
+@sense.command("session")
+def sense_session(config: Config = None, state: State = None) -> None:
+    """Watch this desktop session's idle time and screensaver."""
+    from functools import partial
+
+    from gpugrid.workers.control import keep_reporting
+    from gpugrid.workers.sensors.session import Desktop, report
+
+    keep_reporting(_agent_folder(config, state), partial(report, Desktop()))
+
+
+def _agent_folder(config: Path | None, state: Path | None) -> Path:
+    from gpugrid.workers.state import folder
+
+    if state is None:
+        from gpugrid.config import load
+
+        try:
+            state = load(config).state
+        except InputError as error:  # a typo in the settings must not stand in the owner's way
+            if config:
+                raise
+            say(f"gpugrid: {error}")
+    return folder(state)

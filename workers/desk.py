@@ -1,0 +1,75 @@
+"""The agent's side of its socket, where owners' commands and the helpers' reports arrive."""
+
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpugrid.errors import InputError
+from gpugrid.workers import control
+from gpugrid.workers import state as stored
+from gpugrid.workers.lines import Channel, Message
+from gpugrid.workers.loop import Loop
+
+_CALLERS_PER_USER = 32
+
+
+@dataclass(frozen=True)
+class Caller:
+    uid: int
+    channel: Channel
+
+
+class Desk:
+    """Open to every local user but the one that jobs run as."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        state: Path,
+        job_uid: int | None,
+        handle: Callable[[Caller, Message | None], None],
+    ) -> None:
+        self._loop, self._state, self._job_uid, self._handle = loop, state, job_uid, handle
+        self._callers: set[Caller] = set()
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            state.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(state / "agent.lock", os.O_CREAT | os.O_RDWR, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            (state / control.SOCKET).unlink(missing_ok=True)
+            with control.socket_path(state) as path:
+                self._socket.bind(path)
+                os.chmod(path, 0o666)
+        except BlockingIOError:
+            raise InputError(f"an agent already runs in {state}; pass another --state") from None
+        except OSError as error:
+            raise stored.unusable(state, error) from None
+        self._socket.listen()
+        self._socket.setblocking(False)
+        loop.watch(self._socket, self._accept)
+
+    def close(self) -> None:
+        self._loop.drop(self._socket)
+        (self._state / control.SOCKET).unlink(missing_ok=True)
+        os.close(self._lock)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            sock, _ = self._socket.accept()
+            _, uid = control.peer(sock)
+            crowd = sum(caller.uid == uid for caller in self._callers)
+            if uid == self._job_uid or crowd >= _CALLERS_PER_USER:
+                sock.close()
+                return
+
+            def hear(message: Message | None) -> None:
+                if message is None:
+                    self._callers.discard(caller)
+                self._handle(caller, message)
+
+            caller = Caller(uid, self._loop.listen(sock, hear))
+            self._callers.add(caller)

@@ -1,0 +1,185 @@
+"""Lends one device: acts on the policy's verdict by starting and ending jobs."""
+
+import logging
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpugrid.config import Settings
+from gpugrid.errors import InputError, printable
+from gpugrid.messages import DeviceReport, HeartbeatReply, WorkerExit
+from gpugrid.units import GIB, format_time
+from gpugrid.workers import calibration, orders
+from gpugrid.workers.conditions import Condition
+from gpugrid.workers.job import Ending, Job
+from gpugrid.workers.loop import Loop
+from gpugrid.workers.policy import Verdict, decide
+from gpugrid.workers.readings import Baseline, Gpu, Snapshot
+from gpugrid.workers.sandbox import Sandbox
+
+log = logging.getLogger(__name__)
+
+# CUDA's context and libraries come on top of the arrays that the cap is for.
+_CONTEXT_BYTES = GIB
+_START_LIMIT_S = 300.0
+_LONGEST_RETRY_S = 120.0
+
+
+@dataclass(frozen=True)
+class Premises:
+    """What the lenders of one agent share."""
+
+    loop: Loop
+    sandbox: Sandbox
+    settings: Settings
+    state: Path
+
+
+class Lender:
+    def __init__(self, premises: Premises, device: str) -> None:
+        self._name, self.verdict = device, Verdict()
+        self.job: Job | None = None
+        self.gpu: Gpu | None = None
+        self.known = calibration.load(premises.state, device)
+        self.needs_self_test = False
+        self._premises, self._device = premises, device
+        self._lease: str | None = None  # None while the job is a calibration
+        self._scheduler_id: str | None = None
+        self._started_at = self._retry_at = self._retry_s = 0.0
+        self._trouble: str | None = None
+
+    def update(
+        self, name: str, seen: Snapshot, now: float, grid: HeartbeatReply | None
+    ) -> list[WorkerExit]:
+        """`grid` is the scheduler's last answer, or None while it is out of reach."""
+        before, self._name, self.gpu = self.verdict, name, seen.gpu
+        idle, baseline = self._premises.settings.idle, self.known.baseline or Baseline()
+        self.verdict = decide(before, seen, now, idle, baseline)
+        if self.job:
+            self._supervise(self.job, now, grid)
+        ended = self._collect(now)
+        if not self.job and self.verdict.idle and now >= self._retry_at:
+            self._start(now, grid)
+        if self.verdict.idle != before.idle or not before.conditions:
+            log.info("%s: %s", self._name, "; ".join(self._objections(names=True)) or "idle")
+        return ended
+
+    def withdraw(self, now: float, why: str) -> list[WorkerExit]:
+        """Call until `job` is None."""
+        if self.job:
+            self.job.end("evicted", why)
+        return self._collect(now)
+
+    def _collect(self, now: float) -> list[WorkerExit]:
+        """Take leave of the job if nothing of it is left."""
+        if not self.job or not (ending := self.job.tend(now)):
+            return []
+        job, lease, self.job, self._lease = self.job, self._lease, None, None
+        if lease is None:
+            self._learn(job, ending, now)
+            return []
+        took = f" in {format_time(ending.latency_s)}" if ending.latency_s else ""
+        log.info("%s: worker %s%s: %s", self._name, ending.cause, took, ending.detail)
+        if "ready" in job.said:
+            self._retry_s = 0.0
+        elif ending.cause == "crashed":
+            self._retry_later(now, f"the worker did not start: {ending.detail}")
+        return [WorkerExit(lease, ending.cause, ending.detail, ending.latency_s)]
+
+    def conditions(self) -> list[Condition]:
+        """The policy's conditions, and what else keeps the device from working."""
+        found = list(self.verdict.conditions)
+        if problem := (None if self._is_due_for_measuring() else self.known.wrong) or self._trouble:
+            found.append(Condition("self-test", False, problem))
+        return found
+
+    def gist(self) -> object:
+        """Changes when the scheduler should hear at once."""
+        stage = self.job and (self.job.is_ending, len(self.job.said))
+        return self._lease, stage, self.verdict.idle
+
+    def report(self, now: float) -> DeviceReport:
+        gpu, lend, job = self.gpu, self._premises.settings.lend, self.job
+        lease = self._lease if job and not job.is_ending else None
+        reasons = self._objections(names=lend.share_names)
+        if not lease and not reasons:
+            reasons = ["calibrating" if self._is_due_for_measuring() else "starting a worker"]
+        since = self.verdict.idle_since
+        return DeviceReport(
+            id=self._device,
+            backend="cuda" if gpu else "cpu",
+            model=gpu.model if gpu else f"CPU, {lend.threads or os.cpu_count()} threads",
+            lease=lease,
+            reasons=() if lease else tuple(reasons),
+            index=gpu.index if gpu else 0,
+            vram_bytes=min(gpu.total_bytes, lend.vram or gpu.total_bytes) if gpu else 0,
+            compute_capability=gpu.compute_capability if gpu else None,
+            driver=gpu.driver if gpu else None,
+            scores=self.known.scores,
+            idle_for_s=0.0 if since is None else now - since,
+            pid=job.pid if job and lease and "started" in job.said else None,
+        )
+
+    def _objections(self, names: bool) -> list[str]:
+        return [printable(each.describe(names)) for each in self.conditions() if not each.met]
+
+    def _is_due_for_measuring(self) -> bool:
+        return self.needs_self_test or self.known.measured_on != calibration.hardware(self.gpu)
+
+    def _supervise(self, job: Job, now: float, grid: HeartbeatReply | None) -> None:
+        lend = self._premises.settings.lend
+        held = self.gpu.our_bytes if self.gpu else None
+        if not self.verdict.idle:
+            job.end(
+                "evicted", printable(self.verdict.objections[0].describe(lend.share_names)), now
+            )
+        elif lend.vram and held and held > lend.vram + _CONTEXT_BYTES:
+            job.end("crashed", "it used more VRAM than this machine lends")
+        elif "ready" not in job.said and now - self._started_at > _START_LIMIT_S:
+            job.end("crashed", f"no sign of life in {format_time(_START_LIMIT_S)}")
+        elif self._lease is None:
+            return
+        elif self._is_due_for_measuring() or self.known.wrong:
+            job.end("retired", "the device needs a self-test")
+        elif not grid:
+            job.end("retired", "the scheduler is out of reach")
+        elif "ready" not in job.said:
+            self._scheduler_id = grid.scheduler_id
+        elif grid.scheduler_id != self._scheduler_id or self._lease in grid.dropped:
+            job.end("retired", "the scheduler lost it")
+        else:
+            self._trouble = None
+
+    def _start(self, now: float, grid: HeartbeatReply | None) -> None:
+        premises, lease, order = self._premises, None, {}
+        try:
+            if not self._is_due_for_measuring():
+                if self.known.wrong or not grid:
+                    return
+                lease, self._scheduler_id = secrets.token_hex(16), grid.scheduler_id
+                order = orders.worker_order(premises.settings, self._name, lease)
+            self.job = orders.start(
+                premises.loop, premises.sandbox, premises.settings, self.gpu, order
+            )
+            self._lease, self._started_at = lease, now
+        except (OSError, InputError) as error:
+            self._retry_later(now, f"cannot start a worker: {error}")
+
+    def _learn(self, job: Job, ending: Ending, now: float) -> None:
+        if not (learnt := self.known.after(job, self.gpu)):
+            if ending.cause != "evicted":
+                self._retry_later(now, f"calibration failed: {ending.detail}")
+            return
+        self.known, self.needs_self_test = learnt, False
+        self._trouble, self._retry_s = None, 0.0
+        log.info("%s: %s", self._name, learnt.wrong or "calibrated")
+        try:
+            calibration.save(self._premises.state, self._device, learnt)
+        except InputError as error:
+            log.warning("%s", error)
+
+    def _retry_later(self, now: float, trouble: str) -> None:
+        self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S) or 0.5
+        self._retry_at, self._trouble = now + self._retry_s, trouble
+        log.warning("%s: %s; trying again in %s", self._name, trouble, format_time(self._retry_s))

@@ -1,0 +1,89 @@
+"""The agent's event loop. Nothing that runs on it may block."""
+
+import contextlib
+import os
+import selectors
+import socket
+import subprocess
+from collections.abc import Callable
+from typing import Any
+
+from gpugrid.workers import processes
+from gpugrid.workers.lines import Channel, Message
+
+Handler = Callable[[Message | None], None]  # None: the other side has gone
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._children: list[subprocess.Popen[bytes]] = []
+        # A shell that execs the agent hands its own children down.
+        self._inherited = set(processes.descendants(os.getpid()))
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        self.watch(self._alarm, lambda: self._alarm.recv(4096))
+
+    def watch(self, source: socket.socket | Channel, readable: Callable[[], object]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, readable)
+
+    def listen(self, sock: socket.socket, handle: Handler) -> Channel:
+        """Hand each message on `sock` to `handle`."""
+        sock.setblocking(False)
+        channel = Channel(sock)
+
+        def readable() -> None:
+            if (messages := channel.receive()) is None:
+                self.drop(channel)
+                handle(None)
+            for message in messages or ():
+                handle(message)
+
+        self.watch(channel, readable)
+        return channel
+
+    def drop(self, source: socket.socket | Channel) -> None:
+        if source.fileno() >= 0:
+            self._selector.unregister(source)
+            source.close()
+
+    def spawn(
+        self, command: list[str], handle: Handler, **options: Any
+    ) -> tuple[subprocess.Popen[bytes], Channel]:
+        """Start a child, out of reach of the terminal's signals, with a channel as its input."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            child = subprocess.Popen(
+                command, stdin=theirs.fileno(), start_new_session=True, **options
+            )
+        self._children.append(child)
+        return child, self.listen(ours, handle)
+
+    def kill_orphans(self) -> bool:
+        """Kill the processes that this one has adopted. Returns whether there were any."""
+        spared = self._inherited | {child.pid for child in self._children}
+        orphans = processes.descendants(os.getpid(), but=spared)
+        processes.kill(orphans)
+        for pid in orphans:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+        return bool(orphans)
+
+    def wake(self) -> None:
+        """End the current `run`. Safe in other threads and in signal handlers."""
+        with contextlib.suppress(OSError):
+            self._bell.send(b".")
+
+    def run(self, timeout_s: float) -> None:
+        """Wait for something to happen, and handle it."""
+        for key, _ in self._selector.select(timeout_s):
+            if self._selector.get_map().get(key.fd) is key:  # not dropped by an earlier handler
+                key.data()
+        self._children = [child for child in self._children if child.poll() is None]
+
+    def close(self) -> None:
+        for key in list(self._selector.get_map().values()):
+            assert isinstance(key.fileobj, socket.socket | Channel)
+            self.drop(key.fileobj)
+        self._selector.close()
+        self._bell.close()

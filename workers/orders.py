@@ -1,0 +1,59 @@
+"""Turns the owner's settings into the order for a job, and starts it."""
+
+import psutil
+
+from gpugrid.config import Settings
+from gpugrid.connect.address import is_loopback, parse_address
+from gpugrid.errors import InputError
+from gpugrid.workers.job import Job
+from gpugrid.workers.lines import Message
+from gpugrid.workers.loop import Loop
+from gpugrid.workers.readings import Gpu
+from gpugrid.workers.sandbox import Sandbox
+
+DEFAULT_PORTS = range(8790, 8800)
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def worker_ports(settings: Settings) -> range | None:
+    """None on loopback, where there is no firewall to tell."""
+    assert settings.scheduler
+    local = is_loopback(parse_address(settings.scheduler).host)
+    return settings.lend.ports or (None if local else DEFAULT_PORTS)
+
+
+def worker_order(settings: Settings, name: str, lease: str) -> Message:
+    assert settings.scheduler
+    address, ports = parse_address(settings.scheduler), worker_ports(settings)
+    files = {name: getattr(settings.tls, name) for name in ("ca", "cert", "key")}
+    try:
+        # By value, because the job's user may not read the files.
+        tls = {name: file.read_text() for name, file in files.items() if address.scheme == "tls"}
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}; run `gpugrid join`") from None
+    return {
+        "scheduler": str(address),
+        "name": name,
+        "lease": lease,
+        "tls": tls,
+        "ports": ports and (ports.start, ports.stop),
+        "release_after_s": settings.lend.release_after,
+    }
+
+
+def start(loop: Loop, sandbox: Sandbox, settings: Settings, gpu: Gpu | None, order: Message) -> Job:
+    """With an empty `order`, a calibration."""
+    lend = settings.lend
+    # By UUID: NVML and CUDA number the cards differently.
+    variables = {"CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else ""}
+    if lend.threads:
+        variables |= dict.fromkeys(_THREAD_VARIABLES, str(lend.threads))
+    if gpu and lend.vram:
+        variables["CUPY_GPU_MEMORY_LIMIT"] = str(lend.vram)
+    engine = {
+        "backend": "cuda" if gpu else "cpu",
+        "threads": lend.threads,
+        "vram_bytes": lend.vram if gpu else None,
+    }
+    ram_bytes = lend.ram or psutil.virtual_memory().total // 2
+    return Job(loop, sandbox, engine | order, variables, ram_bytes)

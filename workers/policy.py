@@ -1,0 +1,95 @@
+"""Whether a device may be lent: a pure function of the readings and the time."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from gpugrid.config.lending import Idle
+from gpugrid.units import format_time
+from gpugrid.workers import conditions
+from gpugrid.workers.conditions import Condition
+from gpugrid.workers.readings import Baseline, Snapshot
+
+
+@dataclass(frozen=True)
+class Strain:
+    """Rises while a condition is unmet and falls while it is met, a second each second.
+
+    It trips at the condition's `spike_s` and resets only at zero, so a load that hovers at its
+    limit cannot make a device flap.
+    """
+
+    seconds: float = 0.0
+    rising: bool = False
+    tripped: bool = False
+
+    def after(self, elapsed_s: float, condition: Condition) -> "Strain":
+        moved = self.seconds + (elapsed_s if self.rising else -elapsed_s)
+        seconds = min(max(moved, 0.0), condition.spike_s)
+        tripped = seconds > 0 if self.tripped else seconds >= condition.spike_s
+        return Strain(seconds, not condition.met, tripped)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The policy's answer, which is also all that it remembers."""
+
+    at: float = -math.inf
+    idle_since: float | None = None  # None: not to be lent
+    conditions: tuple[Condition, ...] = ()
+    disturbed_at: float = -math.inf
+    last_sign: tuple[float, str] | None = None
+    strains: Mapping[str, Strain] = field(default_factory=dict)
+
+    @property
+    def idle(self) -> bool:
+        return self.idle_since is not None
+
+    @property
+    def objections(self) -> list[Condition]:
+        return [condition for condition in self.conditions if not condition.met]
+
+
+def decide(last: Verdict, seen: Snapshot, now: float, idle: Idle, baseline: Baseline) -> Verdict:
+    signs = conditions.signs_of_life(seen.presence, now)
+    last_sign = max([*signs, last.last_sign] if last.last_sign else signs, default=None)
+    found = [
+        conditions.pause(seen.paused_until, seen.clock),
+        conditions.presence(seen.presence, last_sign, now, idle),
+        conditions.sleep(seen.presence),
+        conditions.hours(seen.clock, idle),
+        *conditions.host(seen.host, idle),
+    ]
+    if seen.gpu:
+        hot = any(condition.name == "temperature" for condition in last.objections)
+        found += conditions.gpu(seen.gpu, baseline, idle, lent=last.idle, hot=hot)
+
+    strains = {
+        each.name: last.strains.get(each.name, Strain()).after(now - last.at, each)
+        for each in found
+        if each.spike_s
+    }
+    found = [_steadied(each, strains.get(each.name), last.idle) for each in found]
+
+    # Settling counts from the first quiet reading, and the very first reading starts it too.
+    was_disturbed = not last.conditions or any(each.settles for each in last.objections)
+    disturbed_at = now if was_disturbed else last.disturbed_at
+    if not last.idle and all(each.met for each in found):
+        wait_s = disturbed_at + idle.settle - now
+        if wait_s > 0:
+            said = f"settling: quiet for less than {format_time(idle.settle)}"
+            found.append(Condition("settle", False, said))
+        elif any(strain.tripped for strain in strains.values()):
+            found.append(Condition("settle", False, "settling: the load has only just dropped"))
+
+    idle_since = None
+    if all(each.met for each in found):
+        idle_since = now if last.idle_since is None else last.idle_since
+    return Verdict(now, idle_since, tuple(found), disturbed_at, last_sign, strains)
+
+
+def _steadied(condition: Condition, strain: Strain | None, lent: bool) -> Condition:
+    """A spike keeps a device from being lent, but does not take it back."""
+    if strain and lent:
+        return replace(condition, met=not strain.tripped)
+    return condition

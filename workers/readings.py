@@ -1,0 +1,103 @@
+"""What the sensors see. None always means unknown, never zero. Times are monotonic seconds."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands in for the reading of a sensor that failed, hangs or has not answered yet."""
+
+    problem: str
+
+
+@dataclass(frozen=True)
+class GpuProgram:
+    """A process on a GPU that is not the grid's."""
+
+    pid: int
+    name: str | None  # None: the PID cannot be resolved, as in a container
+    compute: bool
+    vram_bytes: int | None = None
+    load_percent: float | None = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    index: int
+    model: str = "unknown"
+    driver: str | None = None
+    compute_capability: float | None = None
+    total_bytes: int = 0
+    problem: str | None = None  # why it cannot be watched, and the fix
+    programs: tuple[GpuProgram, ...] = ()
+    used_bytes: int | None = None
+    our_bytes: int | None = 0
+    load_percent: float | None = None  # of the whole card; None while our own work is in it
+    celsius: float | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    foreign_cpu_percent: float | None
+    available_bytes: int
+    on_battery: bool = False
+    blockers: tuple[str, ...] = ()  # running programs that the owner listed under `block`
+
+
+@dataclass(frozen=True)
+class Session:
+    """A person's login, as logind lists it."""
+
+    uid: int
+    graphical: bool
+    remote: bool = False
+    in_use: bool = True  # in the foreground and not locked
+    idle_hint: bool | None = None  # None until the desktop has shown that it sets the hint
+
+
+@dataclass(frozen=True)
+class Logins:
+    sessions: tuple[Session, ...] = ()
+    inhibitors: tuple[str, ...] = ()  # programs that keep the machine from idling
+    sleeping: bool = False
+
+
+@dataclass(frozen=True)
+class Activity:
+    """The latest report of the input service, or of the helper in a user's session."""
+
+    source: str  # "input" or "session"
+    uid: int
+    last_at: float | None  # None: it has no way to see input
+    inhibited: bool = False
+    stale: bool = False
+
+
+@dataclass(frozen=True)
+class Presence:
+    logins: Logins | Failure | None = None  # None: this machine has no logind
+    activities: tuple[Activity, ...] = ()
+    terminal_at: float | Failure | None = None
+    has_console: bool = False  # a screen or input devices are attached
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Everything that bears on one device."""
+
+    clock: datetime
+    host: Host | Failure
+    presence: Presence
+    gpu: Gpu | None = None  # None for the CPU worker
+    paused_until: float | None = None  # Unix time; infinite until resumed
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What the owner's quiet desktop does to a GPU."""
+
+    vram_bytes: int = 512 * 2**20
+    load_percent: float = 5.0
+    programs: tuple[str, ...] = ()

@@ -1,0 +1,104 @@
+"""What a job runs inside. The installed service adds a user and a cgroup of the job's own."""
+
+import contextlib
+import os
+import pwd
+import secrets
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpugrid.errors import InputError
+from gpugrid.workers.sweep import KERNELS, SCRATCH_PREFIX
+
+AGENT_USER, JOB_USER, INPUT_USER = "gpugrid", "gpugrid-job", "gpugrid-input"
+MAX_PROCESSES = 4096
+
+# Ways into the owner's session, and to systemd.
+_WITHHELD = (
+    *("DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "DBUS_SESSION_BUS_ADDRESS", "SSH_AUTH_SOCK"),
+    *("NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY"),
+)
+
+
+def uid_of(user: str) -> int | None:
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except KeyError:
+        return None
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    uid: int | None = None  # None: jobs run as whoever started the agent
+    gid: int | None = None
+    cgroup: Path | None = None
+
+    @classmethod
+    def for_this_process(cls) -> "Sandbox":
+        """Call before starting any child: it may move this process to another cgroup."""
+        if os.getuid() != uid_of(AGENT_USER):
+            return cls()
+        if uid_of(JOB_USER) is None or not shutil.which("setpriv"):
+            raise InputError(f"jobs need setpriv and the user {JOB_USER}; run `gpugrid install`")
+        job = pwd.getpwnam(JOB_USER)
+        return cls(job.pw_uid, job.pw_gid, _take_delegated_cgroup())
+
+    def prefix(self) -> list[str]:
+        """What to put before a command. `Popen(user=...)` would leave it our capabilities."""
+        if self.uid is None:
+            return []
+        drop = ["--inh-caps=-all", "--ambient-caps=-all", "--no-new-privs"]
+        # Some distributions open the GPU only to the groups that the agent is in.
+        groups = "--clear-groups" if os.getuid() == 0 else "--keep-groups"
+        return ["setpriv", f"--reuid={self.uid}", f"--regid={self.gid}", groups, *drop]
+
+    def new_scratch(self) -> Path:
+        """A name for the job's own folder, in memory where possible. The job makes it."""
+        in_memory = self.uid is None and os.access("/dev/shm", os.W_OK)
+        base = "/dev/shm" if in_memory else tempfile.gettempdir()
+        return Path(base, SCRATCH_PREFIX + secrets.token_hex(8))
+
+    def environment(self, scratch: Path) -> dict[str, str]:
+        variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
+        variables["TMPDIR"] = variables["DASK_TEMPORARY_DIRECTORY"] = str(scratch)
+        if self.uid is not None:
+            variables |= {"HOME": str(scratch), "USER": JOB_USER, "LOGNAME": JOB_USER}
+            # Compiled kernels outlive a worker, or each admission would compile them again.
+            variables["CUPY_CACHE_DIR"] = str(scratch.with_name(KERNELS))
+        return variables
+
+    def new_cgroup(self, name: str, ram_bytes: int) -> Path | None:
+        if not self.cgroup:
+            return None
+        (group := self.cgroup / name).mkdir()
+        limits = {
+            "memory.max": ram_bytes,
+            "memory.swap.max": 0,
+            "memory.oom.group": 1,
+            "pids.max": MAX_PROCESSES,
+            "cpu.weight": 1,
+        }
+        for control, value in limits.items():
+            with contextlib.suppress(OSError):  # each kernel has its own set of controllers
+                (group / control).write_text(str(value))
+        return group
+
+
+def _take_delegated_cgroup() -> Path | None:
+    try:
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+        own = next(line.removeprefix("0::/") for line in lines if line.startswith("0::"))
+        root = Path("/sys/fs/cgroup", own)
+        if not (root / "cgroup.controllers").exists():
+            return None
+        # A cgroup that hands controllers down may hold no process itself.
+        (root / "agent").mkdir(exist_ok=True)
+        (root / "agent" / "cgroup.procs").write_text("0")
+    except (OSError, StopIteration):
+        return None
+    for controller in ("memory", "pids", "cpu"):
+        with contextlib.suppress(OSError):
+            (root / "cgroup.subtree_control").write_text(f"+{controller}")
+    return root

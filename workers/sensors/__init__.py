@@ -1,0 +1,1 @@
+"""One module for each source of readings. Sensors report; the policy judges."""

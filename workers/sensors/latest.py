@@ -1,0 +1,95 @@
+"""Keeps sensors at arm's length: one that fails, hangs or goes stale yields a Failure."""
+
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from gpugrid.workers.lines import Channel, Message
+from gpugrid.workers.loop import Handler, Loop
+from gpugrid.workers.readings import Failure
+
+T = TypeVar("T")
+
+_RESTART_AFTER_S = 3.0
+_LONGEST_RESTART_S = 60.0
+_HUNG_AFTER_S = 30.0
+
+
+class Latest(Generic[T]):
+    """A sensor's last reading. One thread may put while another gets."""
+
+    def __init__(self, what: str, max_age_s: float) -> None:
+        self._silent = Failure(f"the {what} sensor does not answer")
+        self._max_age_s = max_age_s
+        self._entry: tuple[float, T | Failure] | None = None
+
+    @property
+    def has_answered(self) -> bool:
+        return self._entry is not None
+
+    def put(self, reading: T | Failure) -> None:
+        self._entry = time.monotonic(), reading
+
+    def get(self, now: float) -> T | Failure:
+        entry = self._entry
+        if entry and (now - entry[0] <= self._max_age_s or isinstance(entry[1], Failure)):
+            return entry[1]
+        return self._silent
+
+
+def poll(what: str, sample: Callable[[], T], stop: threading.Event) -> Latest[T]:
+    """Call `sample` every second, in a thread of its own."""
+    latest: Latest[T] = Latest(what, max_age_s=5.0)
+
+    def run() -> None:
+        # The first wait is short, yet long enough to measure a rate over.
+        wait_s = 0.3
+        while not stop.wait(wait_s):
+            wait_s = 1.0
+            try:
+                latest.put(sample())
+            except Exception as error:
+                latest.put(Failure(f"the {what} sensor failed: {error}"))
+
+    threading.Thread(target=run, name=what, daemon=True).start()
+    return latest
+
+
+class Probe:
+    """A sensor in a child process, for libraries that can hang or crash their caller."""
+
+    def __init__(self, loop: Loop, command: list[str], handle: Handler) -> None:
+        self._loop, self._command, self._handle = loop, command, handle
+        self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._heard_at = 0.0
+        self._fast = False
+        self._started_at, self._delay_s = 0.0, 0.0
+
+    def tend(self, now: float, fast: bool) -> None:
+        """Keep it running, and tell it whether something is lent."""
+        if self._running and now - self._heard_at > _HUNG_AFTER_S:
+            self.close()
+        if not self._running and now - self._heard_at >= self._delay_s:
+            # A probe that keeps failing must not cost the owner a Python start every few seconds.
+            lasted = self._heard_at - self._started_at > _LONGEST_RESTART_S
+            doubled = min(2 * self._delay_s, _LONGEST_RESTART_S)
+            self._delay_s = _RESTART_AFTER_S if lasted else doubled or _RESTART_AFTER_S
+            self._running = self._loop.spawn(self._command, self._hear, stdout=subprocess.DEVNULL)
+            self._started_at, self._heard_at, self._fast = now, now, False
+        if self._running and fast != self._fast:
+            self._running[1].send(fast=fast)
+            self._fast = fast
+
+    def close(self) -> None:
+        if self._running:
+            self._running[0].kill()
+            self._loop.drop(self._running[1])
+            self._running = None
+
+    def _hear(self, message: Message | None) -> None:
+        self._heard_at = time.monotonic()
+        if message is None:
+            self.close()
+        self._handle(message)

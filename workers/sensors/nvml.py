@@ -1,0 +1,182 @@
+"""The one gateway to NVML. It is a child of the agent, since a lost GPU can hang or crash it."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import pynvml
+
+from gpugrid.workers import processes
+from gpugrid.workers.lines import Channel, to_parent
+from gpugrid.workers.programs import MONITORS, is_listed
+from gpugrid.workers.readings import Gpu, GpuProgram
+from gpugrid.workers.sensors.openers import Openers
+from gpugrid.workers.sensors.pace import Pace
+
+_FAST_INTERVAL_S = 0.015
+_FULL_INTERVAL_S = 0.5
+# The card's load reads high for half a second after a process has gone.
+_LOAD_LINGERS_S = 1.5
+
+_UNSUPPORTED = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NOT_FOUND,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_INSUFFICIENT_SIZE,
+)
+_PROBLEMS = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "found no NVIDIA driver; install it, or use --device cpu",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
+        "the NVIDIA driver is not loaded; run `sudo modprobe nvidia`, or reboot"
+    ),
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "the NVIDIA library and kernel module differ, as after a driver update; reboot"
+    ),
+    pynvml.NVML_ERROR_GPU_IS_LOST: (
+        "the GPU has fallen off the bus; reboot, and check its power and cooling"
+    ),
+}
+
+
+def _explain(error: Any) -> str:
+    return _PROBLEMS.get(error.value, f"NVML failed ({error}); see what `nvidia-smi` says")
+
+
+def _optional(query: Callable[..., Any], *args: object) -> Any:
+    try:
+        return query(*args)
+    except pynvml.NVMLError as error:
+        if error.value in _UNSUPPORTED:
+            return None
+        raise
+
+
+class Card:
+    def __init__(self, index: int, ours: processes.Family) -> None:
+        self._ours = ours
+        self._ours_seen_at = -_LOAD_LINGERS_S
+        self._listed: dict[int, tuple[bool, int | None]] = {}
+        self._identity = Gpu(f"gpu{index}", index)
+        try:
+            self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, self._handle)
+            self._identity = Gpu(
+                uuid=pynvml.nvmlDeviceGetUUID(self._handle),
+                index=index,
+                model=pynvml.nvmlDeviceGetName(self._handle),
+                driver=pynvml.nvmlSystemGetDriverVersion(),
+                compute_capability=float("{}.{}".format(*capability)) if capability else None,
+                total_bytes=memory.total if (memory := self._memory()) else 0,
+            )
+        except pynvml.NVMLError as error:
+            self._identity = replace(self._identity, problem=_explain(error))
+
+    def has_newcomer(self) -> bool:
+        """The quick question: is anyone on the card who was not in the last reading?"""
+        try:
+            return not self._identity.problem and not self._list().keys() <= self._listed.keys()
+        except pynvml.NVMLError:
+            return True
+
+    def read(self, now: float, opening: list[int]) -> Gpu:
+        if not self._identity.problem:
+            try:
+                return self._read(now, opening)
+            except pynvml.NVMLError as error:
+                self._identity = replace(self._identity, problem=_explain(error))
+        return self._identity
+
+    def _read(self, now: float, opening: list[int]) -> Gpu:
+        self._listed = self._list()
+        names = {pid: processes.name_of(pid) for pid in [*self._listed, *opening]}
+        ours = [vram for pid, (_, vram) in self._listed.items() if pid in self._ours]
+        foreign = {pid: entry for pid, entry in self._listed.items() if pid not in self._ours}
+        if any(names[pid] is None for pid in foreign):  # hidden, or merely gone since the listing
+            still = self._list()
+            foreign = {pid: entry for pid, entry in foreign.items() if pid in still}
+        for pid in opening:
+            if names[pid] and not is_listed(names[pid], MONITORS):
+                foreign.setdefault(pid, (True, 0))
+        if ours:
+            self._ours_seen_at = now
+        loads = self._loads() if foreign else {}
+        memory, load = self._memory(), None
+        if now - self._ours_seen_at >= _LOAD_LINGERS_S:
+            load = _optional(pynvml.nvmlDeviceGetUtilizationRates, self._handle)
+        return replace(
+            self._identity,
+            programs=tuple(
+                GpuProgram(pid, names[pid], compute, vram, loads.get(pid))
+                for pid, (compute, vram) in foreign.items()
+            ),
+            used_bytes=memory.used if memory else None,
+            our_bytes=None if None in ours else sum(filter(None, ours)),
+            load_percent=load.gpu if load else None,
+            celsius=_optional(
+                pynvml.nvmlDeviceGetTemperature, self._handle, pynvml.NVML_TEMPERATURE_GPU
+            ),
+        )
+
+    def _list(self) -> dict[int, tuple[bool, int | None]]:
+        """For each PID: whether it computes, and its VRAM."""
+        graphics = _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, self._handle) or ()
+        compute = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+        return {
+            each.pid: (computes, each.usedGpuMemory)
+            for computes, listed in ((False, graphics), (True, compute))
+            for each in listed
+        }
+
+    def _memory(self) -> Any:
+        # The first version of the call counts what the driver reserves as used.
+        query = pynvml.nvmlDeviceGetMemoryInfo
+        return _optional(query, self._handle, pynvml.nvmlMemory_v2) or _optional(
+            query, self._handle
+        )
+
+    def _loads(self) -> dict[int, float]:
+        since_us = int((time.time() - 1.5) * 1e6)
+        samples = _optional(pynvml.nvmlDeviceGetProcessUtilization, self._handle, since_us) or ()
+        # Encoding is a remote desktop; decoding is a film.
+        return {each.pid: max(each.smUtil, each.encUtil, each.decUtil) for each in samples}
+
+
+def watch(agent: Channel, ours: processes.Family) -> None:
+    try:
+        pynvml.nvmlInit()
+        cards = [Card(index, ours) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError as error:
+        agent.send(
+            problem=_explain(error), absent=error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+        )
+        return
+    if not cards:
+        agent.send(problem="the NVIDIA driver lists no GPU; use --device cpu", absent=True)
+        return
+    pace = Pace(agent, _FAST_INTERVAL_S)
+    openers, sent_at = None, 0.0
+    opening: list[int] = []
+    while True:
+        # Opening the driver names no card, so with several only NVML can say which to free.
+        if pace.fast and len(cards) == 1:
+            openers = openers or Openers(ours)
+        elif openers:
+            openers.close()
+            openers = None
+        now, before = time.monotonic(), opening
+        opening = openers.recent(now) if openers else []
+        due = now - sent_at >= _FULL_INTERVAL_S or opening != before
+        if due or any(card.has_newcomer() for card in cards):
+            agent.send(gpus=[asdict(card.read(now, opening)) for card in cards])
+            sent_at = now
+            ours.forget_the_dead()
+        if not pace.wait([openers.descriptor] if openers and openers.watching else ()):
+            return
+
+
+if __name__ == "__main__":
+    processes.die_with_parent()
+    watch(to_parent(), processes.Family([int(pid) for pid in sys.argv[1:]]))

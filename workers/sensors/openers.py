@@ -1,0 +1,73 @@
+"""The earliest sign of a CUDA program: it opens the driver well before NVML lists it."""
+
+import contextlib
+import ctypes
+import os
+
+from gpugrid.workers import processes
+
+UVM = "/dev/nvidia-uvm"
+_IN_OPEN = 0x20
+# From opening the driver until NVML takes over.
+_LEAD_S = 2.0
+
+
+class Openers:
+    """Watches who opens `device`. inotify says when; /proc then says who."""
+
+    def __init__(self, ours: processes.Family, device: str = UVM) -> None:
+        self._ours, self._device = ours, device
+        libc = ctypes.CDLL(None)
+        self.descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.watching: bool = (
+            libc.inotify_add_watch(self.descriptor, device.encode(), _IN_OPEN) >= 0
+        )
+        self._old = {pid for pid in processes.pids() if self._has_opened(pid)}
+        self._found: dict[int, float] = {}
+        self._looks_left = 0
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+
+    def recent(self, now: float) -> list[int]:
+        """The foreign processes that have opened the device in the last moments."""
+        with contextlib.suppress(OSError):
+            os.read(self.descriptor, 1 << 16)
+            # A process whose descriptors are hidden shows itself a little later, by a thread.
+            self._looks_left = 10
+        if self._looks_left:
+            self._looks_left -= 1
+            self._look(now)
+        self._found = {pid: at for pid, at in self._found.items() if now - at < _LEAD_S}
+        return list(self._found)
+
+    def _look(self, now: float) -> None:
+        alive = processes.pids()
+        self._old.intersection_update(alive)
+        for pid in reversed(alive):  # the newest is the likeliest
+            if pid not in self._old and pid not in self._ours and self._has_opened(pid):
+                self._old.add(pid)
+                self._found[pid] = now
+                return
+
+    def _has_opened(self, pid: int) -> bool:
+        try:
+            for name in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(f"/proc/{pid}/fd/{name}") == self._device:
+                        return True
+        except PermissionError:
+            return has_cuda_thread(pid)
+        except OSError:
+            pass
+        return False
+
+
+def has_cuda_thread(pid: int) -> bool:
+    """The driver names its threads, and anyone may read a thread's name."""
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return False
+    return any(processes.read(pid, f"task/{tid}/comm").startswith(b"cuda") for tid in threads[1:])

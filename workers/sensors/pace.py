@@ -1,0 +1,29 @@
+"""A reporting process's side of its channel to the agent."""
+
+import select
+from collections.abc import Iterable
+
+from gpugrid.workers.lines import Channel
+
+SLOW_INTERVAL_S = 1.0
+
+
+class Pace:
+    """Sensors hurry only while something is lent. The rest of the time the owner is working."""
+
+    def __init__(self, agent: Channel, fast_interval_s: float) -> None:
+        self.fast = False
+        self._agent, self._fast_interval_s = agent, fast_interval_s
+
+    def wait(self, also: Iterable[int] = ()) -> bool:
+        """Sleep until the next sample is due or one of `also` is readable. False: time to stop."""
+        interval_s = self._fast_interval_s if self.fast else SLOW_INTERVAL_S
+        if (
+            self._agent.fileno()
+            in select.select([self._agent.fileno(), *also], [], [], interval_s)[0]
+        ):
+            if (messages := self._agent.receive()) is None:
+                return False
+            for message in messages:
+                self.fast = bool(message.get("fast"))
+        return True

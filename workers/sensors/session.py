@@ -1,0 +1,127 @@
+"""The helper in a user's session: the desktop's idle time, and whether a film holds it off."""
+
+import contextlib
+import ctypes
+import os
+import time
+from typing import Any
+
+from jeepney import DBusAddress, DBusErrorResponse
+from jeepney.io.blocking import open_dbus_connection
+
+from gpugrid.workers.lines import Channel, to_parent
+from gpugrid.workers.processes import die_with_parent
+from gpugrid.workers.sensors.bus import ABSENT, call
+from gpugrid.workers.sensors.pace import Pace
+
+_FAST_INTERVAL_S = 0.04
+_REPORT_INTERVAL_S = 0.9
+_GNOME_IDLE_FLAG = 8
+
+
+def _service(name: str, path: str, interface: str | None = None) -> DBusAddress:
+    return DBusAddress(path, name, interface or name)
+
+
+_MUTTER = _service("org.gnome.Mutter.IdleMonitor", "/org/gnome/Mutter/IdleMonitor/Core")
+_GNOME = _service("org.gnome.SessionManager", "/org/gnome/SessionManager")
+# KDE and Xfce.
+_POWER = _service(
+    "org.freedesktop.PowerManagement",
+    "/org/freedesktop/PowerManagement/Inhibit",
+    "org.freedesktop.PowerManagement.Inhibit",
+)
+_KDE = _service(
+    "org.kde.Solid.PowerManagement",
+    "/org/kde/Solid/PowerManagement/PolicyAgent",
+    "org.kde.Solid.PowerManagement.PolicyAgent",
+)
+_KDE_SCREEN_POLICY = 4
+
+
+class _ScreenSaverInfo(ctypes.Structure):
+    _fields_ = (
+        ("window", ctypes.c_ulong),
+        ("state", ctypes.c_int),
+        ("kind", ctypes.c_int),
+        ("til_or_since", ctypes.c_ulong),
+        ("idle_ms", ctypes.c_ulong),
+        ("event_mask", ctypes.c_ulong),
+    )
+
+
+class _XServer:
+    def __init__(self) -> None:
+        x11, self._xss = ctypes.CDLL("libX11.so.6"), ctypes.CDLL("libXss.so.1")
+        x11.XOpenDisplay.restype = ctypes.c_void_p
+        x11.XDefaultRootWindow.restype = ctypes.c_ulong
+        self._display = ctypes.c_void_p(x11.XOpenDisplay(None))
+        if not self._display:
+            raise OSError("cannot open the display")
+        self._root = ctypes.c_ulong(x11.XDefaultRootWindow(self._display))
+
+    def idle_s(self) -> float | None:
+        info = _ScreenSaverInfo()
+        found = self._xss.XScreenSaverQueryInfo(self._display, self._root, ctypes.byref(info))
+        return float(info.idle_ms / 1000) if found else None
+
+
+class Desktop:
+    def __init__(self) -> None:
+        self._x = self._bus = None
+        # Xwayland sees only the input that goes to X programs.
+        if os.environ.get("DISPLAY") and not os.environ.get("WAYLAND_DISPLAY"):
+            with contextlib.suppress(OSError):
+                self._x = _XServer()
+        with contextlib.suppress(OSError, KeyError, RuntimeError):
+            self._bus = open_dbus_connection("SESSION")
+
+    def idle_s(self) -> float | None:
+        if self._x:
+            return self._x.idle_s()
+        idle_ms = self._ask(_MUTTER, "GetIdletime")
+        return None if idle_ms is None else float(idle_ms / 1000)
+
+    def inhibited(self) -> bool:
+        return bool(
+            self._ask(_GNOME, "IsInhibited", "u", _GNOME_IDLE_FLAG)
+            or self._ask(_POWER, "HasInhibit")
+            or self._ask(_KDE, "HasInhibition", "u", _KDE_SCREEN_POLICY)
+        )
+
+    def _ask(self, *request: Any) -> Any:
+        """None if this desktop has no such service. Waits out one that hangs, which is busy."""
+        while self._bus:
+            try:
+                return call(self._bus, *request)
+            except TimeoutError:
+                continue
+            except DBusErrorResponse as error:
+                if error.name in ABSENT:
+                    break
+                time.sleep(_REPORT_INTERVAL_S)
+        return None
+
+
+def report(desktop: Desktop, agent: Channel) -> None:
+    """Tell `agent` about the desktop until it goes away."""
+    pace = Pace(agent, _FAST_INTERVAL_S)
+    reported_at, previous_s, inhibited = 0.0, None, False
+    # So that the agent knows of this helper even if its first question is never answered.
+    agent.send(op="activity", source="session", starting=True)
+    while True:
+        now, idle_s = time.monotonic(), desktop.idle_s()
+        touched = idle_s is not None and previous_s is not None and idle_s < previous_s
+        if (due := now - reported_at > _REPORT_INTERVAL_S) and not touched:
+            inhibited = desktop.inhibited()
+        if due or touched:
+            agent.send(op="activity", source="session", idle_s=idle_s, inhibited=inhibited)
+            reported_at = now
+        previous_s = idle_s
+        if not pace.wait():
+            return
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    report(Desktop(), to_parent())

@@ -1,0 +1,42 @@
+"""Typing on a console, in a terminal window or over ssh, seen in the ttys' access times."""
+
+import contextlib
+import glob
+import os
+import time
+
+from gpugrid.workers.readings import Failure
+
+# The kernel moves a tty's access time only when the clock enters a new step of this length.
+STEP_S = 8
+
+
+class Terminals:
+    def __init__(self, job_uid: int | None, dev: str = "/dev") -> None:
+        self._job_uid, self._pts = job_uid, f"{dev}/pts"
+        self._consoles = glob.glob(f"{dev}/tty[1-9]") + glob.glob(f"{dev}/tty1[0-2]")
+        self._seen: dict[str, tuple[int, float]] = {}
+
+    def last_used(self, now: float) -> float | Failure | None:
+        """The latest moment at which someone may have typed."""
+        try:
+            ptys = [f"{self._pts}/{name}" for name in os.listdir(self._pts) if name.isdigit()]
+        except FileNotFoundError:
+            ptys = []
+        except OSError as error:
+            return Failure(f"cannot watch terminals: {self._pts}: {error.strerror}")
+        seen = {}
+        for path in self._consoles + ptys:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(path)
+                if status.st_uid != self._job_uid:
+                    seen[path] = self._dated(path, int(status.st_atime), now)
+        self._seen = seen
+        return min(max(until for _, until in seen.values()), now) if seen else None
+
+    def _dated(self, path: str, stamp: int, now: float) -> tuple[int, float]:
+        # Each stamp is converted once, so that setting the clock changes nothing.
+        if (known := self._seen.get(path)) and known[0] == stamp:
+            return known
+        step_ends_in_s = stamp - stamp % STEP_S + STEP_S - time.time()
+        return stamp, now + min(step_ends_in_s, STEP_S)

@@ -1,0 +1,78 @@
+"""Sends heartbeats to the scheduler from a thread, so that eviction never waits on the network."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from gpugrid.connect import Connection
+from gpugrid.errors import GridError, JobError, printable
+from gpugrid.messages import LEASE_S, Heartbeat, HeartbeatReply, WorkerExit, from_wire
+
+log = logging.getLogger(__name__)
+
+_MAX_EXITS = 256
+_FAREWELL_S = 1.0
+
+
+class Uplink:
+    def __init__(self, connection: Connection, wake: Callable[[], None]) -> None:
+        self.problem: str | None = "not connected yet"
+        self._connection, self._wake = connection, wake
+        self._changed = threading.Condition()
+        self._next: Heartbeat | None = None
+        self._exits: list[WorkerExit] = []
+        self._answer: tuple[float, HeartbeatReply] | None = None
+        self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
+        self._thread.start()
+
+    def send(self, heartbeat: Heartbeat) -> None:
+        """Replaces one that still waits, but keeps its exits. One without devices is the last."""
+        with self._changed:
+            self._next = heartbeat
+            self._exits = [*self._exits, *heartbeat.exits][-_MAX_EXITS:]
+            self._changed.notify()
+
+    def reply(self, now: float) -> HeartbeatReply | None:
+        """The scheduler's last answer, for as long as the lease that it gave lasts."""
+        answer = self._answer
+        return answer[1] if answer and now - answer[0] < LEASE_S else None
+
+    def close(self, last: Heartbeat) -> None:
+        self.send(last)
+        self._thread.join(_FAREWELL_S)
+
+    def _run(self) -> None:
+        with self._connection:
+            while True:
+                with self._changed:
+                    waiting = self._changed.wait_for(lambda: self._next)
+                    assert waiting
+                    heartbeat, self._next = replace(waiting, exits=tuple(self._exits)), None
+                self._exchange(heartbeat)
+                if not heartbeat.devices:
+                    return
+
+    def _exchange(self, heartbeat: Heartbeat) -> None:
+        problem, before = None, self.reply(time.monotonic())
+        try:
+            answer = self._connection.call(
+                "gpugrid_heartbeat", LEASE_S, heartbeat=asdict(heartbeat)
+            )
+            if (reply := from_wire(HeartbeatReply, answer)).error:
+                self._answer = None
+                raise JobError(f"the scheduler refuses this agent: {reply.error}")
+        except GridError as error:
+            problem = printable(str(error))
+        else:
+            self._answer = time.monotonic(), reply
+            with self._changed:
+                self._exits = [each for each in self._exits if each not in heartbeat.exits]
+            if reply != before:
+                self._wake()
+        if problem and problem != self.problem:
+            log.warning("%s", problem)
+        elif self.problem and not problem:
+            log.info("connected to %s", self._connection.address)
+        self.problem = problem
