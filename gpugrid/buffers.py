@@ -34,7 +34,10 @@ class Sink:
     """Bytes that any number of threads may write at once, at any offset."""
 
     def attach(self) -> None:
-        """Get ready to write in another process."""
+        """Get ready to write, perhaps in another process."""
+
+    def detach(self) -> None:
+        """Finish what attach() began; only now are the writes sure to reach other machines."""
 
     def write(self, offset: int, data: Bytes) -> None:
         raise NotImplementedError

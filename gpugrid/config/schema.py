@@ -18,6 +18,8 @@ def setting(default: T, parse: Callable[[Any], T]) -> T:
 def text(value: object) -> str:
     if not isinstance(value, str):
         raise InputError(f"{value!r} is not text; put it in quotes")
+    if not value.strip():
+        raise InputError("it is empty; give a value, or leave it out")
     return value
 
 

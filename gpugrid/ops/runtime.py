@@ -4,14 +4,16 @@ import importlib
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import Any
 
 from distributed import Worker, get_worker
-from distributed.worker import thread_state
+from distributed.utils import thread_state
 
+from gpugrid.errors import GridError, JobError
 from gpugrid.messages import KEY
 from gpugrid.ops.context import Context, Outcome
-from gpugrid.pipeline.cuda import load_cupy
+from gpugrid.pipeline.cuda import best_backend, load_cupy
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.readers.files import NotVisible
 
@@ -60,14 +62,23 @@ def attach(worker: Worker, options: EngineOptions) -> Runtime:
 
 def run_task(call: Callable[[Context], Any]) -> Outcome:
     """The function of each of our Dask tasks."""
-    worker, key = get_worker(), thread_state.key
-    runtime: Runtime = worker.extensions[KEY]
-    state = worker.state.tasks.get(key)
+    worker = get_worker()
+    with _lock:  # a stock Dask worker, reached through Grid(dask_client), has none yet
+        runtime = worker.extensions.get(KEY) or attach(worker, EngineOptions(best_backend()))
+    state = worker.state.tasks.get(thread_state.key)
     context = Context(runtime.engine(), lambda: state is not None and state.state == "cancelled")
+    value = error = None
     start = time.perf_counter()
     try:
-        value, not_visible = call(context), False
-    except NotVisible:
-        value, not_visible = None, True
-    seconds = time.perf_counter() - start
-    return Outcome(value, str(worker.name), runtime.options.backend, seconds, not_visible)
+        value = call(context)
+    except (GridError, NotVisible) as failure:
+        error = failure.with_traceback(None)
+    except MemoryError as failure:
+        error = JobError(
+            f"{worker.name} ran out of memory ({failure}); pass a smaller --chunk,"
+            " or --require a GPU with more vram"
+        )
+    except CancelledError:
+        error = JobError("the job was cancelled")
+    seconds, backend = time.perf_counter() - start, runtime.options.backend
+    return Outcome(value, error, str(worker.name), backend, seconds, *context.shares())

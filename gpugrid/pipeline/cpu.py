@@ -30,6 +30,9 @@ class CpuDevice:
     memory_bytes = 384 * MIB
     is_host = True
 
+    def facts(self) -> dict[str, Any]:
+        return {}
+
     def stream(self) -> CpuStream:
         return CpuStream()
 

@@ -50,6 +50,13 @@ def load_cupy() -> Any:
     return cupy
 
 
+def best_backend() -> Backend:
+    with contextlib.suppress(RuntimeError):
+        if driver_major() and load_cupy().cuda.runtime.getDeviceCount():
+            return "cuda"
+    return "cpu"
+
+
 def kernel(source: Path, name: str, defines: Mapping[str, object] | None = None) -> Any:
     """The kernel `name` from a .cu file, compiled once for each set of macros."""
     header = "".join(f"#define {key} {value}\n" for key, value in (defines or {}).items())
@@ -95,14 +102,19 @@ class CudaDevice:
         self.xp = load_cupy()
         runtime = self.xp.cuda.runtime
         try:
-            free_bytes, _ = runtime.memGetInfo()
-            self.model: str = runtime.getDeviceProperties(0)["name"].decode()
+            free_bytes, self._total_bytes = runtime.memGetInfo()
+            self._properties = runtime.getDeviceProperties(0)
         except runtime.CUDARuntimeError as error:
             raise NoGpu(f"CUDA does not start ({error}); see `gpugrid doctor`") from error
+        self.model: str = self._properties["name"].decode()
         self._pool = self.xp.get_default_memory_pool()
         if vram_bytes:
             self._pool.set_limit(size=vram_bytes)
         self.memory_bytes: int = int(0.8 * min(free_bytes, vram_bytes or free_bytes))
+
+    def facts(self) -> dict[str, Any]:
+        capability = self._properties["major"] + self._properties["minor"] / 10
+        return {"vram_bytes": self._total_bytes, "compute_capability": capability}
 
     def stream(self) -> CudaStream:
         return CudaStream(self.xp)

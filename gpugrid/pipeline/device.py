@@ -27,6 +27,9 @@ class Device(Protocol):
     memory_bytes: int  # what the chunks in flight may take together
     is_host: bool  # its arrays are host memory, so nothing needs staging
 
+    def facts(self) -> dict[str, Any]:
+        """The fields of a DeviceReport that only some back ends have."""
+
     def stream(self) -> Stream: ...
 
     def pinned(self, size: int) -> Bytes:

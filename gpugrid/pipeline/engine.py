@@ -8,7 +8,7 @@ others use the link in either direction.
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +29,7 @@ STAGING_BYTES = 8 * MIB
 MAX_LANES = 16
 
 _IDLE_POOL_BYTES = 2 * GIB
+_KEPT = 3  # each may be large: a window of 2^24 points, or a table of patterns
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,17 @@ class Engine:
         self._resting: list[threading.Lock] = []  # a stack, so that light use keeps few lanes warm
         self._threads: list[threading.Thread] = []
         self._closed = False
+        self._keeping = threading.Lock()
+        self._kept: dict[Hashable, Any] = {}
+
+    def kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that all lanes share, such as a job's kernels. The last few are reused."""
+        with self._keeping:
+            value: T = self._kept.pop(key) if key in self._kept else make()
+            self._kept[key] = value
+            if len(self._kept) > _KEPT:
+                del self._kept[next(iter(self._kept))]
+            return value
 
     def submit(self, step: Callable[[Lane], R]) -> Future[R]:
         """Run `step` on the next free lane. Its stream has drained when the future is done."""
@@ -152,6 +164,7 @@ class Engine:
                 self._resting.pop().release()
         for thread in self._threads:
             thread.join()
+        self._kept.clear()
         self.device.trim(0)
 
     def __enter__(self) -> Self:

@@ -1,5 +1,6 @@
 """One slot of the ring: a thread's stream, its pinned buffer, and the plans it keeps."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ class Lane:
         self.index = index
         self.xp = device.xp
         self.stream = device.stream()
+        self.read_s = self.write_s = 0.0  # spent in sources and sinks so far
         self._staging_bytes = staging_bytes
         self._staging: Bytes | None = None
         self._staging_in_use = False
@@ -40,7 +42,7 @@ class Lane:
         """Fill a device array of bytes. Kernels queued on this lane afterwards see the data."""
         size = target.size
         if self.device.is_host:
-            source.read_into(offset, target)
+            self._read(source, offset, target)
         elif (view := source.view(offset, size)) is not None and self.device.is_pinned(view):
             self.stream.upload(target, view)
         else:
@@ -48,7 +50,7 @@ class Lane:
                 if self._staging_in_use:
                     self.wait()  # the last upload may still be reading the buffer
                 piece = self._stage(size - start)
-                source.read_into(offset + start, piece)
+                self._read(source, offset + start, piece)
                 self.stream.upload(target[start : start + piece.size], piece)
                 self._staging_in_use = True
 
@@ -57,7 +59,7 @@ class Lane:
         data = array.reshape(-1).view(np.uint8)
         size = data.size
         if self.device.is_host:
-            sink.write(offset, data)
+            self._write(sink, offset, data)
         elif (view := sink.view(offset, size)) is not None and self.device.is_pinned(view):
             self.stream.download(view, data)
             self.wait()
@@ -67,7 +69,7 @@ class Lane:
                 piece = self._stage(size - start)
                 self.stream.download(piece, data[start : start + piece.size])
                 self.wait()
-                sink.write(offset + start, piece)
+                self._write(sink, offset + start, piece)
 
     def fetch(self, array: Any) -> NDArray[Any]:
         """A device array as a NumPy array."""
@@ -95,6 +97,16 @@ class Lane:
     def forget(self, key: Hashable) -> None:
         self.wait()
         del self._kept[key]
+
+    def _read(self, source: Source, offset: int, out: Bytes) -> None:
+        start = time.perf_counter()
+        source.read_into(offset, out)
+        self.read_s += time.perf_counter() - start
+
+    def _write(self, sink: Sink, offset: int, data: Bytes) -> None:
+        start = time.perf_counter()
+        sink.write(offset, data)
+        self.write_s += time.perf_counter() - start
 
     def _stage(self, size: int) -> Bytes:
         if self._staging is None:  # late: pinning is slow, and small jobs use few lanes

@@ -87,7 +87,7 @@ def decode(raw: Bytes, stored: SampleFormat) -> NDArray[Any]:
 
 def _integers(raw: Bytes, stored: SampleFormat, order: str) -> NDArray[Any]:
     if stored.kind in ("ulaw", "alaw"):
-        return _g711_table(stored.kind)[raw]
+        return np.asarray(_g711_table(stored.kind)[raw])
     code = "i" if stored.kind == "int" else "u"
     if stored.width in (1, 2, 4, 8):
         return raw.view(f"{order}{code}{stored.width}")
@@ -95,13 +95,14 @@ def _integers(raw: Bytes, stored: SampleFormat, order: str) -> NDArray[Any]:
     wide = np.zeros((raw.size // stored.width, 8), np.uint8)
     top = slice(stored.width) if stored.big_endian else slice(8 - stored.width, None)
     wide[:, top] = raw.reshape(-1, stored.width)
-    return wide.reshape(-1).view(f"{order}{code}8") >> (64 - 8 * stored.width)
+    return np.asarray(wide.reshape(-1).view(f"{order}{code}8") >> (64 - 8 * stored.width))
 
 
 def _g711_table(law: str) -> NDArray[Any]:
     code = np.arange(256) ^ (0xFF if law == "ulaw" else 0x55)
     exponent, mantissa, top_bit = (code >> 4) & 7, code & 15, code >> 7
+    biased = (8 * mantissa + 132) << exponent
     if law == "ulaw":
-        return (1 - 2 * top_bit) * (((8 * mantissa + 132) << exponent) - 132)
-    magnitude = np.where(exponent, (8 * mantissa + 132) << exponent, 16 * mantissa + 8)
-    return (2 * top_bit - 1) * magnitude
+        return np.where(top_bit, 132 - biased, biased - 132)
+    magnitude = np.where(exponent, biased, 16 * mantissa + 8)
+    return np.where(top_bit, magnitude, -magnitude)

@@ -1,7 +1,5 @@
 """One FFT task: a run of frames, taken through the pipeline chunk by chunk."""
 
-import threading
-import weakref
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -58,13 +56,24 @@ class FftTask:
         offset = self.origin + first * self.spec.hop * self.spec.stride_bytes
         return offset, min(self.spec.span(frames) * self.spec.stride_bytes, self.limit - offset)
 
+    def result_bytes(self, frames: int) -> int:
+        """The most memory that the result of so many frames takes, while it is put together."""
+        spec = self.spec
+        if not spec.reduction:
+            return frames * spec.channels * spec.row_bytes
+        pieces = frames // spec.group + -(-frames // self.chunk_frames)
+        return pieces * spec.channels * (spec.bins + 1) * 8
+
     def __call__(self, context: Context, width: int | None = None) -> Rows | Sums:
         spec, engine = self.spec, context.engine
         self.source.attach()
-        kernels = _kernels_for(engine, spec)
+        kernels = engine.kept(spec, lambda: _make_kernels(engine, spec))
         step = self.chunk_frames
         if kernels.piece_bytes:
-            step = min(step, spec.chunk_frames(kernels.piece_bytes))
+            # Each piece of a reduction leaves a row of doubles until the task ends.
+            step = min(
+                step, max(spec.chunk_frames(kernels.piece_bytes), 16 if spec.reduction else 1)
+            )
         end = self.first + self.frames
 
         def run(function: Any) -> list[Any]:
@@ -73,9 +82,7 @@ class FftTask:
 
             need = self.extent(self.first, step)[1] + 4 * step * spec.frame_bytes
             starts = range(self.first, end, step)
-            return engine.run(
-                on_chunk, starts, item_bytes=need, width=width, cancelled=context.cancelled
-            )
+            return context.run(on_chunk, starts, item_bytes=need, width=width)
 
         def reduce(lane: Lane, first: int, frames: int) -> Sums:
             extent, phase = self.extent(first, frames), first % spec.group
@@ -87,6 +94,7 @@ class FftTask:
             return join(spec, run(reduce))
 
         values = None
+        sink: Sink
         if self.sink is None:
             values = np.empty((spec.channels, self.frames, spec.bins), spec.dtype)
             sink, pitch = Memory(values, self.first * spec.row_bytes), self.frames
@@ -100,21 +108,10 @@ class FftTask:
                 lane.download(rows[channel], sink, (channel * pitch + first) * spec.row_bytes)
             return int(bad[0])
 
-        return Rows(values, sum(run(transform)))
-
-
-_lock = threading.Lock()
-_recent: weakref.WeakKeyDictionary[Engine, dict[Spec, Kernels]] = weakref.WeakKeyDictionary()
-_RECENT_SPECS = 2  # each may hold a window as large as a frame
-
-
-def _kernels_for(engine: Engine, spec: Spec) -> Kernels:
-    with _lock:
-        recent = _recent.setdefault(engine, {})
-        recent[spec] = recent.pop(spec, None) or _make_kernels(engine, spec)
-        if len(recent) > _RECENT_SPECS:
-            del recent[next(iter(recent))]
-        return recent[spec]
+        try:
+            return Rows(values, sum(run(transform)))
+        finally:
+            sink.detach()
 
 
 def _make_kernels(engine: Engine, spec: Spec) -> Kernels:

@@ -1,0 +1,1 @@
+"""FFT jobs: from options to tasks, and from results to outputs."""

@@ -1,0 +1,156 @@
+"""The Python interface."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from distributed import Client
+from numpy.typing import NDArray
+
+from gpugrid import config
+from gpugrid.client.fft import arrays
+from gpugrid.client.fft.assembly import Assembly
+from gpugrid.client.fft.destination import Outputs
+from gpugrid.client.fft.options import FftOptions
+from gpugrid.client.fft.plan import make_plan
+from gpugrid.client.fft.run import FftRun, live_blocks, plan_for
+from gpugrid.client.job import Job, Placement
+from gpugrid.client.session import open_session
+from gpugrid.errors import InputError, suggestion
+from gpugrid.readers.opening import open_recording
+
+StrPath = str | os.PathLike[str]
+
+
+class Grid:
+    """A pool of GPUs: the one at `scheduler`, the configured one, or else this machine's own.
+
+    `scheduler` is an address, a Dask client, or ``"local"`` for this machine whatever is
+    configured. `device` insists on ``"gpu"`` or ``"cpu"``. `require` and `rank` are expressions
+    over a worker's facts, and `wait` bounds how long a job waits without a worker.
+    """
+
+    def __init__(
+        self,
+        scheduler: str | Client | None = None,
+        *,
+        device: str | None = None,
+        require: str | None = None,
+        rank: str | None = None,
+        wait: str | float | None = None,
+        config_file: StrPath | None = None,
+    ) -> None:
+        settings = config.load(
+            Path(config_file) if config_file else None,
+            scheduler=None if isinstance(scheduler, Client) else scheduler,
+            device=device,
+            require=require,
+            rank=rank,
+            wait=wait,
+        )
+        self._placement = Placement.of(settings)
+        target = scheduler if isinstance(scheduler, Client) else settings.scheduler
+        self._session = open_session(target, settings)
+        self._close = weakref.finalize(self, self._session.close)
+        self._last: Job | None = None
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What the latest job did, as ``submit --json`` prints it."""
+        return self._last.summary.as_dict() if self._last else {}
+
+    def fft(
+        self,
+        samples: Any,
+        size: int,
+        *,
+        out: NDArray[Any] | StrPath | None = None,
+        force: bool = False,
+        resume: bool = False,
+        plot: StrPath | None = None,
+        **options: Any,
+    ) -> NDArray[Any]:
+        """The spectra of `samples`: a NumPy or Dask array, or the path of a recording.
+
+        `options` are those of ``submit fft``, with the same names: output, hop, window, tail,
+        inverse, shift, db, scaling, average, channel, start, duration, chunk, latency, format,
+        rate, center and iq. `out` is an array to fill, or a .npy file, which comes back mapped.
+        """
+        reading, fft_options = _split(size, options)
+        picture = None if plot is None else os.fspath(plot)
+        if out is None or isinstance(out, np.ndarray):
+            outputs = Outputs(in_memory=True, array=out, plot=picture, force=force, resume=resume)
+        elif os.fspath(out).lower().endswith(".npy"):
+            outputs = Outputs(os.fspath(out), plot=picture, force=force, resume=resume)
+        else:
+            raise InputError(f"out is {os.fspath(out)!r}; name a .npy file, or give an array")
+        with FftRun(open_recording(samples, **reading), fft_options, outputs) as run:
+            run.run(self._job("fft"))
+        if (result := run.destination.array) is not None:
+            return result
+        mapped: NDArray[Any] = np.load(str(outputs.path), mmap_mode="r")
+        return mapped
+
+    def fft_stream(
+        self, chunks: Iterable[Any], size: int, **options: Any
+    ) -> Iterator[NDArray[Any]]:
+        """Blocks of spectra, in order, from an iterable of arrays that need never end.
+
+        The arrays are one run of samples, so frames may span them. Each block holds the frames
+        that one array completed, or part of them for an array larger than `chunk`. Another
+        thread reads a bounded way ahead, and copies each array before it asks for the next.
+        `options` are those of fft().
+        """
+        reading, fft_options = _split(size, options)
+        return self._stream(self._job("fft"), chunks, reading, fft_options)
+
+    def _stream(
+        self, job: Job, chunks: Iterable[Any], reading: dict[str, Any], options: FftOptions
+    ) -> Iterator[NDArray[Any]]:
+        stream = arrays.ArrayStream(chunks, **reading)
+        if stream.layout is None:
+            return
+        plan = make_plan(options, arrays.NAME, stream.layout, None)
+        blocks = live_blocks(job, plan, Assembly(plan.spec), stream.fill, is_pipe=False)
+        with job, contextlib.closing(blocks):
+            for block in blocks:
+                yield block.reshape(plan.shape(block.shape[1]))
+
+    def fft_axes(self, samples: Any, size: int, **options: Any) -> dict[str, Any]:
+        """The axes of what fft() would return, without running it.
+
+        The keys are ``frequencies_hz``, ``start_s``, ``row_s`` and ``settings``. Without a sample
+        rate, frequencies are in cycles per sample and the times are None.
+        """
+        reading, fft_options = _split(size, options)
+        return plan_for(open_recording(samples, **reading), fft_options).axes()
+
+    def _job(self, kind: str) -> Job:
+        if not self._close.alive:
+            raise InputError("this Grid is closed; use it inside its `with` block")
+        self._last = Job(self._session, kind, self._placement)
+        return self._last
+
+    def close(self) -> None:
+        """Stop the embedded grid, or disconnect. A Dask client that was passed in stays open."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _split(size: int, options: dict[str, Any]) -> tuple[dict[str, Any], FftOptions]:
+    """How to read the input, and what to compute."""
+    names = {"format": "format", "rate": "rate_hz", "center": "center_hz", "iq": "iq"}
+    known = [*names, *FftOptions.__dataclass_fields__]
+    if unknown := next((name for name in options if name not in known), None):
+        raise InputError(f"unknown option {unknown!r}; {suggestion(unknown, known)}")
+    reading = {theirs: options.pop(ours) for ours, theirs in names.items() if ours in options}
+    return reading, FftOptions(size, **options)

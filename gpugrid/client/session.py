@@ -1,0 +1,72 @@
+"""A connection to a grid, whether embedded or on other machines."""
+
+import asyncio
+import logging
+import warnings
+from collections import deque
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from distributed import Client
+from distributed.versions import VersionMismatchWarning
+
+from gpugrid import connect
+from gpugrid.config import Settings
+from gpugrid.errors import InputError, JobError
+from gpugrid.messages import Backend
+
+T = TypeVar("T")
+
+log = logging.getLogger("gpugrid.client")
+
+LOCAL = "local"  # the address of the embedded grid, for when another is configured
+RECONNECT_S = 30.0
+BACKENDS: dict[str, Backend] = {"gpu": "cuda", "cpu": "cpu"}
+
+
+@dataclass
+class Session:
+    client: Client
+    close: Callable[[], None]
+    in_process: bool = False  # its worker can use the caller's memory
+    backend: Backend | None = None  # of the embedded grid, which no other worker will join
+    said: set[str] = field(default_factory=set)  # warnings that one job has given for all
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Run `work` on the Dask client's event loop."""
+        loop: Any = self.client.loop
+        return asyncio.run_coroutine_threadsafe(work, loop.asyncio_loop)
+
+    async def ask(self, op: str, **args: object) -> Any:
+        """The answer of one of the plugin's handlers; None from a scheduler without it."""
+        async with asyncio.timeout(5):
+            return await getattr(self.client.scheduler, op)(**args)
+
+
+def streamline(stream: Any) -> None:
+    """Dask holds each message for up to 10 ms, and keeps the last thousand with their data."""
+    stream.interval = 0
+    stream.recent_message_log = deque(maxlen=0)
+
+
+def open_session(target: str | Client | None, settings: Settings) -> Session:
+    if isinstance(target, Client):
+        if target.asynchronous:
+            raise InputError("Grid needs a blocking Dask client; leave out asynchronous=True")
+        return Session(target, close=lambda: None)
+    if target is None or target == LOCAL:
+        from gpugrid.client.embedded import start_embedded
+
+        return start_embedded(settings)
+    address = str(connect.parse_address(target))
+    connect.call(address, "gpugrid_versions", settings, timeout_s=4)  # fails fast, with the cause
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", VersionMismatchWarning)  # each job says what matters
+        security = connect.security_for(address, settings)
+        try:
+            client = Client(address, security=security, timeout=RECONNECT_S, set_as_default=False)
+        except (ImportError, OSError) as error:  # the first is how Dask passes on a refusal
+            raise JobError(str(error)) from None
+    return Session(client, close=lambda: client.close(timeout=3))

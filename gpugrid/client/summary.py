@@ -1,0 +1,105 @@
+"""What a job did, and what set its pace."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpugrid.ops.context import Outcome
+from gpugrid.units import format_size, format_time
+
+_DOMINANT = 0.6
+
+
+@dataclass
+class Summary:
+    started: float = field(default_factory=time.perf_counter)
+    seconds: float = 0.0
+    bytes_in: int = 0
+    retried: int = 0
+    workers: Counter[str] = field(default_factory=Counter)  # chunks done
+    backends: Counter[str] = field(default_factory=Counter)
+    network_bytes: int = 0
+    # Seconds that workers spent on tasks, and of those, in reading and writing files.
+    task_s: float = 0.0
+    task_read_s: float = 0.0
+    task_write_s: float = 0.0
+    # Seconds that the client spent.
+    read_s: float = 0.0
+    write_s: float = 0.0
+    waited_s: float = 0.0  # with no worker
+    pace: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def count(self, outcome: Outcome, chunks: int, bytes_in: int) -> None:
+        self.bytes_in += bytes_in
+        self.workers[outcome.worker] += chunks
+        self.backends[outcome.backend] += chunks
+        self.task_s += outcome.seconds
+        self.task_read_s += outcome.seconds * outcome.read_share
+        self.task_write_s += outcome.seconds * outcome.write_share
+
+    def find_pace(self, reads_file: bool, writes_file: bool) -> None:
+        """Set `pace` to reading, writing or network if one of them held the job back."""
+        running_s = self.seconds - self.waited_s
+        if running_s < 0.5:  # too short to tell, or to matter
+            return
+        starved = self.task_s < 0.5 * running_s * len(self.workers)
+        if self.read_s > _DOMINANT * running_s:
+            self.pace = "reading"
+        elif self.write_s > _DOMINANT * running_s:
+            self.pace = "writing"
+        elif starved and self.network_bytes > self.bytes_in / 4:
+            self.pace = "network"
+        elif reads_file and self.task_read_s > _DOMINANT * self.task_s:
+            self.pace = "reading"
+        elif writes_file and self.task_write_s > _DOMINANT * self.task_s:
+            self.pace = "writing"
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.bytes_in / max(self.seconds, 1e-9)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "backend": max(self.backends, key=self.backends.__getitem__, default=None),
+            "seconds": self.seconds,
+            "bytes_in": self.bytes_in,
+            "bytes_per_s": self.bytes_per_s,
+            "chunks": self.workers.total(),
+            "retried": self.retried,
+            "workers": dict(self.workers),
+            "pace": self.pace,
+            **self.details,
+        }
+
+
+def describe(summary: dict[str, Any]) -> list[str]:
+    """A summary's dict in words."""
+    line = (
+        f"{format_size(summary['bytes_in'])} in {format_time(summary['seconds'])}"
+        f" ({format_size(summary['bytes_per_s'])}/s)"
+    )
+    if summary["workers"]:
+        line += f" on {', '.join(summary['workers'])} ({summary['backend']})"
+    if summary["retried"]:
+        line += f"; {summary['retried']} tasks ran again"
+    lines = [line]
+    if latency := summary.get("latency"):
+        spans = (f"{name} {format_time(latency[f'{name}_s'])}" for name in ("p50", "p99", "worst"))
+        lines.append(f"latency: {', '.join(spans)}")
+    if pace := summary["pace"]:
+        cause = {
+            "reading": "reading the input from disk or cache",
+            "writing": "writing the output to disk",
+            "network": "the network",
+        }[pace]
+        lines.append(
+            f"{cause} set the pace, not the {'GPU' if summary['backend'] == 'cuda' else 'CPU'}"
+        )
+    if (local := summary.get("local_bytes_per_s", 0)) > summary["bytes_per_s"]:
+        lines.append(
+            f"running locally would be faster: the CPU here does about {format_size(local)}/s;"
+            " pass --scheduler local"
+        )
+    return lines

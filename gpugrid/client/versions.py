@@ -1,0 +1,32 @@
+"""Which packages differ between this client and the grid."""
+
+import contextlib
+import functools
+import platform
+from collections import defaultdict
+from collections.abc import Mapping
+from importlib import metadata
+
+
+def mismatches(theirs: Mapping[str, Mapping[str, str | None]]) -> list[str]:
+    """A line for each release that differs from ours in more than its patch number."""
+    machines: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for machine, packages in sorted(theirs.items()):
+        for package, version in packages.items():
+            ours = _our_version(package)
+            if version and ours and version.split(".")[:2] != ours.split(".")[:2]:
+                machines[package, version].append(machine)
+    return [
+        f"{package} is {_our_version(package)} here but {version} on {', '.join(names)};"
+        " install the same release on both if tasks fail"
+        for (package, version), names in machines.items()
+    ]
+
+
+@functools.cache
+def _our_version(package: str) -> str | None:
+    if package == "python":
+        return platform.python_version()
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
