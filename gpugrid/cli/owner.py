@@ -1,13 +1,14 @@
 """The commands of a machine's owner."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gpugrid.cli.options import Config, Device, Json, Scheduler, State, print_json, say
-from gpugrid.errors import InputError, JobError, printable
-from gpugrid.units import format_size, format_time, parse_time
+from gpugrid.cli.pause import agent_folder
+from gpugrid.cli.pause import run as run_pause
+from gpugrid.errors import JobError, printable
+from gpugrid.units import format_size
 
 app = typer.Typer()
 sense = typer.Typer(
@@ -70,13 +71,7 @@ def pause(
     state: State = None,
 ) -> None:
     """Take this machine back. Returns once the GPU is free."""
-    from gpugrid.workers import control
-
-    seconds = None if time is None else parse_time(time)
-    folder = _agent_folder(config, state)
-    running = control.pause(folder, seconds)
-    span = "until `gpugrid resume`" if seconds is None else f"for {format_time(seconds)}"
-    say(f"Paused {span}. " + ("The GPU is free." if running else f"No agent runs in {folder}."))
+    run_pause(time, config, state)
 
 
 @app.command()
@@ -84,7 +79,7 @@ def resume(config: Config = None, state: State = None) -> None:
     """End a pause."""
     from gpugrid.workers import control
 
-    folder = _agent_folder(config, state)
+    folder = agent_folder(config, state)
     running = control.resume(folder)
     say("Resumed. " + ("Lending starts when idle." if running else f"No agent runs in {folder}."))
 
@@ -124,7 +119,7 @@ def sense_input(config: Config = None, state: State = None) -> None:
     from gpugrid.workers.control import keep_reporting
     from gpugrid.workers.sensors.input import InputDevices, report
 
-    keep_reporting(_agent_folder(config, state), partial(report, InputDevices()))
+    keep_reporting(agent_folder(config, state), partial(report, InputDevices()))
 
 
 @sense.command("session")
@@ -135,19 +130,4 @@ def sense_session(config: Config = None, state: State = None) -> None:
     from gpugrid.workers.control import keep_reporting
     from gpugrid.workers.sensors.session import Desktop, report
 
-    keep_reporting(_agent_folder(config, state), partial(report, Desktop()))
-
-
-def _agent_folder(config: Path | None, state: Path | None) -> Path:
-    from gpugrid.workers.state import folder
-
-    if state is None:
-        from gpugrid.config import load
-
-        try:
-            state = load(config).state
-        except InputError as error:  # a typo in the settings must not stand in the owner's way
-            if config:
-                raise
-            say(f"gpugrid: {error}")
-    return folder(state)
+    keep_reporting(agent_folder(config, state), partial(report, Desktop()))

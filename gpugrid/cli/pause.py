@@ -1,0 +1,46 @@
+"""`gpugrid pause` without Typer, which takes longer to import than an eviction may take."""
+
+import sys
+from pathlib import Path
+
+from gpugrid.errors import InputError, printable
+from gpugrid.workers import control
+from gpugrid.workers.state import folder
+
+
+def run_if_plain(args: list[str]) -> bool:
+    """Pause if `args` read ``[TIME] [--state DIR]``. Anything else is for the full parser."""
+    words, state = list(args), None
+    if "--state" in words[:-1]:
+        at = words.index("--state")
+        state = words[at + 1]
+        del words[at : at + 2]
+    if len(words) > 1 or any(word.startswith("-") for word in words):
+        return False
+    run(words[0] if words else None, None, Path(state) if state else None)
+    return True
+
+
+def run(time: str | None, config: Path | None, state: Path | None) -> None:
+    seconds, span = None, "until `gpugrid resume`"
+    if time is not None:
+        from gpugrid.units import format_time, parse_time
+
+        seconds = parse_time(time)
+        span = f"for {format_time(seconds)}"
+    where = agent_folder(config, state)
+    outcome = "The GPU is free." if control.pause(where, seconds) else f"No agent runs in {where}."
+    print(printable(f"Paused {span}. {outcome}"), file=sys.stderr)
+
+
+def agent_folder(config: Path | None, state: Path | None) -> Path:
+    if state is None:
+        from gpugrid.config import load
+
+        try:
+            state = load(config).state
+        except InputError as error:  # a typo in the settings must not stand in the owner's way
+            if config:
+                raise
+            print(printable(f"gpugrid: {error}"), file=sys.stderr)
+    return folder(state)
