@@ -7,6 +7,6 @@ if TYPE_CHECKING:
 
 
 def dask_setup(scheduler: "Scheduler") -> None:
-    from gpugrid.scheduler_plugins.server import preload
+    from gpugrid.scheduler_plugins.services import preload
 
     preload(scheduler)

@@ -5,6 +5,7 @@ tests/scheduler_plugins/test_internals.py holds a test for each assumption made 
 
 import asyncio
 import functools
+import logging
 import math
 import pickle
 from collections import deque
@@ -166,6 +167,29 @@ def set_aside(scheduler: Scheduler, store: Callable[[], str | None]) -> None:
     wrap(scheduler, "coerce_address", coerce)
     wrap(scheduler.extensions["amm"], "_find_dropper", dropper)
     wrap(scheduler.plugins["shuffle"], "_calculate_worker_for", shuffle_outputs)
+
+
+def advertise(scheduler: Scheduler, host: str) -> None:
+    """Listening on every interface, Dask would find its own address by aiming at 8.8.8.8."""
+    wrap(scheduler, "listen", lambda listen, *args, **kw: listen(*args, default_host=host, **kw))
+
+
+def tell_workers(scheduler: Scheduler, plugin: Any) -> None:
+    """Install a worker plugin on present and future workers, waiting for none of them."""
+    scheduler.worker_plugins[plugin.name] = pickled = pickle.dumps(plugin)
+    message = {"op": "plugin-add", "plugin": pickled, "name": plugin.name}
+    scheduler.loop.add_callback(scheduler.broadcast, msg=message, on_error="ignore")
+
+
+def http_address(scheduler: Scheduler) -> tuple[str, int] | None:
+    server: Any = getattr(scheduler, "http_server", None)
+    return (server.address, server.port) if server else None
+
+
+def is_news(record: logging.LogRecord) -> bool:
+    """False for Dask's alarms at a lost worker, which are routine here."""
+    routine = ("Removing worker", "Couldn't gather keys", "Received heartbeat from unregistered")
+    return not str(record.msg).startswith(routine) or "scattered" in str(record.msg)
 
 
 def sending_s(metrics: dict[str, Any]) -> float:

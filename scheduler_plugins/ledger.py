@@ -44,6 +44,7 @@ class Ledger:
     def __init__(self) -> None:
         self.work: dict[tuple[str, str], Work] = defaultdict(Work)  # by device and user
         self.exits: Counter[tuple[str, str]] = Counter()  # by device and cause
+        self.latencies_s: dict[str, float] = {}  # of each device's latest eviction
         self._open: dict[str, Span] = {}
         self._fresh = Entries()
 
@@ -75,6 +76,8 @@ class Ledger:
         self.exits[device, cause] += 1
         if cause == "evicted":
             self._fresh.evictions.append(Eviction(device, at, latency_s))
+            if latency_s is not None:
+                self.latencies_s[device] = latency_s
 
     def drain(self) -> Entries:
         entries, self._fresh = self._fresh, Entries()

@@ -1,3 +1,216 @@
+"""Running a grid and looking at it."""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from gpugrid import config
+from gpugrid.cli import options
+from gpugrid.config.network import HEAD_SETTINGS, HISTORY, head_state
+from gpugrid.errors import InputError, JobError, printable
+from gpugrid.units import parse_time
+
 app = typer.Typer()
+
+Listen = Annotated[
+    str | None, typer.Option("--listen", metavar="ADDRESS", help="Where the scheduler listens.")
+]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A machine's name, or a user's.")]
+
+
+@app.command()
+def scheduler(
+    listen: Listen = None, state: options.State = None, file: options.Config = None
+) -> None:
+    """Run the grid's scheduler."""
+    folder = head_state(config.load(file, state=state).state)
+    settings = config.load(file or _head_file(folder), state=folder, listen=listen)
+    from gpugrid.scheduler_plugins.head import run
+
+    run(settings)
+
+
+@app.command()
+def status(
+    scheduler: options.Scheduler = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    as_json: options.Json = False,
+    state: options.State = None,
+    file: options.Config = None,
+) -> None:
+    """Show each GPU's state, score, job and rate."""
+    from gpugrid.cli import tables
+
+    with _connect(scheduler, state, file) as connection:
+        first = connection.call("gpugrid_status")
+
+        def latest() -> Any:
+            time.sleep(1)
+            try:
+                return connection.call("gpugrid_status")
+            except JobError as error:
+                return {"devices": [], "error": str(error)}
+
+        if not as_json:
+            tables.show_status(first, latest if watch else None)
+            return
+        options.print_json(first)
+        while watch:
+            sys.stdout.flush()
+            options.print_json(latest())
+
+
+@app.command()
+def why(
+    scheduler: options.Scheduler = None,
+    as_json: options.Json = False,
+    state: options.State = None,
+    file: options.Config = None,
+) -> None:
+    """Say why waiting work waits."""
+    from gpugrid.scheduler_plugins.wording import job_name
+
+    with _connect(scheduler, state, file) as connection:
+        jobs = connection.call("gpugrid_why")["jobs"]
+    if as_json:
+        options.print_json({"jobs": jobs})
+        return
+    for job in jobs:
+        needs = f" that require {job['require']}" if job["require"] else ""
+        cause = "for their turn" if job["matches"] else "with no worker that matches"
+        print(printable(f"{job_name(job)}: {job['waiting']:,} task(s){needs} wait {cause}"))
+        for line in job["lines"]:
+            print(f"  {printable(line)}")
+    if not jobs:
+        print("Nothing is waiting.")
+
+
+@app.command()
+def report(
+    since: Annotated[
+        str | None, typer.Option("--since", metavar="TIME", help="Only the last 24h, 7d, ...")
+    ] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option("--plot", metavar="OUT.png", help="Also draw it.")
+    ] = None,
+    as_json: options.Json = False,
+    force: options.Force = False,
+    scheduler: options.Scheduler = None,
+    state: options.State = None,
+    file: options.Config = None,
+) -> None:
+    """Idle time found, work done and evictions, per machine and per user."""
+    from gpugrid.cli import tables
+    from gpugrid.scheduler_plugins import history
+    from gpugrid.scheduler_plugins import report as reports
+
+    if as_csv and as_json:
+        raise InputError("--csv and --json exclude each other; choose one")
+    last_s = parse_time(since) if since else None
+    settings = config.load(file, scheduler=scheduler, state=state)
+    database = head_state(settings.state) / HISTORY
+    if not scheduler and (state or (not settings.scheduler and os.path.exists(database))):
+        with history.reading(database) as db:
+            summary = reports.summarise(db, time.time() - last_s if last_s else 0)
+    else:
+        with _connect(scheduler, state, file) as connection:
+            summary = connection.call("gpugrid_report", 60, last_s=last_s)
+    if plot:
+        from gpugrid.cli.report_plot import draw
+
+        draw(summary, plot, force)
+    if as_json:
+        options.print_json(summary)
+    elif as_csv:
+        print(reports.as_csv(summary), end="")
+    else:
+        tables.show_report(summary)
+
+
+@app.command()
+def init(
+    address: Annotated[
+        str | None,
+        typer.Option(
+            "--scheduler",
+            metavar="ADDRESS",
+            help="How members reach this machine.  [default: its host name, port 8786]",
+        ),
+    ] = None,
+    listen: Listen = None,
+    state: options.State = None,
+) -> None:
+    """Found a grid: make its certificate authority and the scheduler's settings."""
+    from gpugrid.deploy import membership
+
+    folder = head_state(config.load(state=state).state)
+    named = listen if listen and "0.0.0.0" not in listen and "[::]" not in listen else None
+    public = membership.found(folder, address or named, listen)
+    options.say(f"Founded a grid at {public}, in {folder}.")
+    options.say("Start it with `gpugrid install --scheduler` or `gpugrid scheduler`.")
+    options.say("Then run `gpugrid invite NAME` for each machine and each user.")
+
+
+@app.command()
+def invite(
+    name: Name,
+    output: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="FILE|-", help="[default: NAME.invite]"),
+    ] = None,
+    valid: Annotated[str, typer.Option("--valid", metavar="TIME", help="How long.")] = "1825d",
+    force: options.Force = False,
+    state: options.State = None,
+) -> None:
+    """Make a credential for one machine or user."""
+    from gpugrid.deploy import membership
+
+    target = None if output == "-" else Path(output or f"{name}.invite")
+    folder = head_state(config.load(state=state).state)
+    membership.invite(folder, name, parse_time(valid), target, force)
+    if target:
+        options.say(f"Wrote {target}. It holds a private key: hand it over by scp, not by mail.")
+        options.say(f"On that machine, run `gpugrid join {target.name}` and delete the file.")
+
+
+@app.command()
+def join(
+    invitation: Annotated[str, typer.Argument(metavar="FILE|-", help="From `gpugrid invite`.")],
+    force: Annotated[bool, typer.Option("--force", help="Leave another grid.")] = False,
+    file: options.Config = None,
+) -> None:
+    """Install a credential, and make its grid the default."""
+    from gpugrid.deploy import membership
+
+    joined = membership.join(None if invitation == "-" else Path(invitation), file, force)
+    options.say(f"Joined {joined.scheduler} as {joined.name}; see {joined.settings_file}.")
+    options.say("To lend this machine, run `sudo gpugrid install`. To use the grid, just submit.")
+
+
+@app.command()
+def revoke(name: Name, state: options.State = None) -> None:
+    """Shut a machine or user out, live connections included."""
+    from gpugrid.deploy import membership
+
+    count = membership.revoke(head_state(config.load(state=state).state), name)
+    options.say(f"Revoked {name}." if count else f"{name} was revoked already.")
+
+
+def _head_file(state: Path) -> Path | None:
+    return state / HEAD_SETTINGS if os.path.exists(state / HEAD_SETTINGS) else None
+
+
+def _connect(scheduler: str | None, state: Path | None, file: Path | None) -> Any:
+    """To the grid that is named or joined, or else to the one that this machine heads."""
+    from gpugrid.connect import Connection
+    from gpugrid.connect.address import DEFAULT_ADDRESS
+
+    settings = config.load(file, scheduler=scheduler, state=state)
+    if not settings.tls.cert and (head := _head_file(head_state(settings.state))):
+        settings = config.load(head, scheduler=settings.scheduler)
+    return Connection(settings.scheduler or settings.listen or DEFAULT_ADDRESS, settings)

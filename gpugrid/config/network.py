@@ -1,9 +1,30 @@
 """Settings for certificates and for the scheduler's own services."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpugrid.config.schema import path, setting
+from gpugrid.config.schema import path, setting, text
+from gpugrid.errors import InputError
+
+# In the scheduler's state folder.
+HEAD_SETTINGS = "scheduler.toml"
+HISTORY = "history.sqlite"
+REVOKED = "revoked"  # a folder of certificates, each named after its serial number in hex
+
+
+def head_state(given: Path | None) -> Path:
+    if given:
+        return given.absolute()
+    if os.geteuid() == 0:
+        return Path("/var/lib/gpugrid")
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gpugrid")
+
+
+def _port(value: object) -> int:
+    if not (str(value).isascii() and str(value).isdigit() and 0 < int(str(value)[:6]) < 65536):
+        raise InputError(f"{value!r} is not a port; choose a number from 1 to 65535")
+    return int(str(value))
 
 
 @dataclass(frozen=True)
@@ -15,4 +36,5 @@ class Tls:
 
 @dataclass(frozen=True)
 class Head:
-    pass
+    dashboard: str = setting("127.0.0.1:8787", text)  # or "off"
+    storage_port: int = setting(8788, _port)

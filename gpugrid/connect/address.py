@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gpugrid.errors import InputError
 
 DEFAULT_PORT = 8786
+DEFAULT_ADDRESS = f"tcp://127.0.0.1:{DEFAULT_PORT}"
 
 _ADDRESS = re.compile(
     r"(?:(?P<scheme>tcp|tls)://)?(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<host>\w[\w.-]{0,252}))"

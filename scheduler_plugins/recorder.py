@@ -1,0 +1,48 @@
+"""Writes the ledger to the history, off the scheduler's loop, and answers from it."""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from gpugrid.scheduler_plugins import history, report
+from gpugrid.scheduler_plugins.ledger import Ledger, Span
+
+logger = logging.getLogger("gpugrid.scheduler")
+T = TypeVar("T")
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger, past: history.History) -> None:
+        self._ledger, self._history = ledger, past
+        self._thread = ThreadPoolExecutor(1, "gpugrid-history")
+        self._failing = False
+
+    async def flush(self) -> None:
+        try:
+            await self._run(self._history.append, self._ledger.drain(), time.time())
+        except sqlite3.Error as error:
+            if not self._failing:
+                logger.warning(f"cannot write the history ({error}); jobs go on without it")
+            self._failing = True
+        else:
+            self._failing = False
+
+    async def spans(self, last_s: float) -> list[Span]:
+        return await self._run(history.spans, self._history.db, time.time() - last_s)
+
+    async def report(self, last_s: float | None = None) -> dict[str, list[report.Row]]:
+        await self.flush()
+        since = time.time() - last_s if last_s else 0.0
+        return await self._run(report.summarise, self._history.db, since)
+
+    async def close(self) -> None:
+        await self.flush()
+        await self._run(self._history.db.close)
+        self._thread.shutdown()
+
+    async def _run(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)

@@ -1,0 +1,69 @@
+"""The plugin with all that a pool of machines needs and the embedded grid does not."""
+
+import contextlib
+import logging
+
+from distributed import Scheduler, SchedulerPlugin
+from prometheus_client import REGISTRY
+from tornado.ioloop import PeriodicCallback
+
+from gpugrid.connect import is_loopback, parse_address
+from gpugrid.errors import InputError
+from gpugrid.messages import KEY
+from gpugrid.scheduler_plugins import internals
+from gpugrid.scheduler_plugins.door import Door
+from gpugrid.scheduler_plugins.history import History
+from gpugrid.scheduler_plugins.metrics import PoolCollector
+from gpugrid.scheduler_plugins.page import add_page
+from gpugrid.scheduler_plugins.plugin import TICK_S, Placement
+from gpugrid.scheduler_plugins.queries import answer_queries
+from gpugrid.scheduler_plugins.recorder import Recorder
+from gpugrid.scheduler_plugins.storage import Storage
+
+logger = logging.getLogger("gpugrid.scheduler")
+
+
+class Services(SchedulerPlugin):
+    name = f"{KEY}-services"
+
+    def __init__(
+        self, scheduler: Scheduler, history: History, public_host: str | None = None, port: int = 0
+    ) -> None:
+        """`public_host` and `port` are where other machines reach the storage worker."""
+        placement = Placement(scheduler)
+        door = Door(placement, stream_interval_s=0.001)
+        self._storage = Storage(door, public_host, port)
+        self._recorder = Recorder(placement.pool.ledger, history)
+        self._collector = PoolCollector(placement.pool)
+        answer_queries(placement)
+        scheduler.handlers[f"{KEY}_report"] = self._recorder.report
+        if internals.http_address(scheduler):
+            add_page(scheduler, placement.pool, self._recorder)
+            REGISTRY.register(self._collector)
+        self._timers = {
+            f"{KEY}-leases": PeriodicCallback(door.expel_the_silent, TICK_S * 500),
+            f"{KEY}-history": PeriodicCallback(self._recorder.flush, TICK_S * 1000),
+        }
+        scheduler.periodic_callbacks.update(self._timers)
+        scheduler.add_plugin(self)
+
+    async def before_close(self) -> None:
+        for timer in self._timers.values():
+            timer.stop()
+        with contextlib.suppress(KeyError):
+            REGISTRY.unregister(self._collector)
+        await self._storage.close()
+        await self._recorder.close()
+
+
+def preload(scheduler: Scheduler) -> None:
+    """Install the plugin in a scheduler that `dask scheduler` has set up."""
+    try:
+        for listener in scheduler.listeners:
+            parse_address(listener.listen_address)
+    except InputError as error:
+        raise InputError(f"{error}, or pass --host 127.0.0.1") from None
+    if (http := internals.http_address(scheduler)) and not is_loopback(http[0]):
+        scheduler.http_server.stop()
+        logger.warning("the dashboard is off, as anyone could read it; give it a loopback address")
+    Services(scheduler, History(None))
