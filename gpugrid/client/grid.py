@@ -19,6 +19,8 @@ from gpugrid.client.fft.options import FftOptions
 from gpugrid.client.fft.plan import make_plan
 from gpugrid.client.fft.run import FftRun, live_blocks, plan_for
 from gpugrid.client.job import Job, Placement
+from gpugrid.client.search import plan as search_plan
+from gpugrid.client.search import results as search_results
 from gpugrid.client.session import open_session
 from gpugrid.errors import InputError, suggestion
 from gpugrid.readers.opening import open_recording
@@ -128,6 +130,23 @@ class Grid:
         """
         reading, fft_options = _split(size, options)
         return plan_for(open_recording(samples, **reading), fft_options).axes()
+
+    def search(
+        self,
+        input: Any = None,
+        pattern: str | bytes | Iterable[str | bytes] | None = None,
+        *,
+        send_memory: bool = False,
+        **options: Any,
+    ) -> Any:
+        """The ascending byte offsets of `pattern` in `input`: a path, an array or bytes.
+
+        For a list of patterns, each row is an offset and the pattern's index. `options` are those
+        of ``submit search``: hex, type, where, encoding, ignore_case, align, within, max_count,
+        pid, chunk, and count, which returns a number. `type` defaults to an array's own.
+        """
+        plan = search_plan.make_plan(input, search_plan.options_of(pattern, options))
+        return search_results.collect(self._job("search"), plan, send_memory)
 
     def _job(self, kind: str) -> Job:
         if not self._close.alive:

@@ -1,0 +1,1 @@
+"""The search job, from its options to its output."""

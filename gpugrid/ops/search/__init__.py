@@ -1,0 +1,1 @@
+"""Finding values and byte patterns: kernels for the pipeline."""

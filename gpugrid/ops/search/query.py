@@ -1,0 +1,112 @@
+"""What a search looks for, as plain values that travel with each task."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+EXACT, CASELESS = 0xFF, 0xDF  # masks; ASCII's two cases differ in one bit
+
+
+class Pattern(NamedTuple):
+    """Matches bytes for which ``byte & mask == value``."""
+
+    values: bytes
+    masks: bytes
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """Patterns laid end to end, which keeps 100,000 of them cheap to send and to compare."""
+
+    values: bytes
+    masks: bytes
+    packed_lengths: bytes
+
+    @classmethod
+    def of(cls, patterns: Sequence[Pattern]) -> Self:
+        values, masks = zip(*patterns, strict=True)
+        lengths = np.array([len(value) for value in values], "<u2")
+        return cls(b"".join(values), b"".join(masks), lengths.tobytes())
+
+    @property
+    def lengths(self) -> NDArray[np.uint16]:
+        return np.frombuffer(self.packed_lengths, "<u2")
+
+    @cached_property
+    def shortest(self) -> int:
+        return int(self.lengths.min())
+
+    @cached_property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[Pattern]:
+        edges = itertools.accumulate(self.lengths.tolist(), initial=0)
+        for start, stop in itertools.pairwise(edges):
+            yield Pattern(self.values[start:stop], self.masks[start:stop])
+
+
+@dataclass(frozen=True)
+class Term:
+    """A node of a typed expression: the value, a constant, or a call of one of NumPy's ufuncs."""
+
+    name: str  # "v", "constant", or the ufunc's
+    dtype: str  # of its result
+    arguments: tuple["Term", ...] = ()
+    operand_dtype: str = ""  # what the arguments are converted to
+    constant: bytes = b""  # little-endian
+
+    @property
+    def number(self) -> np.generic:
+        number: np.generic = np.frombuffer(self.constant, np.dtype(self.dtype).newbyteorder("<"))[0]
+        return number
+
+    @cached_property
+    def size(self) -> int:
+        return 1 + sum(argument.size for argument in self.arguments)
+
+
+@dataclass(frozen=True)
+class Values:
+    stored: str  # NumPy's name, with the byte order
+    condition: Term
+
+    @property
+    def shortest(self) -> int:
+        return np.dtype(self.stored).itemsize
+
+    longest = shortest
+
+    def __len__(self) -> int:
+        return 1
+
+
+# A query's len() is how many hits it can have at one offset.
+Query: TypeAlias = Patterns | Values
+
+# Where in a chunk a hit may start.
+Candidates: TypeAlias = range | NDArray[np.uint32]
+
+# A chunk's hits: uint32 positions, or with several patterns, uint64 ``position << 32 | pattern``.
+Keys: TypeAlias = NDArray[np.unsignedinteger]
+
+
+def key_dtype(query: Query) -> type[np.uint32 | np.uint64]:
+    return np.uint64 if len(query) > 1 else np.uint32
+
+
+def positions_of(keys: Keys) -> Keys:
+    return keys >> np.uint64(32) if keys.itemsize == 8 else keys
+
+
+def numbers_of(keys: Keys) -> NDArray[np.uint32]:
+    """Which of the query's patterns each hit is."""
+    return keys.astype(np.uint32) if keys.itemsize == 8 else np.zeros(keys.size, np.uint32)

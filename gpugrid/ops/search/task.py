@@ -1,0 +1,169 @@
+"""One search task: ranges of the input, taken through the pipeline chunk by chunk."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugrid.buffers import Source
+from gpugrid.errors import JobError
+from gpugrid.ops.context import Context
+from gpugrid.ops.recent import kept
+from gpugrid.ops.search.query import Candidates, Keys, Patterns, Query, positions_of
+from gpugrid.pipeline.engine import Engine
+from gpugrid.pipeline.lane import Lane
+from gpugrid.readers.salvage import is_unreadable, salvage
+
+
+class Scanner(Protocol):
+    @property
+    def piece_bytes(self) -> int | None:
+        """The back end's own limit on a chunk."""
+
+    def scan(
+        self, lane: Lane, data: Any, candidates: Candidates, most: int
+    ) -> tuple[int, Callable[[int], Keys]]:
+        """How many hits there are, and a function that fetches the first n, for n up to `most`."""
+
+
+class Span(NamedTuple):
+    """Hits start in [start, stop), and may reach as far as `end`."""
+
+    start: int
+    stop: int
+    end: int
+
+    def part(self, start: int, stop: int, longest: int) -> "Span":
+        stop = min(stop, self.stop)
+        return Span(max(start, self.start), stop, min(stop + longest - 1, self.end))
+
+
+class Hits(NamedTuple):
+    base: int  # the offset of position 0
+    keys: Keys
+
+    @property
+    def last_offset(self) -> int:
+        return self.base + int(positions_of(self.keys[-1:])[0])
+
+
+@dataclass
+class Found:
+    stop: int  # everything before this is searched; the rest did not fit
+    count: int = 0
+    hits: list[Hits] = field(default_factory=list)
+    unreadable: list[tuple[int, int]] = field(default_factory=list)  # (start, stop), may overlap
+
+
+class _Room:
+    """Shares out the hits that one task may return, among chunks that finish in any order."""
+
+    def __init__(self, hits: int, first: int, last: int) -> None:
+        self._lock = threading.Lock()
+        self._hits = self._left = hits
+        self._first = first
+        self.horizon = last  # a chunk beyond this has no room
+
+    def take(self, start: int, wanted: int) -> int:
+        with self._lock:
+            # The first chunk always has room, so that every task makes progress.
+            granted = min(wanted, self._hits if start == self._first else max(self._left, 0))
+            self._left -= granted
+            if self._left <= 0:
+                self.horizon = min(self.horizon, start)
+            return granted
+
+
+@dataclass(frozen=True)
+class SearchTask:
+    query: Query
+    source: Source
+    spans: tuple[Span, ...]  # ascending
+    align: int
+    within: NDArray[np.int64] | None  # the only offsets to try, ascending and aligned
+    most_hits: int  # 0 to count only; otherwise more than one offset can have
+    chunk_bytes: int
+
+    def chunks(self, size: int) -> Iterator[Span]:
+        for span in self.spans:
+            for start in range(span.start, span.stop, size):
+                yield span.part(start, start + size, self.query.longest)
+
+    def __call__(self, context: Context) -> Found:
+        self.source.attach()
+        scanner = _scanner_for(context.engine, self.query)
+        size = min(self.chunk_bytes, scanner.piece_bytes or self.chunk_bytes)
+        chunks = list(self.chunks(size))
+        whole = Found(self.spans[-1].stop)
+        room = _Room(self.most_hits, self.spans[0].start, whole.stop)
+        results = context.run(partial(self._chunk, scanner, room), chunks, item_bytes=6 * size)
+        for chunk, found in zip(chunks, results, strict=True):
+            whole.count += found.count
+            whole.hits += found.hits
+            whole.unreadable += found.unreadable
+            if found.stop < chunk.stop:
+                whole.stop = found.stop
+                break
+        return whole
+
+    def _chunk(self, scanner: Scanner, room: _Room, lane: Lane, chunk: Span) -> Found:
+        if chunk.start > room.horizon:
+            return Found(chunk.start)
+        found = Found(chunk.stop)
+        try:
+            self._scan(scanner, room, lane, self.source, chunk, found)
+        except JobError as error:
+            if not is_unreadable(error):
+                raise
+            runs, found.unreadable = salvage(self.source, chunk.start, chunk.end)
+            for run in runs:
+                if run.base < found.stop:
+                    span = Span(run.base, min(run.size, chunk.stop), run.size)
+                    self._scan(scanner, room, lane, run, span, found)
+        return found
+
+    def _scan(
+        self, scanner: Scanner, room: _Room, lane: Lane, source: Source, span: Span, found: Found
+    ) -> None:
+        candidates = self._candidates(span)
+        if not len(candidates):
+            return
+        data = lane.upload(source, span.start, span.end - span.start)
+        count, first_hits = scanner.scan(lane, data, candidates, self.most_hits)
+        if not (count and self.most_hits):
+            found.count += count
+        elif granted := room.take(span.start, count):
+            keys = first_hits(granted)
+            if granted < count:
+                # The last position may have more hits, so it is left for the next task.
+                positions = positions_of(keys)
+                keys = keys[: np.searchsorted(positions, positions[-1])]
+                found.stop = span.start + int(positions[-1])
+            found.count += keys.size
+            found.hits.append(Hits(span.start, keys))
+        else:
+            found.stop = span.start
+
+    def _candidates(self, span: Span) -> Candidates:
+        stop = max(span.start, min(span.stop, span.end - self.query.shortest + 1))
+        if self.within is None:
+            return range(-span.start % self.align, stop - span.start, self.align)
+        low, high = np.searchsorted(self.within, (span.start, stop))
+        return (self.within[low:high] - span.start).astype(np.uint32)
+
+
+def _scanner_for(engine: Engine, query: Query) -> Scanner:
+    def make() -> Scanner:
+        if engine.device.backend == "cuda":
+            from gpugrid.ops.search.cuda import CudaScanner
+
+            return engine.submit(partial(CudaScanner, query)).result()
+        from gpugrid.ops.search.cpu import PatternScanner, ValueScanner
+
+        return PatternScanner(query) if isinstance(query, Patterns) else ValueScanner(query)
+
+    return kept(engine, query, make)
