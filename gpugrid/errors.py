@@ -1,6 +1,5 @@
 """Errors meant for people: one line with the cause and the fix."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -22,6 +21,8 @@ class JobError(GridError, RuntimeError):
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest choice, or all of them."""
+    import difflib  # late: `gpugrid pause` loads this module
+
     known = list(choices)
     nearest = difflib.get_close_matches(word.lower(), known, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known)}"

@@ -1,0 +1,35 @@
+"""Every command. Each imports what it needs when it runs."""
+
+import logging
+
+import typer
+
+from gpugrid.cli import admin, bench, demo, fft, owner, pool, search, submit_map
+from gpugrid.cli.options import say
+
+app = typer.Typer(
+    help="Turns the idle GPUs on a lab's desks into a Dask cluster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+submit = typer.Typer(help="Run a job on the grid.", no_args_is_help=True, rich_markup_mode=None)
+for job in (fft, search, submit_map):
+    submit.add_typer(job.app)
+app.add_typer(submit, name="submit")
+for group in (demo, pool, owner, admin):
+    app.add_typer(group.app)
+app.add_typer(bench.app, name="bench")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def run() -> None:
+    client_log = logging.getLogger("gpugrid.client")
+    client_log.addHandler(_Notes())
+    client_log.propagate = False
+    app(prog_name="gpugrid")
