@@ -62,3 +62,20 @@ def cli():
         return subprocess.run(command, capture_output=True, **options)
 
     return run
+
+
+@pytest.fixture(scope="module")
+def grid(device):
+    """An embedded grid on each back end."""
+    from gpugrid import Grid
+
+    with Grid(device=device) as grid:
+        yield grid
+
+
+@pytest.fixture(scope="module")
+def engine(device):
+    from gpugrid.pipeline.engine import Engine, EngineOptions
+
+    with Engine(EngineOptions("cuda" if device == "gpu" else "cpu", threads=4)) as engine:
+        yield engine

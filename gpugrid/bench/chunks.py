@@ -75,7 +75,7 @@ def sweep(passes: int, plot: OutputFile | None) -> Iterator[Figure | str]:
             "gpugrid, paced": [measure(arrays.pipeline, size, few, best.gbps) for size in _CHUNKS],
         }
         auto = measure(arrays.pipeline, AUTO_CHUNK_BYTES, passes)
-    yield f"One stream is paced at 90% of its own rate, gpugrid at all of its best, {best.gbps:.1f}."
+    yield f"One stream is paced at 90% of its own rate, gpugrid at its best, {best.gbps:.1f}."
     yield " " * 8 + "".join(f"{name:>24}" for name in curves)
     yield "chunk MB" + "    GB/s  p50 ms  p99 ms" * len(curves)
     for size, *points in zip(_CHUNKS, *curves.values(), strict=True):

@@ -1,0 +1,120 @@
+import threading
+from concurrent.futures import CancelledError
+
+import numpy as np
+import pytest
+
+from gpugrid.buffers import Memory
+from gpugrid.pipeline.cpu import CpuDevice
+from gpugrid.pipeline.engine import MAX_LANES, STAGING_BYTES, Engine, EngineOptions
+from gpugrid.pipeline.lane import Lane
+from gpugrid.units import MIB
+
+
+class LateStream:
+    """Like a CUDA stream at its worst: no copy happens until someone waits."""
+
+    def __init__(self):
+        self.queue = []
+
+    def use(self):
+        pass
+
+    def upload(self, target, host):
+        self.queue.append((target, host))
+
+    download = upload
+
+    def wait(self):
+        while self.queue:
+            target, source = self.queue.pop(0)
+            target[:] = source
+
+
+class LateDevice(CpuDevice):
+    is_host = False
+    pinned_bytes = 0
+
+    def stream(self):
+        return LateStream()
+
+    def pinned(self, size):
+        self.pinned_bytes += size
+        return super().pinned(size)
+
+    def is_pinned(self, host):
+        return False
+
+
+def copy_through(engine, size, chunk):
+    sent = np.frombuffer(np.random.default_rng(0).bytes(size), np.uint8)
+    received = np.zeros_like(sent)
+
+    def step(lane, start):
+        array = lane.upload(Memory(sent), start, min(chunk, size - start))
+        lane.download(array, Memory(received), start)
+
+    engine.run(step, range(0, size, chunk))
+    return np.array_equal(sent, received)
+
+
+@pytest.mark.parametrize("chunk", [1000_003, 2 * STAGING_BYTES + 5])
+def test_bytes_come_back_as_they_went_also_in_chunks_larger_than_a_buffer(engine, chunk):
+    assert copy_through(engine, 40 * MIB + 1, chunk)
+
+
+def test_a_buffer_is_not_refilled_before_its_copy_has_ended():
+    lane, sent = Lane(LateDevice(), 0, staging_bytes=7), np.arange(100, dtype=np.uint8)
+    arrays = [lane.upload(Memory(sent), start, 20) for start in range(0, 100, 20)]
+    assert np.array_equal(np.concatenate([lane.fetch(array) for array in arrays]), sent)
+
+
+def test_pinned_memory_is_reused_and_bounded_whatever_the_core_count():
+    device = LateDevice()
+    with Engine(EngineOptions(threads=500), device) as engine:
+        together = threading.Barrier(MAX_LANES, timeout=60)
+        source = Memory(np.zeros(8, np.uint8))
+        for _ in range(3):
+            engine.run(
+                lambda lane, _: (lane.upload(source, 0, 8), together.wait()), range(MAX_LANES)
+            )
+    assert device.pinned_bytes == MAX_LANES * STAGING_BYTES <= 256 * MIB
+
+
+def test_results_are_in_order_when_later_steps_end_first(engine):
+    second_done = threading.Event()
+
+    def step(lane, index):
+        assert index or second_done.wait(60)
+        second_done.set()
+        return index
+
+    assert engine.run(step, range(50)) == list(range(50))
+
+
+def test_an_error_stops_the_run_and_the_engine_goes_on(engine):
+    started = []
+
+    def step(lane, index):
+        started.append(index)
+        raise KeyError(index)
+
+    with pytest.raises(KeyError):
+        engine.run(step, range(1000))
+    assert len(started) <= engine.lanes
+    assert engine.run(lambda lane, index: index, [7]) == [7]
+
+
+def test_a_cancelled_run_starts_no_further_step(engine):
+    started = []
+    with pytest.raises(CancelledError):
+        engine.run(lambda _, i: started.append(i), range(99), width=1, cancelled=lambda: started)
+    assert started == [0]
+
+
+def test_steps_too_large_to_share_the_memory_run_on_one_lane(engine):
+    size = engine.device.memory_bytes
+    steps = engine.run(
+        lambda lane, _: threading.Event().wait(0.01) or lane, range(9), item_bytes=size
+    )
+    assert len(set(steps)) == 1
