@@ -17,6 +17,7 @@ from gpugrid.errors import InputError
 from gpugrid.messages import HEARTBEAT_INTERVAL_S, Heartbeat, WorkerExit
 from gpugrid.workers import calibration, processes
 from gpugrid.workers import state as stored
+from gpugrid.workers.conditions import blind_spot
 from gpugrid.workers.desk import Caller, Desk
 from gpugrid.workers.findings import findings
 from gpugrid.workers.lender import Lender, Premises
@@ -161,16 +162,25 @@ class Agent:
             self._holds.add(caller)
             self._awaiting_eviction.append(caller)
         elif op == "check":
-            seen = [(each.gpu, each.conditions()) for each in self._lenders.values()]
-            caller.channel.send(
-                findings=findings(seen) if seen else None, link=self._uplink.problem
-            )
+            caller.channel.send(**self._account())
         elif op == "reload":
             for device, lender in self._lenders.items():
                 lender.known = calibration.load(self._state, device)
             caller.channel.send(done=True)
         else:
             caller.channel.send(error="the agent does not know this request; restart it")
+
+    def _account(self) -> Message:
+        """For `check` and `doctor`."""
+        lenders = self._lenders.values()
+        seen = [(lender.gpu, lender.conditions()) for lender in lenders]
+        snapshot, *_ = self._machine.snapshots(time.monotonic(), None).values()
+        return {
+            "findings": findings(seen) if seen else None,
+            "link": self._uplink.problem,
+            "trouble": next(filter(None, (lender.trouble() for lender in lenders)), None),
+            "blind": blind_spot(snapshot.presence, self._settings.idle),
+        }
 
     def _pause(self, caller: Caller, until: float | None) -> None:
         self._paused_until = until

@@ -94,7 +94,7 @@ def presence(seen: Presence, last: tuple[float, str] | None, now: float, idle: I
     """`last` is the latest of all signs of life so far."""
     if idle.presence == "ignore":
         return Condition("presence", True, "interactive use is not checked")
-    if problem := _blind_spot(seen, headless=idle.presence == "headless"):
+    if problem := blind_spot(seen, idle):
         return Condition("presence", False, problem)
     if last is None:
         return Condition("presence", True, "no interactive use seen")
@@ -105,7 +105,10 @@ def presence(seen: Presence, last: tuple[float, str] | None, now: float, idle: I
     return Condition("presence", quiet_s > idle.after, said, who)
 
 
-def _blind_spot(seen: Presence, headless: bool) -> str | None:
+def blind_spot(seen: Presence, idle: Idle) -> str | None:
+    """Why someone could be there unseen, and the fix."""
+    if idle.presence == "ignore":
+        return None
     for reading in (seen.logins, seen.terminal_at):
         if isinstance(reading, Failure):
             return reading.problem
@@ -115,7 +118,7 @@ def _blind_spot(seen: Presence, headless: bool) -> str | None:
                 f"the {activity.source} sensor does not answer; restart gpugrid-{activity.source}"
             )
     working = [each for each in seen.activities if each.last_at is not None]
-    sees_devices = headless or any(each.source == "input" for each in working)
+    sees_devices = idle.presence == "headless" or any(each.source == "input" for each in working)
     blind = (
         "cannot see the keyboard and mouse; run `sudo gpugrid install`, or `gpugrid sense session`"
         ' on the desktop, or set presence = "headless" if no one sits here'

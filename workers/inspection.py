@@ -36,13 +36,16 @@ def _watching(settings: Settings, state: Path) -> Iterator[tuple[Loop, Machine]]
         yield loop, machine
 
 
-def check(settings: Settings) -> Message:
-    """Judges this moment alone: it has no past to settle in."""
+def look(settings: Settings) -> dict[str, Snapshot]:
     state = stored.folder(settings.state)
     with _watching(settings, state) as (_, machine):
-        now = time.monotonic()
-        snapshots = machine.snapshots(now, stored.paused_until(state))
-    seen = []
+        return machine.snapshots(time.monotonic(), stored.paused_until(state))
+
+
+def check(settings: Settings) -> Message:
+    """Judges this moment alone: it has no past to settle in."""
+    state, snapshots = stored.folder(settings.state), look(settings)
+    seen, now = [], time.monotonic()
     for device, snapshot in snapshots.items():
         known = calibration.load(state, device)
         idle = replace(settings.idle, settle=0.0)

@@ -90,9 +90,12 @@ class Lender:
     def conditions(self) -> list[Condition]:
         """The policy's conditions, and what else keeps the device from working."""
         found = list(self.verdict.conditions)
-        if problem := (None if self._is_due_for_measuring() else self.known.wrong) or self._trouble:
+        if problem := self.trouble():
             found.append(Condition("self-test", False, problem))
         return found
+
+    def trouble(self) -> str | None:
+        return (None if self._is_due_for_measuring() else self.known.wrong) or self._trouble
 
     def gist(self) -> object:
         """Changes when the scheduler should hear at once."""

@@ -1,3 +1,80 @@
+"""The commands that set a machine up, and find out what is wrong with it."""
+
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from gpugrid.cli.options import Config, Device, Json, Scheduler, State, print_json, say
+from gpugrid.errors import printable
+
 app = typer.Typer()
+
+Root = Annotated[
+    Path | None,
+    typer.Option("--root", metavar="DIR", help="Only handle the files, and do so under DIR."),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="List the steps, and take none.")]
+
+
+@app.command()
+def install(
+    head: Annotated[bool, typer.Option("--head", help="Run the scheduler, not an agent.")] = False,
+    root: Root = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Install and start the systemd services."""
+    from gpugrid.deploy import install as services
+
+    if not root and not dry_run:
+        services.check_ready(head)
+    elif hidden := services.hidden_part():
+        say(f"warning: {hidden}")
+    for step in services.install_steps(root, head):
+        print(printable(str(step)), flush=True)
+        if not dry_run:
+            services.apply(step)
+    if not root and not dry_run:
+        say(f"Installed. Next: `sudo gpugrid {'invite NAME' if head else 'doctor'}`.")
+
+
+@app.command()
+def uninstall(root: Root = None, dry_run: DryRun = False) -> None:
+    """Stop and remove the systemd services. Settings, certificates and history stay."""
+    from gpugrid.deploy import install as services
+
+    if not (steps := services.uninstall_steps(root)):
+        say("Nothing is installed.")
+    elif not root and not dry_run:
+        services.check_allowed()
+    for step in steps:
+        print(printable(str(step)), flush=True)
+        if not dry_run:
+            services.apply(step)
+
+
+@app.command()
+def doctor(
+    scheduler: Scheduler = None,
+    device: Device = None,
+    config: Config = None,
+    state: State = None,
+    json: Json = False,
+) -> None:
+    """Check the driver, CuPy, sensors, certificate, network, clock and versions."""
+    from dataclasses import asdict
+
+    from gpugrid.config import load
+    from gpugrid.deploy.doctor import examine
+
+    findings = []
+    for each in examine(load(config, scheduler=scheduler, device=device, state=state)):
+        findings.append(each)
+        if not json:
+            print(
+                printable(f"{'ok' if each.ok else 'NO'}  {each.name:<12} {each.detail}"), flush=True
+            )
+    healthy = all(each.ok for each in findings)
+    if json:
+        print_json({"ok": healthy, "checks": [asdict(each) for each in findings]})
+    raise typer.Exit(0 if healthy else 1)

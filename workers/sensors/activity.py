@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpugrid.workers.lines import Message
 from gpugrid.workers.readings import Activity
+from gpugrid.workers.sensors.pace import SLOW_INTERVAL_S
 
 _MAX_AGE_S = 5.0
 
@@ -29,7 +30,13 @@ class Reporters:
         self._heard.pop(reporter, None)
 
     def activities(self, now: float) -> tuple[Activity, ...]:
-        return tuple(
-            activity if now - heard_at <= _MAX_AGE_S else replace(activity, stale=True)
-            for heard_at, activity in self._heard.values()
-        )
+        return tuple(_aged(activity, heard_at, now) for heard_at, activity in self._heard.values())
+
+
+def _aged(activity: Activity, heard_at: float, now: float) -> Activity:
+    if now - heard_at > _MAX_AGE_S:
+        return replace(activity, stale=True)
+    # Someone who was there at the last report is there until the next says otherwise.
+    if activity.last_at is not None and heard_at - activity.last_at < SLOW_INTERVAL_S:
+        return replace(activity, last_at=now)
+    return activity

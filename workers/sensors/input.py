@@ -25,8 +25,8 @@ class InputDevices:
         self._complete = True
         self._last_at = time.monotonic()  # what came before is unknown
 
-    def idle_s(self) -> int | None:
-        """Whole seconds since the last input; None if some device cannot be watched."""
+    def idle_s(self) -> float | None:
+        """Seconds since a call last found input; None if some device cannot be watched."""
         self._open_new()
         for name, descriptor in list(self.open.items()):
             try:
@@ -38,7 +38,7 @@ class InputDevices:
             except OSError:
                 pass
             os.close(self.open.pop(name))  # unplugged
-        return int(time.monotonic() - self._last_at) if self._complete else None
+        return time.monotonic() - self._last_at if self._complete else None
 
     def _open_new(self) -> None:
         self._complete = True
@@ -67,5 +67,6 @@ def report(devices: InputDevices, agent: Channel) -> None:
         idle_s = devices.idle_s()
         agent.send(op="activity", source="input", idle_s=idle_s)
         # Only the first event after a quiet second is told at once, so typing has no rhythm here.
-        if not pace.wait(devices.open.values() if idle_s != 0 else ()):
+        quiet = idle_s is not None and idle_s >= SLOW_INTERVAL_S
+        if not pace.wait(devices.open.values() if quiet else ()):
             return

@@ -144,10 +144,14 @@ class Card:
         return {each.pid: max(each.smUtil, each.encUtil, each.decUtil) for each in samples}
 
 
+def open_cards(ours: processes.Family) -> list[Card]:
+    pynvml.nvmlInit()
+    return [Card(index, ours) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
 def watch(agent: Channel, ours: processes.Family) -> None:
     try:
-        pynvml.nvmlInit()
-        cards = [Card(index, ours) for index in range(pynvml.nvmlDeviceGetCount())]
+        cards = open_cards(ours)
     except pynvml.NVMLError as error:
         agent.send(
             problem=_explain(error), absent=error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND

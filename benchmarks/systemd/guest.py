@@ -1,0 +1,203 @@
+"""A lab's first day, inside the machine that prove.sh boots. It is head and desktop at once."""
+
+import fcntl
+import json
+import os
+import struct
+import subprocess
+import time
+import traceback
+
+import attempts
+import cloudpickle
+import numpy as np
+from distributed import Client
+
+from gpugrid import config, connect
+from gpugrid.bench.local_pool import wait_for
+
+HOST = "10.9.0.1"
+ADDRESS = f"tls://{HOST}:8786"
+AGENT = "gpugrid-agent.service"
+SETTINGS = '[idle]\nafter = "3s"\nsettle = "1s"\ncpu_below = 100\nmemory_above = "64MiB"\n'
+# Stand-ins for NVIDIA's module and helper, which record that they ran with root's powers.
+NVIDIA = """
+echo 'install nvidia_uvm /usr/bin/touch /run/uvm-loaded' >/etc/modprobe.d/stand-in.conf
+printf '#!/bin/sh\\ntest -e /run/uvm-loaded && mknod /dev/nvidia-uvm c 1 3' >/usr/bin/nvidia-modprobe
+chmod +x /usr/bin/nvidia-modprobe
+"""
+PEOPLE = """
+useradd -m alice; mkdir -p /srv/people; useradd -m -d /srv/people/bob bob
+for home in /home/alice /srv/people/bob; do echo private >$home/notes; chmod -R a+rX $home; done
+mkdir -m 777 /srv/open; install -m 4755 /usr/bin/id /opt/setuid-id
+"""
+
+
+def sh(command, check=True):
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, cwd="/root")
+    assert not (check and done.returncode), f"{command}\n{done.stdout}{done.stderr}"
+    return done.stdout.strip()
+
+
+def expect(what, holds):
+    print("ok " if holds else "NO ", what)
+    assert holds, what
+
+
+def until(what, condition):
+    value = wait_for(lambda: time.sleep(0.1) or condition(), what, limit_s=240)
+    print("ok ", what)
+    return value
+
+
+def device():
+    devices = connect.call(ADDRESS, "gpugrid_status", config.load(), 60)["devices"]
+    return devices[0] if devices else {"pid": None, "reasons": []}
+
+
+def joins(what, other_than=None):
+    return until(what, lambda: (pid := device()["pid"]) != other_than and pid)
+
+
+def refuses(what, reason):
+    until(what, lambda: reason in " ".join(device()["reasons"]) and not job_processes())
+
+
+def job_processes():
+    return sh("pgrep -u gpugrid-job", check=False).split()
+
+
+def agent_pid():
+    return int(sh(f"systemctl show -P MainPID {AGENT}"))
+
+
+def on_worker(task, *args):
+    security = connect.security_for(ADDRESS, config.load())
+    with Client(ADDRESS, security=security, timeout=120) as client:
+        return client.submit(task, *args).result(240)
+
+
+def run_a_job():
+    samples = np.random.default_rng(0).standard_normal((4096, 64)).astype(np.complex64)
+    np.save("/root/in.npy", samples)
+    summary = json.loads(sh("gpugrid submit fft in.npy --size 64 -o out.npy --force --json"))
+    expect("a job runs on the lender", list(summary["workers"]) == ["desk"])
+    expect(
+        "its result is right", np.allclose(np.load("/root/out.npy"), np.fft.fft(samples), atol=1e-3)
+    )
+
+
+class Keyboard:
+    """A real input device, plugged in through uinput."""
+
+    def __init__(self):
+        sh("modprobe uinput")
+        self.device = os.open("/dev/uinput", os.O_WRONLY)
+        fcntl.ioctl(self.device, 0x40045564, 1)  # UI_SET_EVBIT, EV_KEY
+        fcntl.ioctl(self.device, 0x40045565, 42)  # UI_SET_KEYBIT, KEY_LEFTSHIFT
+        fcntl.ioctl(self.device, 0x405C5503, b"\0" * 8 + b"keyboard".ljust(84, b"\0"))
+        fcntl.ioctl(self.device, 0x5501)  # UI_DEV_CREATE
+
+    def press(self):
+        for event in ((1, 42, 1), (0, 0, 0), (1, 42, 0), (0, 0, 0)):
+            os.write(self.device, struct.pack("llHHi", 0, 0, *event))
+
+
+def set_up():
+    sh(NVIDIA + PEOPLE)
+    sh(f"/opt/gpugrid/bin/gpugrid init --scheduler {ADDRESS}")
+    sh("/opt/gpugrid/bin/gpugrid install --head && gpugrid invite desk")
+    sh(f"mkdir -p /etc/gpugrid; echo '{SETTINGS}' >/etc/gpugrid/config.toml")
+    sh("gpugrid join desk.invite && gpugrid install")
+    joins("two commands on the head and two on the desktop make a pool")
+    print(sh("gpugrid doctor"))
+    for unit in ("agent", "input", "scheduler"):
+        print(sh(f"systemd-analyze security gpugrid-{unit} | tail -1"))
+    expect("the worker listens in its port range", sh(f"ss -Htln src {HOST}:8790"))
+
+
+def try_the_sandbox():
+    cloudpickle.register_pickle_by_value(attempts)
+    for name, managed in on_worker(attempts.forbidden, agent_pid()).items():
+        expect(f"a job cannot {name}", not managed)
+    keyboard, pid = Keyboard(), device()["pid"]
+    joins("plugging in a keyboard counts as use", other_than=pid)
+    litter, file_systems = on_worker(attempts.dig_in)
+    expect("all that a job can write to is memory", set(file_systems) == {"tmpfs"})
+    pid = device()["pid"]
+    pressed_at, _ = time.monotonic(), keyboard.press()
+    wait_for(lambda: not os.path.exists(f"/proc/{pid}"), "the eviction")
+    print(f"ok  a key press ends the worker in {1e3 * (time.monotonic() - pressed_at):.0f} ms")
+    sh("runuser -u alice -- gpugrid pause")
+    expect("an owner pauses without root, and no daemon is left", not job_processes())
+    left = [path for path in litter if os.path.exists(f"/proc/{agent_pid()}/root{path}")]
+    expect("no litter is left", not left and "0x" not in sh(f"nsenter -it {agent_pid()} ipcs"))
+    sh("runuser -u alice -- gpugrid resume")
+
+
+def try_failures():
+    for signal, what in (("KILL", "is killed"), ("STOP", "freezes")):
+        pid = joins("it is lent")
+        on_worker(attempts.dig_in)
+        before = set(job_processes())
+        sh(f"kill -{signal} {agent_pid()}")
+        until(f"no job outlives an agent that {what}", lambda: not before & set(job_processes()))  # noqa: B023
+        joins("systemd brings the agent back", other_than=pid)
+
+
+def try_logind():
+    session = "-E XDG_SESSION_TYPE=wayland -E XDG_SEAT=seat0 -E XDG_VTNR=1"
+    sh(f"systemd-run -u desktop -p PAMName=login -p User=alice {session} sleep 9999")
+    sh("systemctl stop gpugrid-input")
+    refuses("an unlocked desktop without the input service is refused", "cannot see the keyboard")
+    sh("systemctl start gpugrid-input")
+    joins("with the input service it is lent")
+    sh("systemd-run -u film systemd-inhibit --what=idle sleep 9999")
+    refuses("an idle inhibitor evicts", "screensaver")
+    sh("systemctl stop film desktop")
+    pid = joins("it is lent after the film")
+    expect("the agent holds a delay lock", "gpugrid" in sh("systemd-inhibit --list"))
+    sh("echo +10 >/sys/class/rtc/rtc0/wakealarm; systemctl suspend")
+    joins("it is lent after a suspend", other_than=pid)
+    log = sh("journalctl -b -o cat")
+    before, _, after = log.partition("Entering sleep state")
+    expect(
+        "it evicted before the sleep", "going to sleep" in before.rpartition("worker evicted")[2]
+    )
+    expect("it tested itself after waking", "desk: calibrated" in after)
+
+
+def first_boot():
+    set_up()
+    run_a_job()
+    try_the_sandbox()
+    try_failures()
+    try_logind()
+    sh("runuser -u alice -- gpugrid pause 1h")
+
+
+def second_boot():
+    sh(f"systemctl start gpugrid-scheduler {AGENT}")  # only waits for them
+    refuses("the pause outlasts a reboot", "paused")
+    expect("nvidia-uvm is loaded before the sandbox closes", os.path.exists("/dev/nvidia-uvm"))
+    sh("runuser -u alice -- gpugrid resume")
+    joins("it rejoins after a reboot")
+    run_a_job()
+    sh("gpugrid revoke desk")
+    until("revoking it ends its worker", lambda: not job_processes())
+    sh("gpugrid uninstall")
+    left = sh("find /etc/systemd /etc/dbus-1 /usr/local -name '*gpugrid*'; ps -eo user:20")
+    expect("uninstall leaves no unit and no process", "gpugrid" not in left)
+
+
+if __name__ == "__main__":
+    try:
+        rebooted = os.path.exists("/etc/gpugrid/config.toml")
+        if rebooted:
+            states = sh(f"systemctl is-active gpugrid-scheduler {AGENT}", check=False).split()
+            expect("the services start at boot", set(states) <= {"active", "activating"})
+        sh(f"ip link add lab type dummy; ip address add {HOST}/24 dev lab; ip link set lab up")
+        (second_boot if rebooted else first_boot)()
+        print("PASSED")
+    except Exception:
+        print(traceback.format_exc(), sh("journalctl -b --no-pager -n 70"))

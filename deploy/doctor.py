@@ -1,0 +1,188 @@
+"""Checks what a member of the grid needs, and gives the fix for what it lacks."""
+
+import contextlib
+import os
+import platform
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from gpugrid.config import Settings
+from gpugrid.connect import Connection
+from gpugrid.errors import GridError
+from gpugrid.units import format_time
+from gpugrid.workers import conditions, control, inspection, orders
+from gpugrid.workers import state as stored
+from gpugrid.workers.readings import Failure, Gpu, Snapshot
+from gpugrid.workers.sensors.openers import UVM
+
+_RENEW_DAYS = 14
+_CLOCK_LIMIT_S = 5.0
+_PACKAGES = ("gpugrid", "dask", "distributed", "numpy")
+_CUPY_PROBE = """
+import sys
+from gpugrid.pipeline.cuda import load_cupy
+try:
+    cupy = load_cupy()
+    assert int(cupy.arange(4).sum()) == 6, "a sum came out wrong"
+    cupy.fft.fft(cupy.ones(8)).get()
+    print(cupy.__version__)
+except Exception as error:
+    sys.exit(str(error).strip().splitlines()[0])
+"""
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    detail: str  # for a failure, with its fix
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    snapshots = list(inspection.look(settings).values())
+    gpus = [snapshot.gpu for snapshot in snapshots if snapshot.gpu]
+    yield from _driver(gpus)
+    if any(not gpu.problem for gpu in gpus):
+        yield _cupy()
+    yield from _agent(settings, snapshots[0])
+    if not settings.scheduler:
+        yield Finding("scheduler", True, "none is set, so jobs run here; `gpugrid join` sets one")
+        return
+    try:
+        connection = Connection(settings.scheduler, settings)
+    except GridError as error:
+        yield Finding("certificate", False, str(error))
+        return
+    secure = connection.address.scheme == "tls"
+    yield _certificate(settings.tls.cert if secure else None)
+    with connection:
+        yield from _scheduler(connection, settings)
+
+
+def _driver(gpus: list[Gpu]) -> Iterator[Finding]:
+    if not gpus:
+        yield Finding("driver", True, "no GPU is in use; to lend one, install NVIDIA's driver")
+    for gpu in gpus:
+        if gpu.problem:
+            yield Finding("driver", False, gpu.problem)
+        else:
+            yield Finding("driver", True, f"{gpu.driver}, GPU {gpu.index} ({gpu.model})")
+
+
+def _cupy() -> Finding:
+    command = [sys.executable, "-P", "-c", _CUPY_PROBE]
+    try:
+        probe = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    except subprocess.TimeoutExpired:
+        return Finding("cupy", False, "CUDA hangs; reboot")
+    if probe.returncode == 0:
+        return Finding("cupy", True, f"{probe.stdout.strip()} runs a kernel and an FFT")
+    problem = (probe.stderr.strip().splitlines() or ["it crashed"])[-1]
+    if not os.path.exists(UVM):
+        return Finding("cupy", False, f"{UVM} is missing; run `sudo nvidia-modprobe -u -c 0`")
+    if "extra" not in problem:
+        problem += "; install the extra that fits the driver and card: [cuda12] or [cuda13]"
+    return Finding("cupy", False, problem)
+
+
+def _agent(settings: Settings, seen: Snapshot) -> Iterator[Finding]:
+    state = stored.folder(settings.state)
+    try:
+        answer = control.ask(state, "check")
+    except GridError as error:
+        yield Finding("agent", False, str(error))
+        return
+    if answer:  # only the agent hears the input service
+        problem = answer["link"] or answer["trouble"]
+        yield Finding("agent", not problem, problem or "running and connected")
+        blind = answer["blind"]
+    else:
+        installed = state == stored.SYSTEM_FOLDER
+        fix = "see `journalctl -u gpugrid-agent`" if installed else "`gpugrid install` starts one"
+        yield Finding("agent", not installed, f"none runs; {fix}")
+        blind = conditions.blind_spot(seen.presence, settings.idle)
+    blind = seen.host.problem if isinstance(seen.host, Failure) else blind
+    if answer or not blind or seen.gpu:
+        yield Finding("sensors", not blind, blind or "can tell when the owner is there")
+
+
+def _certificate(file: Path | None) -> Finding:
+    if not file:
+        return Finding("certificate", True, "none is needed on loopback")
+    from cryptography import x509
+
+    end = x509.load_pem_x509_certificate(file.read_bytes()).not_valid_after_utc
+    if (end - datetime.now(UTC)).days < _RENEW_DAYS:
+        fix = "ask for a new `gpugrid invite`, and run `gpugrid join`"
+        return Finding("certificate", False, f"expires on {end:%Y-%m-%d}; {fix}")
+    return Finding("certificate", True, f"valid until {end:%Y-%m-%d}")
+
+
+def _scheduler(connection: Connection, settings: Settings) -> Iterator[Finding]:
+    try:
+        connection.call("gpugrid_probe")  # so that the next call's time holds no handshake
+        sent_at = time.time()
+        answer = connection.call("gpugrid_probe")
+        received_at = time.time()
+        took = format_time(received_at - sent_at)
+        yield Finding("scheduler", True, f"{connection.address} answers in {took}")
+        yield _way_back(connection, orders.worker_ports(settings))
+    except GridError as error:
+        yield Finding("scheduler", False, str(error))
+        return
+    yield clock((sent_at + received_at) / 2 - answer["time"])
+    ours = {name: metadata.version(name) for name in _PACKAGES}
+    yield versions({"python": platform.python_version(), **ours}, answer["versions"])
+
+
+def _way_back(connection: Connection, ports: range | None) -> Finding:
+    """Whether the scheduler can reach a worker here."""
+    where = f"TCP ports {ports[0]}-{ports[-1]}" if ports else "loopback"
+    address = connection.address
+    try:
+        family, *_, target = socket.getaddrinfo(address.host, address.port)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect(target)
+            host = route.getsockname()[0]
+    except OSError as error:
+        return Finding("workers", False, f"no route to {address.host} ({error.strerror})")
+    for port in ports or [0]:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server((host, port), family=family) as door,
+        ):
+            if connection.call("gpugrid_probe", port=door.getsockname()[1])["reached"]:
+                return Finding("workers", True, f"the scheduler can reach {where} here")
+            fix = "to lend this machine, open them in its firewall"
+            return Finding("workers", False, f"the scheduler cannot reach {where} here; {fix}")
+    return Finding("workers", False, f"{where} are all taken; widen ports in [lend]")
+
+
+def clock(ahead_s: float) -> Finding:
+    side = "ahead of" if ahead_s > 0 else "behind"
+    found = Finding("clock", True, f"{format_time(abs(ahead_s))} {side} the scheduler's")
+    if abs(ahead_s) <= _CLOCK_LIMIT_S:
+        return found
+    fix = "run `sudo timedatectl set-ntp true` on both"
+    return replace(found, ok=False, detail=f"{found.detail}; {fix}")
+
+
+def versions(ours: dict[str, str], theirs: dict[str, Any]) -> Finding:
+    """Functions travel as pickles, so these must agree in their first two numbers."""
+    depth = {name: 1 if name == "numpy" else 2 for name in ours}
+    differing = [
+        f"{name} is {version} here and {theirs.get(name)} on the scheduler"
+        for name, version in ours.items()
+        if version.split(".")[: depth[name]] != str(theirs.get(name)).split(".")[: depth[name]]
+    ]
+    if differing:
+        return Finding("versions", False, f"{', '.join(differing)}; install the same on both")
+    return Finding("versions", True, ", ".join(f"{name} {ours[name]}" for name in ours))

@@ -1,0 +1,29 @@
+"""The input service, reading a pipe in place of a keyboard."""
+
+import os
+import struct
+import sys
+from functools import partial
+from pathlib import Path
+
+from gpugrid.workers.control import keep_reporting
+from gpugrid.workers.sensors.input import InputDevices, report
+
+_KEY_PRESS = struct.pack("llHHi", 0, 0, 1, 30, 1)
+
+
+class Keyboard:
+    def __init__(self, devices: Path, name: str = "event0") -> None:
+        devices.mkdir(exist_ok=True)
+        os.mkfifo(devices / name)
+        self.descriptor = os.open(devices / name, os.O_RDWR)
+
+    def press(self) -> None:
+        os.write(self.descriptor, _KEY_PRESS)
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+
+if __name__ == "__main__":
+    keep_reporting(Path(sys.argv[2]), partial(report, InputDevices(Path(sys.argv[1]))))

@@ -1,0 +1,69 @@
+"""Runs the trials in rounds and sums them up."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from distributed import Client
+
+from gpugrid.bench.evict.keyboard import Keyboard
+from gpugrid.bench.evict.trials import LOADS, SETTLE_S, SIGNALS, Trials
+from gpugrid.bench.local_pool import local_pool, running
+from gpugrid.workers import processes
+from gpugrid.workers.sensors.nvml import open_cards
+
+_SETTINGS = f"""
+[idle]
+presence = "headless"
+after = "200ms"
+settle = {SETTLE_S}
+cpu_below = 100
+[lend]
+gpus = [0]
+"""
+_COST_SPAN_S = 10.0
+# The bare kill is only the yardstick.
+_ROUNDS_PER_BARE_KILL = 4
+
+
+def run(device: str, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
+    """Each round is one trial of each kind. After Ctrl-C, it reports the trials so far."""
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(local_pool(device, _SETTINGS))
+        ours = processes.Family([pool.agent_pid])
+        card = open_cards(ours)[0] if device == "gpu" else None
+        keyboard = stack.enter_context(contextlib.closing(Keyboard(pool.folder / "input")))
+        service = [
+            "-m",
+            "gpugrid.bench.evict.keyboard",
+            str(pool.folder / "input"),
+            str(pool.state),
+        ]
+        reader = stack.enter_context(running([sys.executable, *service], pool.folder / "log"))
+        trials = Trials(pool, stack.enter_context(Client(pool.address)), keyboard, card)
+        cost = trials.agent_cost(min(_COST_SPAN_S, 2.0 * rounds), reader.pid)
+        with contextlib.suppress(KeyboardInterrupt):
+            for done in range(rounds):
+                progress(f"round {done + 1} of {rounds}")
+                for load in LOADS:
+                    for cue in SIGNALS:
+                        skipped = (cue == "foreign program" and not card) or (
+                            cue == "bare kill" and done % _ROUNDS_PER_BARE_KILL
+                        )
+                        if not skipped:
+                            trials.evict(cue, load)
+                if card:
+                    trials.large_program()
+    return {
+        "device": card.read(0, []).model if card else "CPU",
+        "timings": [_timing(*key, seconds) for key, seconds in sorted(trials.seconds.items())],
+        "large_program_failures": trials.large_failures,
+        "agent": cost,
+    }
+
+
+def _timing(what: str, when: str, seconds: list[float]) -> dict[str, Any]:
+    median, p95 = np.percentile(seconds, [50, 95])
+    return {"what": what, "when": when, "median_s": median, "p95_s": p95, "seconds": seconds}

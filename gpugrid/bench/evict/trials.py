@@ -1,0 +1,165 @@
+"""One trial of each kind, against a real scheduler, agent and worker."""
+
+import contextlib
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import psutil
+from distributed import Client
+
+from gpugrid.bench.evict import loads
+from gpugrid.bench.evict.keyboard import Keyboard
+from gpugrid.bench.local_pool import GPUGRID, LocalPool, wait_for
+from gpugrid.messages import KEY
+from gpugrid.ops.runtime import run_task
+from gpugrid.units import MIB
+from gpugrid.workers import control, processes
+from gpugrid.workers.sensors.nvml import Card
+
+SETTLE_S = 0.2
+SIGNALS = ("input", "pause", "foreign program", "bare kill")
+LOADS = ("FFT job", "endless kernel")
+
+_SLACK_BYTES = 256 * MIB
+
+
+class Trials:
+    def __init__(self, pool: LocalPool, client: Client, keyboard: Keyboard, card: Card | None):
+        self.seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self.large_failures = 0
+        self._pool, self._client, self._keyboard, self._card = pool, client, keyboard, card
+        self._gpu = card.read(time.monotonic(), []) if card else None
+        self._idle_again: tuple[str, float] | None = None
+        self._random = random.Random(0)
+
+    def evict(self, cue: str, load: str) -> None:
+        """From the owner's signal until the worker's VRAM is free."""
+        with self._working(load) as pid:
+            if cue == "foreign program":
+                with self._foreign() as start:
+                    self._timed(cue, load, pid, lambda: start(64 * MIB))
+                self._idle_again = "a foreign program", time.monotonic() + SETTLE_S
+            elif cue == "pause":
+                words = [*GPUGRID, "pause", "--state", str(self._pool.state)]
+                with contextlib.ExitStack() as stack:
+                    launch = partial(subprocess.Popen, words, stderr=subprocess.DEVNULL)
+                    self._timed(cue, load, pid, lambda: stack.enter_context(launch()))
+            elif cue == "input":
+                self._timed(cue, load, pid, self._keyboard.press)
+            else:
+                self._timed(cue, load, pid, lambda: os.kill(pid, signal.SIGKILL))
+        if cue == "pause":
+            control.resume(self._pool.state)
+            self._idle_again = "resume", time.monotonic()
+
+    def large_program(self) -> None:
+        """A program that needs 90% of the VRAM: against a job that holds half, then alone."""
+        assert self._gpu
+        size_bytes = int(0.9 * self._gpu.total_bytes)
+        with self._working(LOADS[0], self._gpu.total_bytes // 2), self._foreign() as start:
+            took_s = start(size_bytes)()
+            control.pause(self._pool.state, None)
+        if took_s is None:
+            self.large_failures += 1
+        else:
+            self.seconds["large program", "against a job"].append(took_s)
+        with self._foreign() as start:
+            if took_s := start(size_bytes)():
+                self.seconds["large program", "on an empty GPU"].append(took_s)
+        control.resume(self._pool.state)
+
+    def agent_cost(self, span_s: float, input_service: int) -> dict[str, float]:
+        """While the owner types: the agent, its probe and the input service together."""
+        self._type(2.0)
+        agent = self._pool.agent_pid
+        pids = [agent, *processes.descendants(agent), input_service]
+        clocks = [(~pid << 3) | 2 for pid in pids]  # as clock_getcpuclockid(3) gives them
+        before_s, began_at = sum(map(time.clock_gettime, clocks)), time.monotonic()
+        self._type(span_s)
+        used_s = sum(map(time.clock_gettime, clocks)) - before_s
+        memory = [psutil.Process(pid).memory_full_info() for pid in pids]
+        return {
+            "percent_of_a_core": 100 * used_s / (time.monotonic() - began_at),
+            "rss_bytes": sum(each.rss for each in memory),
+            "pss_bytes": sum(each.pss for each in memory),
+            "vram_bytes": (self._card and self._card.read(0, []).our_bytes) or 0,
+        }
+
+    def _type(self, span_s: float) -> None:
+        until = time.monotonic() + span_s
+        while time.monotonic() < until:
+            self._keyboard.press()
+            time.sleep(0.05)
+
+    @contextlib.contextmanager
+    def _working(self, load: str, hold_bytes: int = 0) -> Iterator[int]:
+        """Yields the worker's PID once it is at full speed."""
+        mark = self._pool.folder / f"mark-{time.monotonic_ns()}"
+        task = (
+            partial(loads.fft, mark, hold_bytes)
+            if load == LOADS[0]
+            else partial(loads.endless, mark)
+        )
+        future = self._client.submit(run_task, task, key=f"{KEY}-{mark.name}")
+        wait_for(lambda: mark.exists() or (future.done() and future.result()), "the job to start")
+        pid, first_task_at = mark.read_text().split()
+        if self._idle_again:
+            after, idle_at = self._idle_again
+            self.seconds["first task", f"after {after}"].append(float(first_task_at) - idle_at)
+            self._idle_again = None
+        time.sleep(self._random.uniform(0.05, 0.15))  # out of step with the agent's sensors
+        try:
+            yield int(pid)
+        finally:
+            future.cancel()
+
+    def _timed(self, cue: str, load: str, pid: int, act: Callable[[], object]) -> None:
+        began_at = time.monotonic()
+        act()
+        wait_for(partial(self._is_free, pid), "the eviction", limit_s=20)
+        self.seconds[cue, load].append(time.monotonic() - began_at)
+
+    def _is_free(self, pid: int) -> bool:
+        if not self._card or not self._gpu:
+            return not psutil.pid_exists(pid)
+        gpu = self._card.read(time.monotonic(), [])
+        if gpu.problem or gpu.our_bytes != 0:
+            return False
+        # The process leaves NVML's list before its memory is back.
+        others = sum(each.vram_bytes or 0 for each in gpu.programs)
+        return (gpu.used_bytes or 0) - others <= (self._gpu.used_bytes or 0) + _SLACK_BYTES
+
+    @contextlib.contextmanager
+    def _foreign(self) -> Iterator[Callable[[int], Callable[[], float | None]]]:
+        """Yields its start button, which returns a way to wait for the seconds that it took."""
+        assert self._gpu
+        with subprocess.Popen(
+            [sys.executable, "-m", "gpugrid.bench.evict.foreign"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": self._gpu.uuid},
+        ) as program:
+            assert program.stdin and program.stdout
+            ask, answer = program.stdin, program.stdout.readline
+            answer()
+
+            def result() -> float | None:
+                seconds, status = answer().split()
+                return float(seconds) if status == "0" else None
+
+            def start(size_bytes: int) -> Callable[[], float | None]:
+                print(size_bytes, file=ask, flush=True)
+                return result
+
+            try:
+                yield start
+            finally:
+                program.kill()
