@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import dask
 from distributed import Scheduler
 from tornado.ioloop import PeriodicCallback
 
@@ -69,6 +70,8 @@ class _RevocationWatch:
 def run(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM."""
     _configure_logging()
+    # Dask's own NVML polling fails on a driver mismatch, and the head needs no GPU.
+    dask.config.set({"distributed.diagnostics.nvml": False})
     with tempfile.TemporaryDirectory(prefix="gpugrid-scheduler-") as scratch:
         asyncio.run(_serve(settings, scratch))
 

@@ -186,6 +186,16 @@ def http_address(scheduler: Scheduler) -> tuple[str, int] | None:
     return (server.address, server.port) if server else None
 
 
+def dashboard_menu(scheduler: Scheduler) -> dict[str, Any] | None:
+    """What Dask's own pages make their menu from. They exist only where Bokeh is installed."""
+    if not scheduler.http_application.applications:
+        return None
+    from distributed.dashboard.scheduler import template_variables
+
+    menu: dict[str, Any] = template_variables(scheduler)
+    return menu
+
+
 def is_news(record: logging.LogRecord) -> bool:
     """False for Dask's alarms at a lost worker, which are routine here."""
     routine = ("Removing worker", "Couldn't gather keys", "Received heartbeat from unregistered")

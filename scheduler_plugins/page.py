@@ -1,6 +1,5 @@
 """The pool page on Dask's dashboard."""
 
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ from distributed import Scheduler
 from tornado import web
 
 from gpugrid.errors import InputError
-from gpugrid.scheduler_plugins import views, wording
+from gpugrid.scheduler_plugins import internals, views, wording
 from gpugrid.scheduler_plugins.ledger import Span
 from gpugrid.scheduler_plugins.pool import Pool
 from gpugrid.scheduler_plugins.recorder import Recorder
@@ -30,11 +29,9 @@ _TEMPLATES = jinja2.Environment(
 
 
 def add_page(scheduler: Scheduler, pool: Pool, recorder: Recorder) -> None:
-    menu: dict[str, Any] = {"pages": ["pool"]}
-    # Dask's own pages exist only where Bokeh is installed.
-    if dashboard := sys.modules.get("distributed.dashboard.scheduler"):
-        menu = dashboard.template_variables
-        menu["pages"] = [*dict.fromkeys(["pool", *menu["pages"]])]
+    dashboard = internals.dashboard_menu(scheduler)
+    menu = dashboard or {"pages": []}
+    menu["pages"].insert(0, "pool")
 
     class Page(web.RequestHandler):
         async def get(self) -> None:
