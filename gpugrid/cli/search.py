@@ -1,6 +1,7 @@
 """`gpugrid submit search`."""
 
 import contextlib
+import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -65,6 +66,13 @@ def search(
     out = None if out == "-" else out
     if sum(given is not None for given in (text, hex, patterns, where)) != 1:
         raise InputError("say what to find with one of --text, --hex, --patterns, --type --where")
+    if hex and encoding not in ("utf-8", "hex"):
+        raise InputError("--encoding applies to text, not to --hex; leave it out")
+    if out is not None and not out.lower().endswith(".npy"):
+        raise InputError(f"-o {out}: name a .npy file, or redirect standard output to get text")
+    with contextlib.suppress(OSError):
+        if out and input and os.path.samefile(out, input):
+            raise InputError(f"{out} is the input; choose another output")
     if context is not None and (count or out or not 0 <= context <= _MAX_CONTEXT):
         raise InputError(f"--context takes 0 to {_MAX_CONTEXT}, and neither --count nor -o")
 

@@ -45,11 +45,12 @@ def salvage(source: Source, start: int, stop: int) -> tuple[list[Memory], list[t
 
 
 def add_range(ranges: list[tuple[int, int]], start: int, stop: int) -> None:
-    """Append to ascending ranges, joining those that touch."""
-    while ranges and start <= ranges[-1][1]:
-        last = ranges.pop()
-        start, stop = min(start, last[0]), max(stop, last[1])
-    ranges.append((start, stop))
+    """Add to ascending ranges, joining those that touch."""
+    low = bisect.bisect_left(ranges, start, key=lambda each: each[1])
+    high = bisect.bisect_right(ranges, stop, key=lambda each: each[0])
+    if low < high:
+        start, stop = min(start, ranges[low][0]), max(stop, ranges[high - 1][1])
+    ranges[low:high] = [(start, stop)]
 
 
 class Snapshot(Source):

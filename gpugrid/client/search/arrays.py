@@ -13,7 +13,7 @@ from gpugrid.ops.search.task import Hits
 from gpugrid.pipeline.engine import MAX_LANES, usable_cores
 from gpugrid.units import MIB
 
-_HITS_PER_THREAD = 2 * MIB
+_HITS_PER_THREAD = MIB
 
 
 def offsets_of(hits: list[Hits], needles: Needles) -> NDArray[np.int64]:

@@ -42,6 +42,8 @@ class Needles:
 
 
 def value_needles(type: Any, where: str) -> Needles:
+    if not isinstance(where, str):
+        raise InputError(f"where is {where!r:.40}; pass text, such as 'v == 1234'")
     dtype = _dtype(type)
     return Needles(Values(dtype.str, parse_condition(where, dtype)))
 
@@ -56,7 +58,10 @@ def _dtype(type: Any) -> np.dtype[Any]:
         raise InputError(
             f"unknown --type {type!r}; {suggestion(type, _TYPES)} (add be for big-endian: i32be)"
         )
-    dtype: np.dtype[Any] = np.dtype(type)
+    try:
+        dtype: np.dtype[Any] = np.dtype(type)
+    except (TypeError, ValueError):
+        raise InputError(f"{type!r:.40} is not a type; pass type=, such as 'i32'") from None
     if dtype.kind not in "iuf" or dtype.itemsize > 8:
         raise InputError(f"cannot search for values of type {dtype}; pass type=, such as 'i32'")
     return dtype
@@ -157,4 +162,8 @@ def read_patterns(path: str | os.PathLike[str]) -> list[str]:
     lines = (match[0].removeprefix("\ufeff") for match in re.finditer(r"[^\r\n]+", text))
     if not (patterns := [line for line in lines if line.strip()]):
         raise InputError(f"{path} holds no patterns; write one on each line")
+    if padded := next((line for line in patterns if line != line.strip()), None):
+        log.warning(
+            "%s: the blanks in %r are part of the pattern; remove any stray ones", path, padded[:40]
+        )
     return patterns

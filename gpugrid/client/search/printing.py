@@ -1,9 +1,10 @@
 """Hits on standard output: as lines, or inside one JSON object."""
 
+import functools
 import json
 import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class Printer:
         query = needles.query
         self._lengths = query.lengths.tolist() if isinstance(query, Patterns) else [query.longest]
         self._has_begun = False
+        self._shown: Callable[[str], str] = str if as_json else functools.cache(printable)
 
     def add(self, batch: Batch) -> None:
         for offsets, columns in self._tables(batch):
@@ -38,7 +40,7 @@ class Printer:
                 write((", " if self._has_begun else _JSON_START) + json.dumps(items)[1:-1])
                 self._has_begun = True
             elif columns:
-                texts = (map(printable, column) for column in columns.values())
+                texts = columns.values()
                 write("\n".join(map("\t".join, zip(map(str, offsets), *texts, strict=True))) + "\n")
             else:
                 write("%d\n" * len(offsets) % tuple(offsets))
@@ -57,11 +59,13 @@ class Printer:
                 keys, columns = all_keys[start : start + step], {}
                 offsets = (positions_of(keys).astype(np.int64) + base).tolist()
                 if labels:
-                    columns["pattern"] = [labels[n] for n in numbers_of(keys).tolist()]
+                    columns["pattern"] = [self._shown(labels[n]) for n in numbers_of(keys).tolist()]
                 if isinstance(source, ProcessMemory):
                     columns["address"] = [f"{offset:#x}" for offset in offsets]
                     mappings = map(source.mapping_at, offsets)
-                    columns["mapping"] = [f"{m.permissions} {m.name}" for m in mappings]
+                    columns["mapping"] = [
+                        self._shown(f"{m.permissions} {m.name}") for m in mappings
+                    ]
                 if context is not None:
                     columns["context"] = [
                         _around(source, offset, self._lengths[number], context)

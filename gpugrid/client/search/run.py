@@ -12,7 +12,7 @@ from gpugrid.client.job import Job, Task
 from gpugrid.client.search.haystack import Part, Stream
 from gpugrid.client.search.plan import Plan
 from gpugrid.client.sizing import chunks_per_task
-from gpugrid.ops.search.query import key_dtype
+from gpugrid.ops.search.query import Patterns, key_dtype
 from gpugrid.ops.search.task import Found, Hits, SearchTask, Span
 from gpugrid.readers.files import FileSource, NotVisible
 from gpugrid.readers.salvage import Snapshot, add_range
@@ -48,6 +48,8 @@ class SearchRun:
         self.unreadable: list[tuple[int, int]] = []
         self._job, self._plan, self._margin = job, plan, margin
         query, in_process = plan.needles.query, job.session.in_process
+        # The patterns ride in every task.
+        self._query_bytes = 2 * len(query.values) if isinstance(query, Patterns) else 0
         self._key_bytes = np.dtype(key_dtype(query)).itemsize
         self._is_unbounded = keeps_all and in_process and plan.max_count is None
         most_hits = _UNBOUNDED_HITS if self._is_unbounded else _RESULT_BYTES // self._key_bytes
@@ -144,9 +146,11 @@ class SearchRun:
             yield Part(part.source, tuple(spans))
 
     def _next_task_bytes(self) -> int:
-        size, chunk_bytes = self._plan.haystack.size or 2**63, self._plan.chunk_bytes
+        session, chunk_bytes = self._job.session, self._plan.chunk_bytes
+        # Hits take little room, so one worker gains nothing from having a small input in parts.
+        size = 2**63 if session.in_process else self._plan.haystack.size or 2**63
         most = chunk_bytes * chunks_per_task(
-            self._job.session,
+            session,
             chunks=-(-size // chunk_bytes),
             chunk_bytes=chunk_bytes,
             held_bytes=0 if self._by_reference else chunk_bytes,
@@ -162,6 +166,7 @@ class SearchRun:
             source = Snapshot(source, ((span.start, span.end) for span in spans))
             self._job.summary.read_s += time.perf_counter() - began
         held_bytes = size if isinstance(plan.haystack, Stream) or not self._by_reference else 0
+        held_bytes += self._query_bytes
         most_hits = min(self._most_hits, size * len(plan.needles.query))
         result_bytes = 0 if self._is_unbounded else most_hits * self._key_bytes
         within = None

@@ -19,7 +19,6 @@ from gpugrid.ops.search.query import (
     Patterns,
     Term,
     Values,
-    key_dtype,
 )
 from gpugrid.pipeline.lane import Lane
 from gpugrid.units import MIB
@@ -52,13 +51,17 @@ class ValueScanner:
 
     def scan(
         self, lane: Lane, data: Bytes, candidates: Candidates, most: int
-    ) -> tuple[int, Callable[[int], Keys]]:
+    ) -> tuple[int, Callable[[Keys], None]]:
         stored = self._stored
         at_every_byte = np.ndarray(data.size - stored.itemsize + 1, stored, data, strides=1)
         values = np.require(at_every_byte[_index(candidates)], stored.newbyteorder("="), ["C", "A"])
         with np.errstate(all="ignore"):
             wanted = np.broadcast_to(_evaluate(self._condition, values), values.shape)
-        return int(np.count_nonzero(wanted)), lambda n: _select(candidates, wanted)[:n].copy()
+
+        def fill(keys: Keys) -> None:
+            keys[:] = _select(candidates, wanted)[: keys.size]
+
+        return int(np.count_nonzero(wanted)), fill
 
 
 def _evaluate(term: Term, values: NDArray[Any]) -> Any:
@@ -91,7 +94,7 @@ class _Lowest:
             self.keys = array("Q", self.lowest(self.most).tobytes())
 
     def lowest(self, count: int) -> NDArray[np.uint64]:
-        return np.sort(np.frombuffer(self.keys, np.uint64), kind="stable")[:count].copy()
+        return np.sort(np.frombuffer(self.keys, np.uint64), kind="stable")[:count]
 
 
 class PatternScanner:
@@ -114,12 +117,12 @@ class PatternScanner:
 
     def scan(
         self, lane: Lane, data: Bytes, candidates: Candidates, most: int
-    ) -> tuple[int, Callable[[int], Keys]]:
+    ) -> tuple[int, Callable[[Keys], None]]:
         hits = _Lowest(most)
         if not self._sparse(lane, data, candidates, hits):
             hits = _Lowest(most)
             self._dense(data, candidates, hits)
-        return len(hits), lambda n: hits.lowest(n).astype(key_dtype(self._query), copy=False)
+        return len(hits), lambda keys: np.copyto(keys, hits.lowest(keys.size))
 
     def _sparse(self, lane: Lane, data: Bytes, candidates: Candidates, hits: _Lowest) -> bool:
         """Scan with Hyperscan. Gives up, returning False, where NumPy would be faster."""

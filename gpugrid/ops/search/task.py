@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from gpugrid.buffers import Source
 from gpugrid.errors import JobError
 from gpugrid.ops.context import Context
-from gpugrid.ops.recent import kept
-from gpugrid.ops.search.query import Candidates, Keys, Patterns, Query, positions_of
+from gpugrid.ops.search.query import Candidates, Keys, Patterns, Query, key_dtype, positions_of
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.lane import Lane
 from gpugrid.readers.salvage import is_unreadable, salvage
+from gpugrid.units import MIB
+
+_SLAB_CHUNKS, _SLAB_HITS = 32, 8 * MIB
 
 
 class Scanner(Protocol):
@@ -26,8 +28,8 @@ class Scanner(Protocol):
 
     def scan(
         self, lane: Lane, data: Any, candidates: Candidates, most: int
-    ) -> tuple[int, Callable[[int], Keys]]:
-        """How many hits there are, and a function that fetches the first n, for n up to `most`."""
+    ) -> tuple[int, Callable[[Keys], None]]:
+        """How many hits there are, and a function that fills an array with up to `most` of them."""
 
 
 class Span(NamedTuple):
@@ -62,20 +64,27 @@ class Found:
 class _Room:
     """Shares out the hits that one task may return, among chunks that finish in any order."""
 
-    def __init__(self, hits: int, first: int, last: int) -> None:
+    def __init__(self, hits: int, query: Query, first: int, last: int) -> None:
         self._lock = threading.Lock()
         self._hits = self._left = hits
         self._first = first
+        self._slab: Keys = np.empty(0, key_dtype(query))
         self.horizon = last  # a chunk beyond this has no room
 
-    def take(self, start: int, wanted: int) -> int:
+    def take(self, start: int, wanted: int) -> Keys:
+        """An array for as many of a chunk's hits as there is room for."""
         with self._lock:
             # The first chunk always has room, so that every task makes progress.
             granted = min(wanted, self._hits if start == self._first else max(self._left, 0))
             self._left -= granted
             if self._left <= 0:
                 self.horizon = min(self.horizon, start)
-            return granted
+            if granted > self._slab.size:
+                # NumPy gives large arrays huge pages, which are far quicker to fill and to free.
+                size = max(granted, min(_SLAB_CHUNKS * granted, _SLAB_HITS))
+                self._slab = np.empty(size, self._slab.dtype)
+            keys, self._slab = self._slab[:granted], self._slab[granted:]
+            return keys
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,7 @@ class SearchTask:
         size = min(self.chunk_bytes, scanner.piece_bytes or self.chunk_bytes)
         chunks = list(self.chunks(size))
         whole = Found(self.spans[-1].stop)
-        room = _Room(self.most_hits, self.spans[0].start, whole.stop)
+        room = _Room(self.most_hits, self.query, self.spans[0].start, whole.stop)
         results = context.run(partial(self._chunk, scanner, room), chunks, item_bytes=6 * size)
         for chunk, found in zip(chunks, results, strict=True):
             whole.count += found.count
@@ -133,12 +142,12 @@ class SearchTask:
         if not len(candidates):
             return
         data = lane.upload(source, span.start, span.end - span.start)
-        count, first_hits = scanner.scan(lane, data, candidates, self.most_hits)
+        count, fill = scanner.scan(lane, data, candidates, self.most_hits)
         if not (count and self.most_hits):
             found.count += count
-        elif granted := room.take(span.start, count):
-            keys = first_hits(granted)
-            if granted < count:
+        elif (keys := room.take(span.start, count)).size:
+            fill(keys)
+            if keys.size < count:
                 # The last position may have more hits, so it is left for the next task.
                 positions = positions_of(keys)
                 keys = keys[: np.searchsorted(positions, positions[-1])]
@@ -166,4 +175,4 @@ def _scanner_for(engine: Engine, query: Query) -> Scanner:
 
         return PatternScanner(query) if isinstance(query, Patterns) else ValueScanner(query)
 
-    return kept(engine, query, make)
+    return engine.kept(query, make)
