@@ -1,0 +1,1 @@
+"""`gpugrid bench search`: values, one pattern and many, beside NumPy, CuPy and ripgrep."""
