@@ -14,7 +14,7 @@ from gpugrid import systemd
 from gpugrid.config import Settings
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError
-from gpugrid.messages import HEARTBEAT_INTERVAL_S, Heartbeat, WorkerExit
+from gpugrid.messages import Heartbeat, WorkerExit
 from gpugrid.workers import calibration, processes
 from gpugrid.workers import state as stored
 from gpugrid.workers.conditions import blind_spot
@@ -76,11 +76,17 @@ class Agent:
             raise InputError(self._machine.no_gpu)
         if self._machine.no_gpu:
             log.warning("found no NVIDIA GPU, so lending the CPU")
+        if self._premises.sandbox.uid is None:
+            log.warning("jobs run as you and can read your files; `gpugrid install` confines them")
         systemd.notify("READY=1")
         while not self._stopping:
             self._step(time.monotonic())
-            until_heartbeat_s = self._told[0] + HEARTBEAT_INTERVAL_S - time.monotonic()
-            self._loop.run(_LENT_STEP_S if self._has_jobs() else max(until_heartbeat_s, 0))
+            self._loop.run(_LENT_STEP_S if self._has_jobs() else self._rest_s())
+
+    def _rest_s(self) -> float:
+        due = [lender.verdict.due_at for lender in self._lenders.values()]
+        wake_at = min([self._told[0] + 1.2 * self._uplink.interval_s(), *due])
+        return max(wake_at - time.monotonic(), _LENT_STEP_S)
 
     def close(self) -> None:
         deadline = time.monotonic() + _STOP_LIMIT_S
@@ -137,7 +143,9 @@ class Agent:
 
     def _tell_scheduler(self, now: float, lenders: list[Lender]) -> None:
         gist = [lender.gist() for lender in lenders]
-        if not self._exits and gist == self._told[1] and now - self._told[0] < HEARTBEAT_INTERVAL_S:
+        # A little early is fine: it saves waking up for the heartbeat alone.
+        due = now - self._told[0] >= 0.8 * self._uplink.interval_s()
+        if not (due or self._exits or gist != self._told[1]):
             return
         lend, devices = self._settings.lend, tuple(lender.report(now) for lender in lenders)
         exits, self._exits, self._told = tuple(self._exits), [], (now, gist)

@@ -23,6 +23,7 @@ class Condition:
     who: str = ""  # the owner's programs: private unless the owner shares them
     spike_s: float = 0.0  # unmet for less than this, it does not evict
     settles: bool = False  # once unmet, it must be met for `settle` before the next admission
+    met_at: float = math.inf  # when time alone will meet it
 
     def describe(self, names: bool = True) -> str:
         return f"{self.reading} ({self.who})" if names and self.who else self.reading
@@ -102,7 +103,7 @@ def presence(seen: Presence, last: tuple[float, str] | None, now: float, idle: I
     when = f"{format_time(round(quiet_s))} ago" if quiet_s >= 1 else "just now"
     who = ", ".join(seen.logins.inhibitors) if isinstance(seen.logins, Logins) else ""
     said = f"{last[1]} {when} (idle after {format_time(idle.after)})"
-    return Condition("presence", quiet_s > idle.after, said, who)
+    return Condition("presence", quiet_s > idle.after, said, who, met_at=last[0] + idle.after)
 
 
 def blind_spot(seen: Presence, idle: Idle) -> str | None:
@@ -140,7 +141,8 @@ def blind_spot(seen: Presence, idle: Idle) -> str | None:
 
 def sleep(seen: Presence) -> Condition:
     sleeping = isinstance(seen.logins, Logins) and seen.logins.sleeping
-    return Condition("sleep", not sleeping, "going to sleep" if sleeping else "awake")
+    # It settles, because whoever wakes a machine is about to use it.
+    return Condition("sleep", not sleeping, "going to sleep" if sleeping else "awake", settles=True)
 
 
 def gpu(reading: Gpu, baseline: Baseline, idle: Idle, *, lent: bool, hot: bool) -> list[Condition]:

@@ -12,8 +12,8 @@ from distributed import Security, Worker
 from distributed.comm.addressing import get_address_host
 from distributed.utils import get_ip
 
-from gpugrid.messages import KEY, PROTOCOL
-from gpugrid.ops.runtime import attach
+from gpugrid.messages import KEY, ticket
+from gpugrid.ops.runtime import Runtime
 from gpugrid.pipeline.engine import EngineOptions
 
 # Two, so that one task's reading overlaps the other's last copies.
@@ -40,6 +40,7 @@ async def start_worker(
     options: EngineOptions,
     security: Security | None = None,
     ports: Collection[int] | None = None,
+    runtime: Runtime | None = None,
 ) -> Worker:
     """A running worker, registered under `lease` with the scheduler at `address`."""
     host = None
@@ -48,18 +49,21 @@ async def start_worker(
         host = f"[{ip}]" if ":" in ip else ip
     # Dask puts this folder on sys.path, and by default shares its parent with every other user.
     scratch = tempfile.mkdtemp(prefix="gpugrid-")
+    # Scripts written for GPU clusters ask for this resource.
+    resources = {"GPU": 1} if options.backend == "cuda" else {}
     with dask.config.set(_DASK_CONFIG):
         worker = _Worker(
             address,
             name=name,
             nthreads=TASK_THREADS,
+            resources=resources | (dask.config.get("distributed.worker.resources") or {}),
             host=host,
             port=list(ports) if ports else None,
             security=security,
             local_directory=scratch,
             needs_workdir=False,
             memory_limit=0,  # which also turns off spilling to the lender's disk
-            startup_information={KEY: lambda _: {"version": PROTOCOL, "lease": lease}},
+            startup_information={KEY: lambda _: ticket(lease)},
         )
     if embedded:  # no one would sweep up after a caller that is killed
         sys.path.remove(worker.local_directory)
@@ -67,6 +71,6 @@ async def start_worker(
         worker.batched_stream.interval = 0
     # In-process messages hold the caller's arrays, which this log would keep alive.
     worker.batched_stream.recent_message_log = deque(maxlen=0)
-    attach(worker, options)
+    worker.extensions[KEY] = runtime or Runtime(options)
     await worker
     return worker

@@ -17,7 +17,7 @@ from gpugrid.workers.sandbox import Sandbox
 
 Cause = Literal["evicted", "crashed", "retired"]
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_SAID = ("started", "ready", "retired", "failed", "scores", "wrong")
+_SAID = ("started", "ready", "retired", "unfit", "failed", "scores", "wrong")
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,8 @@ class Job:
             return Ending(ending.cause, ending.detail, self._gone_at - since)
         if reason and status in (-signal.SIGKILL, -signal.SIGTERM):
             return Ending("evicted", reason)
-        if "retired" in self.said:
-            return Ending("retired", self.text("retired"))
+        if why := self.text("retired") or self.text("unfit"):
+            return Ending("retired", why)
         return Ending("crashed", self.text("failed") or _describe(status))
 
     def text(self, key: str) -> str:

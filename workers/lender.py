@@ -81,6 +81,7 @@ class Lender:
             return []
         took = f" in {format_time(ending.latency_s)}" if ending.latency_s else ""
         log.info("%s: worker %s%s: %s", self._name, ending.cause, took, ending.detail)
+        self.needs_self_test |= "unfit" in job.said
         if "ready" in job.said:
             self._retry_s = 0.0
         elif ending.cause == "crashed":

@@ -49,6 +49,11 @@ class Verdict:
     def objections(self) -> list[Condition]:
         return [condition for condition in self.conditions if not condition.met]
 
+    @property
+    def due_at(self) -> float:
+        """When waiting may be all that it takes to change the verdict."""
+        return max((condition.met_at for condition in self.objections), default=math.inf)
+
 
 def decide(last: Verdict, seen: Snapshot, now: float, idle: Idle, baseline: Baseline) -> Verdict:
     signs = conditions.signs_of_life(seen.presence, now)
@@ -75,12 +80,12 @@ def decide(last: Verdict, seen: Snapshot, now: float, idle: Idle, baseline: Base
     was_disturbed = not last.conditions or any(each.settles for each in last.objections)
     disturbed_at = now if was_disturbed else last.disturbed_at
     if not last.idle and all(each.met for each in found):
-        wait_s = disturbed_at + idle.settle - now
-        if wait_s > 0:
+        if now < (settled_at := disturbed_at + idle.settle):
             said = f"settling: quiet for less than {format_time(idle.settle)}"
-            found.append(Condition("settle", False, said))
-        elif any(strain.tripped for strain in strains.values()):
-            found.append(Condition("settle", False, "settling: the load has only just dropped"))
+            found.append(Condition("settle", False, said, met_at=settled_at))
+        elif left_s := [strain.seconds for strain in strains.values() if strain.tripped]:
+            said = "settling: the load has only just dropped"
+            found.append(Condition("settle", False, said, met_at=now + max(left_s)))
 
     idle_since = None
     if all(each.met for each in found):

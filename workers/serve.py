@@ -15,12 +15,32 @@ from distributed.worker import WORKER_ANY_RUNNING
 from gpugrid.config import Settings
 from gpugrid.config.network import Tls
 from gpugrid.connect import security_for
-from gpugrid.messages import KEY
-from gpugrid.pipeline.engine import EngineOptions
+from gpugrid.ops.runtime import Runtime
+from gpugrid.pipeline.cuda import NoGpu
+from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.workers.dask_worker import start_worker
 from gpugrid.workers.lines import Channel, Message
 
 _POLL_S = 0.1
+
+
+class _LentRuntime(Runtime):
+    """If CUDA does not start, the machine is at fault, so the task must move on and not fail."""
+
+    def __init__(self, options: EngineOptions, agent: Channel) -> None:
+        super().__init__(options)
+        self._agent = agent
+
+    def engine(self) -> Engine:
+        try:
+            return super().engine()
+        except NoGpu as error:
+            self._agent.send(unfit=str(error))
+            os._exit(1)
+
+    def warm(self) -> None:
+        with contextlib.suppress(NoGpu):  # the first task will meet it again
+            super().warm()
 
 
 async def serve(agent: Channel, order: Message, options: EngineOptions) -> str:
@@ -28,6 +48,7 @@ async def serve(agent: Channel, order: Message, options: EngineOptions) -> str:
     files = {name: Path(f"{name}.pem").absolute() for name in order["tls"]}
     for name, file in files.items():
         file.write_text(order["tls"][name])
+    runtime = _LentRuntime(options, agent)
     worker = await start_worker(
         order["scheduler"],
         name=order["name"],
@@ -35,9 +56,10 @@ async def serve(agent: Channel, order: Message, options: EngineOptions) -> str:
         options=options,
         security=security_for(order["scheduler"], Settings(tls=Tls(**files))),
         ports=order["ports"] and range(*order["ports"]),
+        runtime=runtime,
     )
     agent.send(ready=True)
-    threading.Thread(target=worker.extensions[KEY].warm, daemon=True).start()
+    threading.Thread(target=runtime.warm, daemon=True).start()
     return await until_done(worker, has_cuda_context, order["release_after_s"])
 
 

@@ -25,7 +25,8 @@ def keep_ledger(scratch: str) -> None:
 
 def sweep(scratch: str) -> None:
     """Call in a process that is about to exit, once the job's processes are gone."""
-    with contextlib.suppress(OSError), warnings.catch_warnings(action="ignore"):
+    # From Python 3.13, the tracker ends with sys.exit.
+    with contextlib.suppress(OSError, SystemExit), warnings.catch_warnings(action="ignore"):
         if os.path.getsize(ledger := os.path.join(scratch, _LEDGER)):
             from multiprocessing import resource_tracker
 

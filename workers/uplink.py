@@ -8,7 +8,14 @@ from dataclasses import asdict, replace
 
 from gpugrid.connect import Connection
 from gpugrid.errors import GridError, JobError, printable
-from gpugrid.messages import LEASE_S, Heartbeat, HeartbeatReply, WorkerExit, from_wire
+from gpugrid.messages import (
+    HEARTBEAT_INTERVAL_S,
+    LEASE_S,
+    Heartbeat,
+    HeartbeatReply,
+    WorkerExit,
+    from_wire,
+)
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +45,11 @@ class Uplink:
         """The scheduler's last answer, for as long as the lease that it gave lasts."""
         answer = self._answer
         return answer[1] if answer and now - answer[0] < LEASE_S else None
+
+    def interval_s(self) -> float:
+        """The scheduler of a big pool asks for fewer heartbeats."""
+        wanted_s = answer[1].interval_s if (answer := self._answer) else 0
+        return min(max(wanted_s, HEARTBEAT_INTERVAL_S), LEASE_S / 2)
 
     def close(self, last: Heartbeat) -> None:
         self.send(last)

@@ -2,7 +2,7 @@
 # Boots Debian 12 under qemu, installs gpugrid there from its wheel, and runs guest.py across a
 # reboot. The machine has no network. Needs root, debootstrap, qemu-system-x86 and e2fsprogs.
 #
-#   sudo benchmarks/systemd/prove.sh [WORK_DIR]
+#   sudo [ACCEL=kvm] benchmarks/systemd/prove.sh [WORK_DIR]
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 work=$(realpath -m "${1:-/var/tmp/gpugrid-systemd}")
@@ -41,7 +41,7 @@ systemctl -q --root "$base" add-wants graphical.target proof.service 2>/dev/null
 rm -f "$work/disk.img"
 mkfs.ext4 -q -d "$base" "$work/disk.img" 4G
 for boot in first second; do
-    timeout 1800 qemu-system-x86_64 ${ACCEL:--accel kvm -accel tcg} -cpu max -smp 2 -m 3G \
+    timeout 1800 qemu-system-x86_64 -accel "${ACCEL:-tcg}" -cpu max -smp 2 -m 1536M \
         -nic none -display none -monitor none -no-reboot \
         -serial "file:$work/$boot-console.log" -serial "file:$work/$boot.log" \
         -kernel "$base/vmlinuz" -initrd "$base/initrd.img" \

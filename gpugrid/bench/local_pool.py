@@ -44,7 +44,9 @@ def wait_for(found: Callable[[], T | None], what: str, limit_s: float = 90.0) ->
 def running(command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
     """A child that ends with the block, or with this process."""
     variables = {name: value for name, value in os.environ.items() if "GPUGRID_" not in name}
-    variables.pop("DISPLAY", None)
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        variables.pop(name, None)
+    variables["GPUGRID_HEAD_DASHBOARD"] = "off"
     with open(log, "ab") as output:
         child = subprocess.Popen(
             command,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpugrid.config.hours import Span, parse_hours
-from gpugrid.config.schema import one_of, setting, text
+from gpugrid.config.schema import one_of, setting
 from gpugrid.errors import InputError
 from gpugrid.units import GIB, parse_size, parse_time
 
@@ -80,4 +80,3 @@ class Lend:
     users: tuple[str, ...] = setting((), _words)
     share_names: bool = setting(False, _yes_or_no)
     ports: range | None = setting(None, _ports)
-    run_as: str | None = setting(None, text)

@@ -1,5 +1,6 @@
 """The one gateway to NVML. It is a child of the agent, since a lost GPU can hang or crash it."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 import pynvml
 
+from gpugrid.units import MIB
 from gpugrid.workers import processes
 from gpugrid.workers.lines import Channel, to_parent
 from gpugrid.workers.programs import MONITORS, is_listed
@@ -15,8 +17,10 @@ from gpugrid.workers.readings import Gpu, GpuProgram
 from gpugrid.workers.sensors.openers import Openers
 from gpugrid.workers.sensors.pace import Pace
 
-_FAST_INTERVAL_S = 0.015
-_FULL_INTERVAL_S = 0.5
+# Between looks at the list of processes, and between full readings: (while lent, otherwise).
+_GLANCE_S = 0.015, 0.25
+_READING_S = 0.5, 1.0
+_NOTABLE_BYTES = 64 * MIB
 # The card's load reads high for half a second after a process has gone.
 _LOAD_LINGERS_S = 1.5
 
@@ -27,14 +31,13 @@ _UNSUPPORTED = (
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     pynvml.NVML_ERROR_INSUFFICIENT_SIZE,
 )
+_MISMATCH = pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
 _PROBLEMS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "found no NVIDIA driver; install it, or use --device cpu",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
         "the NVIDIA driver is not loaded; run `sudo modprobe nvidia`, or reboot"
     ),
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
-        "the NVIDIA library and kernel module differ, as after a driver update; reboot"
-    ),
+    _MISMATCH: "the NVIDIA library and kernel module differ, as after a driver update; reboot",
     pynvml.NVML_ERROR_GPU_IS_LOST: (
         "the GPU has fallen off the bus; reboot, and check its power and cooling"
     ),
@@ -60,34 +63,42 @@ class Card:
         self._ours_seen_at = -_LOAD_LINGERS_S
         self._listed: dict[int, tuple[bool, int | None]] = {}
         self._identity = Gpu(f"gpu{index}", index)
-        try:
-            self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, self._handle)
-            self._identity = Gpu(
-                uuid=pynvml.nvmlDeviceGetUUID(self._handle),
-                index=index,
-                model=pynvml.nvmlDeviceGetName(self._handle),
-                driver=pynvml.nvmlSystemGetDriverVersion(),
-                compute_capability=float("{}.{}".format(*capability)) if capability else None,
-                total_bytes=memory.total if (memory := self._memory()) else 0,
-            )
-        except pynvml.NVMLError as error:
-            self._identity = replace(self._identity, problem=_explain(error))
+        self._handle: Any = None
+        self._works = False
 
-    def has_newcomer(self) -> bool:
-        """The quick question: is anyone on the card who was not in the last reading?"""
+    def has_changed(self) -> bool:
+        """The quick question: has anyone come, gone or grown since the last reading?"""
+        if not self._works:
+            return False
         try:
-            return not self._identity.problem and not self._list().keys() <= self._listed.keys()
+            listed = self._list()
         except pynvml.NVMLError:
             return True
+        return listed.keys() != self._listed.keys() or any(
+            (vram or 0) - (self._listed[pid][1] or 0) > _NOTABLE_BYTES and pid not in self._ours
+            for pid, (_, vram) in listed.items()
+        )
 
     def read(self, now: float, opening: list[int]) -> Gpu:
-        if not self._identity.problem:
-            try:
-                return self._read(now, opening)
-            except pynvml.NVMLError as error:
-                self._identity = replace(self._identity, problem=_explain(error))
-        return self._identity
+        try:
+            if not self._works:
+                self._identify()
+            reading, self._works = self._read(now, opening), True
+        except pynvml.NVMLError as error:
+            reading, self._works = replace(self._identity, problem=_explain(error)), False
+        return reading
+
+    def _identify(self) -> None:
+        self._handle = pynvml.nvmlDeviceGetHandleByIndex(self._identity.index)
+        capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, self._handle)
+        self._identity = Gpu(
+            uuid=pynvml.nvmlDeviceGetUUID(self._handle),
+            index=self._identity.index,
+            model=pynvml.nvmlDeviceGetName(self._handle),
+            driver=pynvml.nvmlSystemGetDriverVersion(),
+            compute_capability=float("{}.{}".format(*capability)) if capability else None,
+            total_bytes=memory.total if (memory := self._memory()) else 0,
+        )
 
     def _read(self, now: float, opening: list[int]) -> Gpu:
         self._listed = self._list()
@@ -149,6 +160,12 @@ def open_cards(ours: processes.Family) -> list[Card]:
     return [Card(index, ours) for index in range(pynvml.nvmlDeviceGetCount())]
 
 
+def _library_files() -> set[str]:
+    with open("/proc/self/maps") as maps:
+        paths = {line.split(maxsplit=5)[5].strip() for line in maps if "libnvidia-ml" in line}
+    return set(filter(os.path.exists, paths))
+
+
 def watch(agent: Channel, ours: processes.Family) -> None:
     try:
         cards = open_cards(ours)
@@ -160,8 +177,8 @@ def watch(agent: Channel, ours: processes.Family) -> None:
     if not cards:
         agent.send(problem="the NVIDIA driver lists no GPU; use --device cpu", absent=True)
         return
-    pace = Pace(agent, _FAST_INTERVAL_S)
-    openers, sent_at = None, 0.0
+    pace, library = Pace(agent, *_GLANCE_S), _library_files()
+    openers, sent_at, changed_at = None, 0.0, 0.0
     opening: list[int] = []
     while True:
         # Opening the driver names no card, so with several only NVML can say which to free.
@@ -172,8 +189,14 @@ def watch(agent: Channel, ours: processes.Family) -> None:
             openers = None
         now, before = time.monotonic(), opening
         opening = openers.recent(now) if openers else []
-        due = now - sent_at >= _FULL_INTERVAL_S or opening != before
-        if due or any(card.has_newcomer() for card in cards):
+        if opening != before or any(card.has_changed() for card in cards):
+            changed_at = now
+        due = now - sent_at >= _READING_S[not pace.fast]
+        if due or changed_at == now or (not pace.fast and now - changed_at < _LOAD_LINGERS_S):
+            # The loaded library works on after an update, but a new worker's would not.
+            if not all(map(os.path.exists, library)):
+                agent.send(problem=_PROBLEMS[_MISMATCH], absent=False)
+                return
             agent.send(gpus=[asdict(card.read(now, opening)) for card in cards])
             sent_at = now
             ours.forget_the_dead()

@@ -11,17 +11,14 @@ SLOW_INTERVAL_S = 1.0
 class Pace:
     """Sensors hurry only while something is lent. The rest of the time the owner is working."""
 
-    def __init__(self, agent: Channel, fast_interval_s: float) -> None:
+    def __init__(self, agent: Channel, fast_s: float, slow_s: float = SLOW_INTERVAL_S) -> None:
         self.fast = False
-        self._agent, self._fast_interval_s = agent, fast_interval_s
+        self._agent, self._fast_s, self._slow_s = agent, fast_s, slow_s
 
     def wait(self, also: Iterable[int] = ()) -> bool:
         """Sleep until the next sample is due or one of `also` is readable. False: time to stop."""
-        interval_s = self._fast_interval_s if self.fast else SLOW_INTERVAL_S
-        if (
-            self._agent.fileno()
-            in select.select([self._agent.fileno(), *also], [], [], interval_s)[0]
-        ):
+        interval_s, agent = self._fast_s if self.fast else self._slow_s, self._agent.fileno()
+        if agent in select.select([agent, *also], [], [], interval_s)[0]:
             if (messages := self._agent.receive()) is None:
                 return False
             for message in messages:
