@@ -1,5 +1,7 @@
 """The CPU back end: the device's memory is the host's."""
 
+import contextlib
+import time
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,26 @@ from gpugrid.messages import Backend
 from gpugrid.units import MIB
 
 
+class CpuEvent:
+    def __init__(self) -> None:
+        self._at = time.perf_counter()
+
+    def wait(self) -> None:
+        pass
+
+    def seconds_since(self, earlier: "CpuEvent") -> float:
+        return self._at - earlier._at
+
+
 class CpuStream:
     def use(self) -> None:
         pass
+
+    def using(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def mark(self) -> CpuEvent:
+        return CpuEvent()
 
     def upload(self, target: Any, host: Bytes) -> None:
         target[:] = host
@@ -44,3 +63,12 @@ class CpuDevice:
 
     def trim(self, keep_bytes: int) -> None:
         pass
+
+    def forget_plans(self, keep_bytes: int) -> None:
+        pass
+
+    def join_default_stream(self) -> None:
+        pass
+
+    def fault(self) -> str | None:
+        return None

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ from gpugrid.errors import JobError
 from gpugrid.messages import Backend
 
 _compiling = threading.Lock()
+# The driver's errors that leave a context unusable: ECC, illegal access, time-out, assert, ...
+_FATAL = (214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
 
 
 class NoGpu(JobError):
@@ -57,6 +60,41 @@ def best_backend() -> Backend:
     return "cpu"
 
 
+def fault() -> str | None:
+    """The error, such as an illegal access, after which this process cannot use the GPU again.
+
+    This makes no CUDA context, and waits for no kernel.
+    """
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    flags, active, context = ctypes.c_uint(), ctypes.c_int(), ctypes.c_void_p()
+    status = driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
+    if active.value and not (status := driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)):
+        if not (status := driver.cuCtxPushCurrent_v2(context)):
+            status = driver.cuStreamQuery(None)
+            driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+        driver.cuDevicePrimaryCtxRelease_v2(0)
+    if status not in _FATAL:
+        return None
+    text = ctypes.c_char_p()
+    driver.cuGetErrorString(status, ctypes.byref(text))
+    return f"CUDA error {status}, {(text.value or b'unknown').decode()}"
+
+
+@functools.cache
+def hush_destructors() -> None:
+    """After a fault, each of CuPy's arrays, streams and events would print a traceback."""
+    report = sys.unraisablehook
+
+    def unless_cuda(event: Any) -> None:
+        if not event.exc_type.__module__.startswith("cupy"):
+            report(event)
+
+    sys.unraisablehook = unless_cuda
+
+
 def kernel(source: Path, name: str, defines: Mapping[str, object] | None = None) -> Any:
     """The kernel `name` from a .cu file, compiled once for each set of macros."""
     header = "".join(f"#define {key} {value}\n" for key, value in (defines or {}).items())
@@ -69,13 +107,33 @@ def _module(source: Path, header: str) -> Any:
     return load_cupy().RawModule(code=header + source.read_text(), options=("--std=c++17",))
 
 
+class CudaEvent:
+    def __init__(self, cuda: Any, stream: Any) -> None:
+        self._elapsed_ms = cuda.get_elapsed_time
+        self._event = cuda.Event(block=True)
+        self._event.record(stream)
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def seconds_since(self, earlier: "CudaEvent") -> float:
+        return float(self._elapsed_ms(earlier._event, self._event)) / 1e3
+
+
 class CudaStream:
     def __init__(self, cupy: Any) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True)
-        self._runtime = cupy.cuda.runtime
+        self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
 
     def use(self) -> None:
         self.stream.use()
+
+    def using(self) -> contextlib.AbstractContextManager[object]:
+        block: contextlib.AbstractContextManager[object] = self.stream
+        return block
+
+    def mark(self) -> CudaEvent:
+        return CudaEvent(self._cuda, self.stream)
 
     def upload(self, target: Any, host: Bytes) -> None:
         self._copy(target.data.ptr, address(host), host.size, self._runtime.memcpyHostToDevice)
@@ -131,8 +189,20 @@ class CudaDevice:
         return False
 
     def trim(self, keep_bytes: int) -> None:
-        if self._pool.free_bytes() > keep_bytes:
+        if self._pool.free_bytes() > keep_bytes and not fault():
             self._pool.free_all_blocks()
+
+    def forget_plans(self, keep_bytes: int) -> None:
+        if "cupy.cuda.cufft" in sys.modules:  # or there are none, and loading it is slow
+            plans = self.xp.fft.config.get_plan_cache()
+            if plans.get_curr_memsize() >= keep_bytes:
+                plans.clear()
+
+    def join_default_stream(self) -> None:
+        self.xp.cuda.Stream.null.synchronize()
+
+    def fault(self) -> str | None:
+        return fault()
 
 
 def address(host: Any) -> int:

@@ -1,9 +1,20 @@
 """What the engine needs from a back end."""
 
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from gpugrid.buffers import Bytes
 from gpugrid.messages import Backend
+
+
+class Event(Protocol):
+    """A point in a stream's queue."""
+
+    def wait(self) -> None:
+        """Sleep until the stream has got there."""
+
+    def seconds_since(self, earlier: Any) -> float:
+        """By the device's clock, once both have happened."""
 
 
 class Stream(Protocol):
@@ -11,6 +22,11 @@ class Stream(Protocol):
 
     def use(self) -> None:
         """Send this thread's kernels and allocations here."""
+
+    def using(self) -> AbstractContextManager[object]:
+        """The same for the length of a block."""
+
+    def mark(self) -> Event: ...
 
     def upload(self, target: Any, host: Bytes) -> None: ...
 
@@ -39,3 +55,12 @@ class Device(Protocol):
 
     def trim(self, keep_bytes: int) -> None:
         """Give cached memory back, if more than `keep_bytes` of it lies unused."""
+
+    def forget_plans(self, keep_bytes: int) -> None:
+        """Drop this thread's cached FFT plans, if they hold more than `keep_bytes`."""
+
+    def join_default_stream(self) -> None:
+        """Wait for the work of code that named no stream."""
+
+    def fault(self) -> str | None:
+        """The error that has made the device useless to this process for good, if any."""
