@@ -19,7 +19,8 @@ from gpugrid.readers.salvage import Snapshot, add_range
 from gpugrid.readers.views import SlicedArray
 from gpugrid.units import MIB
 
-_RESULT_BYTES = 16 * MIB  # of one task's hits; where they are denser, tasks get shorter
+# Of one task's hits; where they are denser, tasks get shorter. A pool has more tasks in flight.
+_LOCAL_RESULT_BYTES, _POOL_RESULT_BYTES = 16 * MIB, 4 * MIB
 _UNBOUNDED_HITS = 2**31
 _FIRST_TASK_BYTES = 16 * MIB
 _MOST_EARLIER = MIB  # offsets in one task
@@ -52,7 +53,8 @@ class SearchRun:
         self._query_bytes = 2 * len(query.values) if isinstance(query, Patterns) else 0
         self._key_bytes = np.dtype(key_dtype(query)).itemsize
         self._is_unbounded = keeps_all and in_process and plan.max_count is None
-        most_hits = _UNBOUNDED_HITS if self._is_unbounded else _RESULT_BYTES // self._key_bytes
+        result_bytes = _LOCAL_RESULT_BYTES if in_process else _POOL_RESULT_BYTES
+        most_hits = _UNBOUNDED_HITS if self._is_unbounded else result_bytes // self._key_bytes
         most_hits = min(most_hits, max(plan.max_count or most_hits, len(query) + 1))
         self._most_hits = 0 if plan.count_only else most_hits
         source = plan.source

@@ -1,0 +1,90 @@
+"""Through a scheduler and an agent that are processes of their own."""
+
+import numpy as np
+import pytest
+
+from gpugrid import Grid
+from gpugrid.client.search import plan, results
+from gpugrid.client.search.run import SearchRun
+from gpugrid.errors import InputError
+from tests.pool import Pool
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with Pool(tmp_path_factory.mktemp("pool"), agents=["desk"]) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def remote(pool):
+    with Grid(pool.address) as grid:
+        yield grid
+
+
+@pytest.fixture(scope="module")
+def values():
+    return np.random.default_rng(0).integers(-1000, 1000, 8 * MIB + 3, np.int32)
+
+
+@pytest.mark.parametrize("travels", ["by value", "by reference", "by value after all"])
+def test_an_eviction_loses_and_repeats_nothing(pool, remote, values, tmp_path, travels):
+    values.tofile(path := tmp_path / "values")
+    options = plan.SearchOptions(type="i32", where="v % 5 == 0", align=4, chunk=MIB - 1)
+    planned = plan.make_plan(values if travels == "by value" else path, options)
+    if travels == "by value after all":
+        path.unlink()
+    job, agent, found, evicted = remote._job("search"), pool.agents["desk"], [], []
+
+    def take(batch):
+        found.extend(base + keys.astype(np.int64) for base, keys in batch.hits)
+        if job.summary.bytes_in > values.nbytes / 8 and not evicted:
+            evicted.append(agent.worker_pid())
+            agent.evict()
+
+    assert results.deliver(job, planned, SearchRun(job, planned), take) is None
+    np.testing.assert_array_equal(np.concatenate(found), 4 * np.flatnonzero(values % 5 == 0))
+    assert agent.device()["pid"] not in (None, *evicted)
+    assert remote.summary["bytes_in"] == values.nbytes
+    assert list(remote.summary["workers"]) == ["desk"]
+
+
+def test_every_byte_matches_in_results_of_bounded_size(remote, tmp_path):
+    with open(path := tmp_path / "zeros", "wb") as file:
+        file.truncate(size := 9 * MIB + 1)
+    job, planned = remote._job("search"), plan.make_plan(path, plan.SearchOptions(b"\0"))
+    done = 0
+
+    def take(batch):
+        nonlocal done
+        assert sum(keys.nbytes for _, keys in batch.hits) <= 8 * MIB
+        for base, keys in batch.hits:
+            assert np.array_equal(base + keys, np.arange(done, done + keys.size))
+            done += keys.size
+
+    results.deliver(job, planned, SearchRun(job, planned), take)
+    assert done == size == remote.summary["bytes_in"]
+
+
+def test_a_count_of_a_shared_file_moves_neither_data_nor_offsets(remote, values, tmp_path):
+    values.tofile(path := tmp_path / "values")
+    assert remote.search(path, type="i32", where="v < 0", count=True) == (values < 0).sum()
+    assert remote._last.summary.network_bytes == 0
+
+
+def test_process_memory_leaves_only_when_asked(remote, child):
+    with pytest.raises(InputError, match="send_memory=True"):
+        remote.search(pattern=child.marker, pid=child.pid)
+    found = remote.search(pattern=child.marker, pid=child.pid, send_memory=True)
+    assert found.tolist() == child.markers
+
+
+def test_the_command_searches_a_process_here_whatever_the_grid(pool, submit, child):
+    options = "--pid", child.pid, "--hex", child.marker.hex(), "--scheduler", pool.address
+    done = submit(*options, "--count", "--json")
+    assert done.json["matches"] == len(child.markers)
+    assert "desk" not in done.json["workers"]
+    assert "--send-memory" in done.err
+    assert list(submit(*options, "--json", "--send-memory").json["workers"]) == ["desk"]
