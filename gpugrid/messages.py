@@ -1,5 +1,6 @@
 """What agents, workers, clients and the scheduler tell each other. All of it is plain data."""
 
+import contextlib
 import functools
 import math
 from dataclasses import MISSING, dataclass, fields, is_dataclass
@@ -11,8 +12,7 @@ T = TypeVar("T")
 
 PROTOCOL = 1
 
-# The key of our task annotation, and of the entry in a worker's startup information:
-# {"version": PROTOCOL, "lease": token}.
+# The key of our task annotation, and of the `ticket` in a worker's startup information.
 KEY = "gpugrid"
 
 HEARTBEAT_INTERVAL_S = 1.0
@@ -79,7 +79,25 @@ class HeartbeatReply:
     # Leases whose worker the scheduler has lost or removed. The agent ends that process, which
     # may be frozen, and starts another under a new lease.
     dropped: tuple[str, ...] = ()
+    interval_s: float = HEARTBEAT_INTERVAL_S  # until the next heartbeat; longer in a big pool
     version: int = PROTOCOL
+
+
+def ticket(lease: str) -> dict[str, Any]:
+    """What a worker shows when it registers."""
+    return {"version": PROTOCOL, "lease": lease, "packages": packages()}
+
+
+@functools.cache
+def packages() -> dict[str, str]:
+    """The releases that our tasks depend on, beyond those that Dask reports itself."""
+    from importlib import metadata  # late: `gpugrid pause` loads this module
+
+    found = {}
+    for name in (KEY, "scipy", "cupy-cuda12x", "cupy-cuda13x"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def from_wire(kind: type[T], value: object) -> T:

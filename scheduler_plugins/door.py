@@ -68,8 +68,8 @@ class Door:
             raise InputError(objection)
         await self._expel(pool.renew(heartbeat, now), "its lease has ended")
         for exit_ in heartbeat.exits:
-            if suspect := pool.exited(name, exit_, now, time.time()):
-                self._placement.crashed(suspect, name, exit_.detail)
+            for culprit in pool.exited(name, exit_, now, time.time()):
+                self._placement.crashed(culprit, name, exit_.detail)
         return HeartbeatReply(self.scheduler.id, dropped=pool.dropped(name, now))
 
     async def _register_worker(self, register: Any, comm: Comm, **worker: Any) -> None:
@@ -88,7 +88,9 @@ class Door:
                 logger.warning(printable(f"refused the worker {worker['name']}: {error}"))
                 await comm.write({"status": "error", "message": str(error), "time": time.time()})
                 return
-            self._pool.admit(address, lease, device, worker["nthreads"], time.monotonic())
+            packages = {**worker["versions"]["packages"], **ticket.get("packages", {})}
+            admitted = Worker(address, lease, device, worker["nthreads"], packages)
+            self._pool.admit(admitted, time.monotonic())
             self._known.add(address)
             logger.info(printable(f"{device.name} joins, at {address}"))
         await register(comm, **worker)

@@ -50,6 +50,8 @@ class _RevocationWatch:
         except OSError as error:
             raise InputError(f"{folder}: {error.strerror}; let the scheduler read it") from None
         scheduler.periodic_callbacks["gpugrid-revocations"] = PeriodicCallback(self._poll, 200)
+        expiry = PeriodicCallback(self._credential.cut_invalid, 2000)
+        scheduler.periodic_callbacks["gpugrid-expiry"] = expiry
 
     def _poll(self) -> None:
         with contextlib.suppress(OSError):  # the last list stays in force

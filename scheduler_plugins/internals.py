@@ -34,7 +34,9 @@ def take_over_placement(scheduler: Scheduler, chosen: Callable[[Any], str | None
     _replace(scheduler, "allowed_failures", math.inf)
     if stealing := scheduler.extensions.pop("stealing", None):
         scheduler.plugins = {n: p for n, p in scheduler.plugins.items() if p is not stealing}
-        if callback := scheduler.periodic_callbacks.pop("stealing", None):
+    # Leases decide when a silent worker is given up. An embedded one never is: laptops sleep.
+    for name in ("stealing", "worker-ttl"):
+        if callback := scheduler.periodic_callbacks.pop(name, None):
             callback.stop()
 
 
@@ -96,6 +98,10 @@ def pinned(scheduler: Scheduler, pin_: Any) -> tuple[Collection[str], bool]:
         resource_restrictions=dict(resources),
     )
     return [ws.address for ws in scheduler.valid_workers(task) or ()], loose
+
+
+def others_have_work(scheduler: Scheduler, client: str | None) -> bool:
+    return any(state.wants_what for name, state in scheduler.clients.items() if name != client)
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from gpugrid.errors import InputError, suggestion
 from gpugrid.expressions import Facts, check_rank, check_require, unmet
 from gpugrid.messages import Scores
-from gpugrid.scheduler_plugins.admission import Device
+from gpugrid.scheduler_plugins.admission import MAX_NAME_CHARACTERS, Device
 
-_TEXT_KEYS = ("require", "rank", "backend", "kind", "job", "user")
+_NAME_KEYS = ("backend", "kind", "job", "user")
+_TEXT_KEYS = ("require", "rank", *_NAME_KEYS)
 # The parts of the calibration whose geometric mean ranks each kind of task.
 _PARTS = {
     "fft": ("fft_gbps",),
@@ -46,6 +47,8 @@ def read_annotation(annotation: object, client: str, member: str | None) -> tupl
             raise InputError(f"the gpugrid annotation has no key {key!r}; {hint}")
         if not isinstance(value, str):
             raise InputError(f"the gpugrid annotation's {key} is not text; put it in quotes")
+        if key in _NAME_KEYS and len(value) > MAX_NAME_CHARACTERS:
+            raise InputError(f"the gpugrid annotation's {key} is too long; shorten it")
     if not isinstance(work, int | float) or not 0 <= work < math.inf:
         raise InputError("the gpugrid annotation's work is not a number of bytes")
     if not isinstance(avoid, list | tuple):

@@ -22,6 +22,7 @@ class Task:
     nearby: Mapping[str, float] | None = None
     input_bytes: float = 0.0
     worker: "Worker | None" = None
+    seceded_on: "Worker | None" = None  # where it runs without taking a thread
     waiting: bool = False
     ready_at: float = 0.0
     started_at: float = 0.0
@@ -37,6 +38,7 @@ class Worker:
     lease: str
     device: Device
     threads: int
+    packages: Mapping[str, str | None] = field(default_factory=dict)
     held: list[Task] = field(default_factory=list)  # in the order sent
     progress_at: float = 0.0  # its last finish, or when it last got work while empty
     busy_until: float = 0.0  # a task that was taken back may still run there

@@ -11,7 +11,7 @@ from distributed import KilledWorker, Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
-from gpugrid.errors import InputError, JobError
+from gpugrid.errors import JobError
 from gpugrid.messages import KEY
 from gpugrid.scheduler_plugins import internals
 from gpugrid.scheduler_plugins.matching import Needs, read_annotation
@@ -27,9 +27,9 @@ class Placement(SchedulerPlugin):
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.pool = Pool(functools.partial(internals.pinned, scheduler))
+        pinned = functools.partial(internals.pinned, scheduler)
+        self.pool = Pool(pinned, crashes_allowed=scheduler.allowed_failures)
         self.members: dict[str, str] = {}  # client -> the name in its certificate
-        self._crashes_allowed: int = scheduler.allowed_failures
         self._submitters: dict[Any, tuple[str, str | None, int]] = {}
         self._submissions = itertools.count()
         self._malformed: list[tuple[Any, Exception]] = []
@@ -69,6 +69,10 @@ class Placement(SchedulerPlugin):
         elif start == "processing":
             if (task := self.pool.tasks.get(key)) and task.worker:
                 self._left_worker(task, finish, details)
+            elif task and (host := task.seceded_on):
+                task.seceded_on = None
+                if host.address not in self.scheduler.workers:
+                    self.pool.suspect(task, host, time.monotonic())
         elif start == "no-worker":
             if (task := self.pool.tasks.get(key)) and task.waiting:
                 self.pool.dispatcher.queues.remove(task)
@@ -79,12 +83,11 @@ class Placement(SchedulerPlugin):
     def seceded(self, key: Any, address: str) -> None:
         """A task that waits for tasks of its own gives up its thread."""
         if (task := self.pool.tasks.get(key)) and task.worker and task.worker.address == address:
+            task.seceded_on = task.worker
             self.pool.dispatcher.release(task, time.monotonic())
             self.wake()
 
     def crashed(self, task: Task, machine: str, detail: str) -> None:
-        if task.crashes <= self._crashes_allowed:
-            return
         text = (
             f"task {task.key} crashed its worker {task.crashes} times (last on {machine}: "
             f"{detail}); look for a fault in its code, or for too much memory use"
@@ -112,7 +115,7 @@ class Placement(SchedulerPlugin):
         if not (task := self.pool.tasks.get(ts.key)):
             try:
                 task = self.pool.tasks[ts.key] = self._describe(ts)
-            except InputError as error:
+            except ValueError as error:
                 # A plain script may run where gpugrid is not installed.
                 self._malformed.append((ts.key, error if _is_ours(ts) else ValueError(str(error))))
                 return

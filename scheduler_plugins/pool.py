@@ -36,7 +36,10 @@ class _Departure:
 
 
 class Pool:
-    def __init__(self, pinned: Callable[[Hashable], tuple[Collection[str], bool]]) -> None:
+    def __init__(
+        self, pinned: Callable[[Hashable], tuple[Collection[str], bool]], crashes_allowed: int
+    ) -> None:
+        self._crashes_allowed = crashes_allowed
         self.roster = Roster()
         self.dispatcher = Dispatcher(pinned)
         self.ledger = Ledger()
@@ -60,11 +63,11 @@ class Pool:
         working = worker.held or now - worker.last_at < _SHOWN_AS_WORKING_S
         return "working" if working else "idle", ()
 
-    def admit(self, address: str, lease: str, device: Device, threads: int, now: float) -> None:
-        worker = Worker(address, lease, device, threads, heard_at=now)
-        self.workers[address] = self._by_lease[lease] = worker
-        self.refusals.pop(device.name, None)
-        self._departures.pop(lease, None)
+    def admit(self, worker: Worker, now: float) -> None:
+        worker.heard_at = now
+        self.workers[worker.address] = self._by_lease[worker.lease] = worker
+        self.refusals.pop(worker.device.name, None)
+        self._departures.pop(worker.lease, None)
 
     def dismiss(self, address: str, now: float) -> None:
         if worker := self.workers.pop(address, None):
@@ -110,8 +113,8 @@ class Pool:
             job.retried += 1
             self.ledger.wasted(task.spent[0], task.needs.user, task.spent[1], counted=True)
             task.spent = None
-        if task.crashes:
-            task.needs = task.needs._replace(alone=True)
+        if task.needs.alone != bool(task.crashes):
+            task.needs = task.needs._replace(alone=bool(task.crashes))
         self.dispatcher.enqueue(task, now)
 
     def finished(self, task: Task, compute_s: float | None, now: float) -> None:
@@ -120,6 +123,7 @@ class Pool:
         assert worker
         task.spent = worker.device.name, now - worker.progress_at
         self.ledger.ran(worker.device.name, task.needs.user, task.spent[1], task.work)
+        task.crashes = 0
         worker.finished += 1
         worker.finished_bytes += task.work
         worker.last, worker.last_at, worker.heard_at = task.needs, now, now
@@ -133,30 +137,36 @@ class Pool:
         """Its worker is gone. That costs the task nothing unless the agent reports a crash."""
         worker = task.worker
         assert worker
-        self._departure(worker.lease, worker.device.name, now).tasks.append(task)
+        self.suspect(task, worker, now)
         self.ledger.wasted(worker.device.name, task.needs.user, now - worker.progress_at, False)
         worker.progress_at = now
         if job := self.jobs.get(task.needs.job):
             job.retried += 1
         self.dispatcher.release(task, now)
 
-    def exited(self, machine: str, exit_: WorkerExit, now: float, wall: float) -> Task | None:
-        """Settle an agent's report. Returns the task that was alone on a worker that crashed."""
+    def suspect(self, task: Task, worker: Worker, now: float) -> None:
+        """Remember that `task` was on `worker` when it went, in case that was a crash."""
+        self._departure(worker.lease, worker.device.name, now).tasks.append(task)
+
+    def exited(self, machine: str, exit_: WorkerExit, now: float, wall: float) -> list[Task]:
+        """Settle an agent's report. Returns the tasks that have crashed too many workers."""
         departure = self._departure(exit_.lease, machine, now)
         if departure.explained:
-            return None
+            return []
         departure.explained = True
         tasks, departure.tasks = departure.tasks, []
         self.ledger.exited(departure.name, exit_.cause, exit_.latency_s, wall)
         if exit_.cause != "crashed":
-            return None
+            return []
         # From now on each suspect runs alone, so that the next crash names the culprit.
         for task in tasks:
             task.crashes += 1
             if task.waiting:
                 self.dispatcher.queues.remove(task)
                 self.ready(task, now)
-        return tasks[0] if len(tasks) == 1 and self.tasks.get(tasks[0].key) is tasks[0] else None
+        # One that waits for tasks of its own cannot be left alone, and must not loop for ever.
+        limit = self._crashes_allowed * (1 if len(tasks) == 1 else 3)
+        return [t for t in tasks if t.crashes > limit and self.tasks.get(t.key) is t]
 
     def tick(self, elapsed_s: float, now: float, wall: float) -> None:
         for worker in self.workers.values():
@@ -166,7 +176,10 @@ class Pool:
             worker.bytes_per_s += (worker.finished_bytes / elapsed_s - worker.bytes_per_s) / 2
             worker.finished, worker.finished_bytes, worker.sending_s = 0, 0.0, 0.0
         for device in self.roster:
-            self.ledger.state(device.name, self.state(device, now)[0], wall)
+            state = self.state(device, now)[0]
+            # Starting a worker, or calibrating, does not end the owner's absence.
+            is_away = state == "busy" and (device.report.lease or device.report.idle_for_s)
+            self.ledger.state(device.name, "idle" if is_away else state, wall)
         queues = self.dispatcher.queues
         self.dispatcher.rerank()
         self.dispatcher.rates.forget(now)

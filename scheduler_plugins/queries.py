@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from importlib import metadata
 from typing import Any
 
 from distributed.comm.addressing import get_address_host
 from distributed.comm.core import Comm
 from distributed.versions import get_versions
 
-from gpugrid.messages import KEY
+from gpugrid.messages import KEY, packages
 from gpugrid.scheduler_plugins import views
 from gpugrid.scheduler_plugins.plugin import Placement
 
@@ -27,11 +26,8 @@ def answer_queries(placement: Placement) -> None:
         return views.progress(pool, job)
 
     def versions() -> dict[str, Any]:
-        lenders = (ws for ws in scheduler.workers.values() if ws.address in pool.workers)
-        return {
-            **{str(ws.name): ws.versions["packages"] for ws in lenders},
-            "scheduler": _packages(),
-        }
+        lenders = {worker.device.name: worker.packages for worker in pool.workers.values()}
+        return {**lenders, "scheduler": _packages()}
 
     async def probe(comm: Comm, port: int | None = None) -> dict[str, Any]:
         """With `port`, also whether the scheduler can connect back to the caller on it."""
@@ -43,7 +39,7 @@ def answer_queries(placement: Placement) -> None:
 
 
 def _packages() -> dict[str, str | None]:
-    return {**get_versions()["packages"], KEY: metadata.version(KEY)}
+    return {**get_versions()["packages"], KEY: packages().get(KEY)}
 
 
 async def _reaches(host: str, port: int) -> bool:

@@ -26,8 +26,6 @@ async def start_embedded(heartbeat: Heartbeat) -> Scheduler:
     with tempfile.TemporaryDirectory() as scratch:
         scheduler = Portless(protocol="inproc", local_directory=scratch, needs_workdir=False)
         sys.path[:] = [entry for entry in sys.path if not entry.startswith(scratch + os.sep)]
-    if ttl := scheduler.periodic_callbacks.pop("worker-ttl", None):
-        ttl.stop()  # a laptop's sleep must not cost it its only worker
     placement = Placement(scheduler)
     Door(placement, stream_interval_s=0.0)
     answer_queries(placement)

@@ -38,6 +38,7 @@ class Storage:
             ("ncores_running", self._scatter_targets),
             ("update_data", self._scattered_directly),
             ("retire_workers", self._retire),
+            ("restart", self._restart),
             ("identity", self._identity),
             ("ncores", self._without_store),
             ("broadcast", self._broadcast),
@@ -87,8 +88,6 @@ class Storage:
             await asyncio.sleep(0.005)
 
     async def _scatter(self, scatter: Any, **request: Any) -> Any:
-        if _is_transient(request["data"]) and request["workers"]:
-            return await scatter(**request)
         store = await self._start()
         wanted = {self._scheduler.aliases.get(w, w) for w in request["workers"] or ()}
         keys = await scatter(**request | {"workers": [store], "broadcast": False})
@@ -112,10 +111,20 @@ class Storage:
 
     async def _scattered_directly(self, update: Any, **request: Any) -> None:
         update(**request)
-        if not _is_transient(who_has := request["who_has"]):
-            store = await self._start()
-            if elsewhere := {key: list(at) for key, at in who_has.items() if store not in at}:
-                await self._scheduler.gather_on_worker(store, elsewhere)
+        store, who_has = await self._start(), request["who_has"]
+        if elsewhere := {key: list(at) for key, at in who_has.items() if store not in at}:
+            await self._scheduler.gather_on_worker(store, elsewhere)
+
+    async def _restart(self, restart: Any, **request: Any) -> Any:
+        if internals.others_have_work(self._scheduler, request.get("client")):
+            raise RuntimeError(
+                "Client.restart would cancel other people's work on this pool; "
+                "drop your own with Client.cancel"
+            )
+        # Or Dask would wait for it to come back with the others.
+        if self._address and self._address in self._scheduler.workers:
+            await self._scheduler.remove_worker(self._address, stimulus_id=internals.STIMULUS)
+        return await restart(**request)
 
     async def _retire(self, retire: Any, *args: Any, **request: Any) -> Any:
         if any(ws.has_what for ws in self._scheduler.workers.values()):
@@ -139,8 +148,3 @@ class Storage:
         if request.get("workers") is None and request.get("hosts") is None:
             request["workers"] = [at for at in self._scheduler.workers if at != self._address]
         return broadcast(**request)
-
-
-def _is_transient(keys: Any) -> bool:
-    """Our own client can send a chunk again, so its chunks need no copy on the head."""
-    return all(isinstance(key, str) and key.startswith(f"{KEY}-") for key in keys)

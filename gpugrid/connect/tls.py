@@ -6,6 +6,7 @@ The checks run inside the handshake, because Dask unpickles the first message of
 import contextlib
 import socket
 import ssl
+import time
 import weakref
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -26,6 +27,7 @@ def subject(certificate: Mapping[str, Any], part: str = "commonName") -> str | N
 
 class _PeerSocket(ssl.SSLSocket):
     serial: int
+    expires_at: float
 
     def do_handshake(self, block: bool = False) -> None:
         super().do_handshake(block)
@@ -59,14 +61,20 @@ class Credential:
     def revoke(self, serials: Iterable[int]) -> None:
         """Refuse these certificates from now on, and cut the connections that they hold."""
         self._revoked = frozenset(serials)
+        self.cut_invalid()
+
+    def cut_invalid(self) -> None:
+        """Cut the connections whose certificate has been revoked, or has expired since."""
+        now, revoked = time.time(), self._revoked or ()
         for peer in list(self._peers):
-            if peer.serial in self._revoked:
+            if peer.serial in revoked or now > peer.expires_at:
                 with contextlib.suppress(OSError):
                     socket.socket.shutdown(peer, socket.SHUT_RDWR)
 
     def vet(self, peer: _PeerSocket) -> None:
         certificate: Mapping[str, Any] = peer.getpeercert() or {}
         peer.serial = int(certificate["serialNumber"], 16)
+        peer.expires_at = ssl.cert_time_to_seconds(certificate["notAfter"])
         problem = None
         if peer.serial in (self._revoked or ()):
             problem = "its certificate is revoked"

@@ -1,0 +1,72 @@
+"""The scheduler's CPU time for a big pool, with our plugin and without.
+
+    python -m benchmarks.placement.scale
+
+A real scheduler process and a real client; the workers, of speeds 1:2:4, are simulated.
+The time counts everything from submit to the last result, heartbeats and history included.
+"""
+
+import contextlib
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import dask
+import psutil
+from distributed import Client, wait
+
+from benchmarks.placement import stock
+from tests.pool import Pool, Process, wait_for
+
+SIZES = ((100, 10_000), (1000, 100_000))
+ANNOTATIONS = {
+    "stock": {},
+    "plain script": {},
+    "own job": {"job": "scale", "kind": "fft", "work": 2**28, "require": "score >= 1"},
+}
+
+
+def measure(folder, case, workers, tasks, task_s=1.0):
+    """Seconds of the scheduler's CPU, seconds on the clock, and how many workers got a task."""
+    with contextlib.ExitStack() as stack:
+        if case == "stock":
+            scheduler, address = stock.start_scheduler(folder)
+            stack.enter_context(scheduler)
+        else:
+            pool = stack.enter_context(Pool(folder))
+            scheduler, address = pool.scheduler, pool.address
+        arguments = address, workers, task_s, "stock" if case == "stock" else "gpugrid"
+        module = "benchmarks.placement.simulated"
+        stack.enter_context(Process(folder / "simulated.log", *arguments, module=module))
+        client = stack.enter_context(Client(address, set_as_default=False))
+        wait_for(lambda: client.scheduler_info(0)["n_workers"] == workers, "the workers", 600)
+        cpu = psutil.Process(scheduler.pid).cpu_times
+        before, start = sum(cpu()[:2]), time.monotonic()
+        with dask.annotate(gpugrid=ANNOTATIONS[case]), client.as_current():
+            futures = client.map(abs, range(tasks))
+            wait(futures)
+        cpu_s, wall_s = sum(cpu()[:2]) - before, time.monotonic() - start
+        assert all(future.status == "finished" for future in futures)
+        return cpu_s, wall_s, sum(map(bool, client.has_what().values()))
+
+
+def main():
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    print("workers    tasks  scheduler       CPU s  µs/task  / stock  wall s")
+    for workers, tasks in SIZES:
+        cpu_s = {}
+        for case in ANNOTATIONS:
+            with tempfile.TemporaryDirectory() as folder:
+                cpu_s[case], wall_s, _ = measure(Path(folder), case, workers, tasks)
+            print(
+                f"{workers:>7} {tasks:>8}  {case:<13} {cpu_s[case]:>7.1f}"
+                f" {cpu_s[case] / tasks * 1e6:>8.0f} {cpu_s[case] / cpu_s['stock']:>8.2f}"
+                f" {wall_s:>7.1f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

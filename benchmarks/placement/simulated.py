@@ -1,0 +1,139 @@
+"""Many workers and their agents in one process: real connections and messages, no real tasks."""
+
+import asyncio
+import contextlib
+import pickle
+import random
+import sys
+import time
+from collections import deque
+from dataclasses import asdict
+
+from distributed.comm import connect
+from distributed.core import send_recv
+from distributed.versions import get_versions
+
+from gpugrid.messages import KEY, PROTOCOL, DeviceReport, Heartbeat, Scores
+
+THREADS = 2
+METRICS = {
+    "bandwidth": {"total": 1e8, "workers": {}, "types": {}},
+    "digests_total_since_heartbeat": {},
+    "memory": 0,
+    "spilled_bytes": {"memory": 0, "disk": 0},
+}
+VERSIONS = get_versions()
+
+
+class Machine:
+    def __init__(self, scheduler, number, task_s):
+        self.scheduler, self.name = scheduler, f"desk{number}"
+        # The scheduler never dials these: no result is gathered.
+        self.address = f"tcp://127.0.0.1:{20000 + number}"
+        self.random = random.Random(number)
+        self.speed = self.random.choice([1, 2, 4])
+        self.seconds = task_s * 2 / self.speed
+        self.ready, self.running, self.outbox = deque(), set(), asyncio.Queue()
+
+    async def agent(self):
+        scores = Scores(*[self.speed] * 7)
+        began = time.monotonic()
+        comm = await connect(self.scheduler)
+        while True:
+            idle_s = time.monotonic() - began
+            device = DeviceReport(
+                "cpu", "cpu", "simulated", self.name, scores=scores, idle_for_s=idle_s
+            )
+            heartbeat = asdict(Heartbeat(self.name, self.name, (device,)))
+            reply = await send_recv(comm, op="gpugrid_heartbeat", heartbeat=heartbeat)
+            await asyncio.sleep(reply["interval_s"])
+
+    async def worker(self):
+        comm = await connect(self.scheduler)
+        await comm.write(
+            {
+                "op": "register-worker",
+                "reply": False,
+                "address": self.address,
+                "status": "init",
+                "nthreads": THREADS,
+                "name": self.name,
+                "now": time.time(),
+                "resources": {},
+                "memory_limit": 0,
+                "local_directory": "",
+                "services": {},
+                "nanny": None,
+                "versions": VERSIONS,
+                "metrics": METRICS,
+                "extra": {KEY: {"version": PROTOCOL, "lease": self.name}},
+                "stimulus_id": "join",
+                "server_id": self.name,
+            }
+        )
+        assert (await comm.read())["status"] == "OK"
+        self.say("worker-status-change", status="running")
+        await asyncio.gather(self.listen(comm), self.speak(comm), self.beat())
+
+    async def beat(self):
+        comm = await connect(self.scheduler)
+        while True:
+            reply = await send_recv(
+                comm, op="heartbeat_worker", address=self.address, metrics=METRICS
+            )
+            await asyncio.sleep(reply["heartbeat-interval"])
+
+    async def speak(self, comm):
+        while True:
+            batch = [await self.outbox.get()]
+            await asyncio.sleep(0.002)
+            await comm.write(batch + [self.outbox.get_nowait() for _ in range(self.outbox.qsize())])
+
+    async def listen(self, comm):
+        while True:
+            for message in await comm.read():
+                keys = message.get("keys") or [message.get("key")]
+                waiting = [task for task in self.ready if task["key"] in keys]
+                if message["op"] == "compute-task":
+                    self.ready.append(message)
+                elif message["op"] in ("steal-request", "free-keys"):
+                    for task in waiting:
+                        self.ready.remove(task)
+                if message["op"] == "steal-request":
+                    state, stimulus = "ready" if waiting else "executing", message["stimulus_id"]
+                    self.say("steal-response", key=keys[0], state=state, stimulus_id=stimulus)
+            self.start()
+
+    def start(self):
+        while self.ready and len(self.running) < THREADS:
+            task = self.ready.popleft()
+            self.running.add(task["run_id"])
+            seconds = self.seconds * self.random.uniform(0.9, 1.1)
+            asyncio.get_running_loop().call_later(seconds, self.finish, task, time.time())
+
+    def finish(self, task, start):
+        self.running.remove(task["run_id"])
+        spans = [{"action": "compute", "start": start, "stop": time.time()}]
+        result = {"nbytes": 8, "type": pickle.dumps(int), "typename": "int", "metadata": {}}
+        self.say(
+            "task-finished", key=task["key"], run_id=task["run_id"], startstops=spans, **result
+        )
+        self.start()
+
+    def say(self, op, **fields):
+        self.outbox.put_nowait({"op": op, "stimulus_id": op, **fields})
+
+
+async def main(scheduler, count, task_s, with_agents):
+    tasks = []
+    for number in range(count):
+        machine = Machine(scheduler, number, task_s)
+        parts = [machine.agent, machine.worker] if with_agents else [machine.worker]
+        tasks += [asyncio.create_task(part()) for part in parts]
+        await asyncio.sleep(0.02)
+    await asyncio.gather(*tasks)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(OSError):
+        asyncio.run(main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), sys.argv[4] == KEY))

@@ -1,0 +1,66 @@
+"""Memory of client, scheduler and workers while the client reads an endless job slowly.
+
+    python -m benchmarks.placement.slow_reader
+
+The input is ready at once, so anything that ran ahead without a bound would pile up.
+"""
+
+import contextlib
+import itertools
+import tempfile
+import time
+
+import numpy as np
+import psutil
+
+from gpugrid import Grid
+from gpugrid.units import MIB
+from tests.pool import Pool
+
+BLOCK_BYTES = 4 * MIB
+
+
+def measure(pool, grid, job, blocks, pause_s):
+    """After each block: how many blocks were read ahead, and each process's resident bytes."""
+    block, taken = np.ones(BLOCK_BYTES // 8, np.complex64), itertools.count(1)
+    supplied = 0
+
+    def source():
+        nonlocal supplied
+        while supplied := next(taken):
+            yield block
+
+    processes = {"client": psutil.Process(), "scheduler": psutil.Process(pool.scheduler.pid)}
+    processes |= {name: psutil.Process(agent.worker_pid()) for name, agent in pool.agents.items()}
+    if job == "fft_stream":
+        results = grid.fft_stream(source(), 1024, chunk=BLOCK_BYTES)
+    else:
+        results = grid.map(lambda x: x * 2, source())
+    ahead, resident, read_bytes = [], {name: [] for name in processes}, 0
+    with contextlib.closing(results):
+        while read_bytes < blocks * BLOCK_BYTES:
+            read_bytes += next(results).nbytes
+            time.sleep(pause_s)
+            ahead.append(supplied - read_bytes // BLOCK_BYTES)
+            for name, process in processes.items():
+                resident[name].append(process.memory_info().rss)
+    return ahead, resident
+
+
+def main(blocks=600):
+    print(f"{blocks} blocks of {BLOCK_BYTES // MIB} MiB; peak resident MiB in each quarter")
+    for job in ("fft_stream", "map"):
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            pool = stack.enter_context(Pool(folder, ["worker a", "worker b"]))
+            grid = stack.enter_context(Grid(pool.address))
+            ahead, resident = measure(pool, grid, job, blocks, pause_s=0.15)
+        print(f"{job}: at most {max(ahead)} blocks ahead of the reader")
+        for name, series in resident.items():
+            peaks = [part.max() / MIB for part in np.array_split(np.array(series), 4)]
+            cells = "".join(f"{peak:>7.0f}" for peak in peaks)
+            print(f"  {name:<10}{cells}   last / second: {peaks[3] / peaks[1]:.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

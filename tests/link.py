@@ -1,0 +1,71 @@
+"""A network between two processes on loopback, which can be cut or stalled."""
+
+import contextlib
+import socket
+import threading
+
+from gpugrid.connect import parse_address
+
+
+class Link:
+    """Connect to `address` instead of `target`."""
+
+    def __init__(self, target):
+        self._target = parse_address(target)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"{self._target.scheme}://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._sockets, self._flowing = set(), threading.Event()
+        self._flowing.set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Both ends of every connection learn at once that it is gone."""
+        for sock in list(self._sockets):
+            _hang_up(sock)
+
+    def stall(self):
+        """Like a pulled cable: nothing passes, and no one is told."""
+        self._flowing.clear()
+
+    def flow(self):
+        self._flowing.set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        _hang_up(self._listener)
+        self._listener.close()
+        self.cut()
+        self.flow()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(
+                    target=self._join, args=self._listener.accept(), daemon=True
+                ).start()
+
+    def _join(self, near, _):
+        where = self._target.host, self._target.port
+        with near, contextlib.suppress(OSError), socket.create_connection(where) as far:
+            self._sockets |= {near, far}
+            back = threading.Thread(target=self._pump, args=(far, near), daemon=True)
+            back.start()
+            self._pump(near, far)
+            back.join()
+            self._sockets -= {near, far}
+
+    def _pump(self, source, sink):
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while (data := source.recv(2**20)) and self._flowing.wait():
+                sink.sendall(data)
+        self._flowing.wait()
+        _hang_up(source)
+        _hang_up(sink)
+
+
+def _hang_up(sock):
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
