@@ -27,13 +27,17 @@ class Figure:
 
     def __str__(self) -> str:
         ratio = self.ours / self.theirs
-        line = f"{self.case:<42}{self.ours:8.3g} {self.unit:<5}{self.peer:>26}{self.theirs:8.3g}"
+        line = f"{self.case:<42}{_digits(self.ours)} {self.unit:<5}{self.peer:>26}{_digits(self.theirs)}"
         line += f"{ratio:8.2f}×"
         if self.at_least is not None:
             return f"{line}  ≥ {self.at_least:g}×: {'met' if ratio >= self.at_least else 'MISSED'}"
         if self.at_most is not None:
             return f"{line}  ≤ {self.at_most:g}×: {'met' if ratio <= self.at_most else 'MISSED'}"
         return line
+
+
+def _digits(value: float) -> str:
+    return f"{value:8.3g}" if value < 100 else f"{value:8.0f}"
 
 
 def seconds(action: Callable[[], object]) -> float:

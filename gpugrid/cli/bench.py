@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from gpugrid.cli import bench_evict
+from gpugrid.cli import bench_evict, bench_search
 from gpugrid.units import parse_size
 
 app = typer.Typer(help="Measure gpugrid beside its peers.", no_args_is_help=True)
-app.add_typer(bench_evict.app)
+for other in (bench_evict, bench_search):
+    app.add_typer(other.app)
 
 Folder = Annotated[
     Path | None,
@@ -57,4 +58,4 @@ def kernels(
     """The fused small transform against cuFFT with separate passes."""
     from gpugrid.bench.kernels import run
 
-    show(run(size or [2, 8, 13, 16, 24, 31, 32]))
+    show(run(size or [2, 8, 13, 17, 23, 31, 32]))

@@ -4,10 +4,11 @@ import contextlib
 import ctypes
 import functools
 import os
+import struct
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 from gpugrid.buffers import Bytes
 from gpugrid.errors import JobError
 from gpugrid.messages import Backend
+from gpugrid.pipeline.driver import LIBRARY, Driver
 
 _compiling = threading.Lock()
 # The driver's errors that leave a context unusable: ECC, illegal access, time-out, assert, ...
@@ -29,7 +31,7 @@ class NoGpu(JobError):
 def driver_major() -> int | None:
     """The newest CUDA release that the driver supports, or None without a driver."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(LIBRARY)
     except OSError:
         return None
     version = ctypes.c_int()
@@ -66,7 +68,7 @@ def fault() -> str | None:
     This makes no CUDA context, and waits for no kernel.
     """
     try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        driver = ctypes.CDLL(LIBRARY, mode=os.RTLD_NOLOAD)
     except OSError:
         return None
     flags, active, context = ctypes.c_uint(), ctypes.c_int(), ctypes.c_void_p()
@@ -95,11 +97,39 @@ def hush_destructors() -> None:
     sys.unraisablehook = unless_cuda
 
 
-def kernel(source: Path, name: str, defines: Mapping[str, object] | None = None) -> Any:
+@functools.cache
+def _driver() -> Driver:
+    return Driver(load_cupy().cuda.driver.CUDADriverError)
+
+
+class Kernel:
+    """Called like a one-dimensional RawKernel, on this thread's stream.
+
+    An argument is a device array, a NumPy scalar or record, or an int, which is 64 bits wide.
+    """
+
+    def __init__(self, raw: Any) -> None:
+        self._function = raw.kernel
+        self._current_stream = load_cupy().cuda.get_current_stream
+
+    def __call__(self, grid: tuple[int], block: tuple[int], arguments: Sequence[Any]) -> None:
+        packed, stream = [_pack(argument) for argument in arguments], self._current_stream().ptr
+        _driver().launch(self._function.ptr, max(1, *grid), *block, stream, packed)
+
+
+def _pack(argument: Any) -> bytes:
+    if isinstance(argument, np.generic | np.ndarray):
+        return argument.tobytes()
+    if isinstance(argument, int):
+        return struct.pack("q", argument)
+    return struct.pack("Q", argument.data.ptr)
+
+
+def kernel(source: Path, name: str, defines: Mapping[str, object] | None = None) -> Kernel:
     """The kernel `name` from a .cu file, compiled once for each set of macros."""
     header = "".join(f"#define {key} {value}\n" for key, value in (defines or {}).items())
     with _compiling:
-        return _module(source, header).get_function(name)
+        return Kernel(_module(source, header).get_function(name))
 
 
 @functools.lru_cache(maxsize=64)
@@ -124,8 +154,10 @@ class CudaStream:
     def __init__(self, cupy: Any) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
+        self._driver = _driver()
 
     def use(self) -> None:
+        self._runtime.setDevice(0)  # gives this thread the context, which the driver's calls need
         self.stream.use()
 
     def using(self) -> contextlib.AbstractContextManager[object]:
@@ -136,13 +168,10 @@ class CudaStream:
         return CudaEvent(self._cuda, self.stream)
 
     def upload(self, target: Any, host: Bytes) -> None:
-        self._copy(target.data.ptr, address(host), host.size, self._runtime.memcpyHostToDevice)
+        self._driver.upload(target.data.ptr, address(host), host.size, self.stream.ptr)
 
     def download(self, host: Bytes, array: Any) -> None:
-        self._copy(address(host), array.data.ptr, host.size, self._runtime.memcpyDeviceToHost)
-
-    def _copy(self, to: int, start: int, size: int, direction: int) -> None:
-        self._runtime.memcpyAsync(to, start, size, direction, self.stream.ptr)
+        self._driver.download(address(host), array.data.ptr, host.size, self.stream.ptr)
 
     def wait(self) -> None:
         self.stream.synchronize()

@@ -54,7 +54,9 @@ __device__ __forceinline__ int expand_g711(int byte) {
 __device__ __forceinline__ float expand_half(unsigned bits) {
     unsigned magnitude = (bits & 0x7FFF) << 13;
     float value = (bits & 0x7C00) == 0x7C00 ? __uint_as_float(magnitude | 0x7F800000)
-                                            : __uint_as_float(magnitude) * 0x1p112f;
+                                            : __uint_as_float(magnitude + 0x38000000);
+    // From the integer, because CuPy has the compiler flush subnormal floats to zero.
+    if ((bits & 0x7C00) == 0) value = (bits & 0x3FF) * 0x1p-24f;
     return bits & 0x8000 ? -value : value;
 }
 

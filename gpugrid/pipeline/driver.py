@@ -1,0 +1,36 @@
+"""The driver calls that only queue work, made without letting go of the GIL.
+
+Each takes a few microseconds. CuPy releases the GIL around them, and with sixteen lanes waiting
+for it, every release wakes a thread and costs many times the call itself.
+"""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import c_char_p, c_size_t, c_uint, c_void_p
+from typing import Any
+
+LIBRARY = "libcuda.so.1"
+
+
+class Driver:
+    """The calling thread must have a CUDA context. Streams and memory are addresses."""
+
+    def __init__(self, error: type[Exception]) -> None:
+        self._error = error
+        library = ctypes.PyDLL(LIBRARY)
+        copy = ctypes.PYFUNCTYPE(ctypes.c_int, c_void_p, c_void_p, c_size_t, c_void_p)
+        self.upload = functools.partial(self._call, copy(("cuMemcpyHtoDAsync_v2", library)))
+        self.download = functools.partial(self._call, copy(("cuMemcpyDtoHAsync_v2", library)))
+        self._launch = library.cuLaunchKernel
+        self._launch.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
+
+    def launch(
+        self, function: int, blocks: int, threads: int, stream: int, arguments: Sequence[bytes]
+    ) -> None:
+        pointers = (c_char_p * len(arguments))(*arguments)
+        self._call(self._launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)
+
+    def _call(self, function: Any, *arguments: object) -> None:
+        if status := function(*arguments):
+            raise self._error(status)
