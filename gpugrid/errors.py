@@ -19,6 +19,10 @@ class JobError(GridError, RuntimeError):
     """The job failed or is incomplete."""
 
 
+class WorkerCrashed(JobError):
+    """A task ended its worker's process, or broke its CUDA context."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest choice, or all of them."""
     import difflib  # late: `gpugrid pause` loads this module

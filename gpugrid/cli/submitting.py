@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def open_job(settings: Settings, kind: str, total_bytes: int | None) -> Iterator["Job"]:
+def open_job(
+    settings: Settings, kind: str, total_bytes: int | None, isolate: bool = False
+) -> Iterator["Job"]:
     """A job, not yet entered, on the configured or embedded grid."""
     from gpugrid.client.job import Job, Placement
     from gpugrid.client.session import open_session
 
     placement = Placement.of(settings)
-    with contextlib.closing(open_session(settings.scheduler, settings)) as session:
+    with contextlib.closing(open_session(settings.scheduler, settings, isolate)) as session:
         # A full collection over all that Dask and CuPy have loaded would stall a live stream.
         gc.freeze()
         sys.setswitchinterval(0.001)

@@ -22,7 +22,7 @@ from gpugrid.client.session import BACKENDS, Session, streamline
 from gpugrid.client.summary import Summary
 from gpugrid.client.watch import Watch
 from gpugrid.config import Settings
-from gpugrid.errors import JobError
+from gpugrid.errors import JobError, WorkerCrashed
 from gpugrid.expressions import check_rank, check_require
 from gpugrid.messages import KEY, Backend
 from gpugrid.ops.context import Context, Outcome
@@ -62,6 +62,7 @@ class Task:
     chunks: int
     bytes_in: int
     held_bytes: int = 0  # of its input and result, which travel and wait in memory
+    tries: int | None = None  # how many workers it may crash, if fewer than the scheduler allows
 
 
 @dataclass(eq=False)
@@ -81,7 +82,8 @@ class Job:
         placement: Placement,
         on_progress: Callable[[int], None] | None = None,
     ) -> None:
-        self.session = session
+        self.session = session = session.successor or session
+        self.placement = placement
         self.summary = Summary()
         self.on_progress = on_progress  # gets the bytes done so far
         self._id = uuid.uuid4().hex[:12]
@@ -153,6 +155,10 @@ class Job:
             self.on_progress(self.summary.bytes_in)
         return outcome.value
 
+    def wait_for(self, event: Future[Any]) -> None:
+        """Wait for anything, but no longer than the job can go on."""
+        self._watch.wait_for(event)
+
     def rehearse(self, task: Task) -> None:
         """Run a task that does not count."""
         self._watch.wait_for(self.start(task).result)
@@ -213,6 +219,8 @@ class Job:
         if self.session.in_process:
             _lent[key], call = call, partial(_call_lent, key)
         annotation = {**self._annotation, "work": task.bytes_in, "avoid": sorted(avoid)}
+        if task.tries:
+            annotation["tries"] = task.tries
         try:
             while True:
                 while client.status != "running":  # the watch gives up in the end
@@ -228,7 +236,7 @@ class Job:
                     outcome: Outcome = await asyncio.shield(gathering)
                     return outcome
                 except KilledWorker as error:
-                    raise JobError(str(error)) from None
+                    raise WorkerCrashed(str(error)) from None
                 except (FutureCancelledError, OSError) as error:
                     if future.status == "error":
                         raise

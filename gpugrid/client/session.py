@@ -33,6 +33,7 @@ class Session:
     in_process: bool = False  # its worker can use the caller's memory
     backend: Backend | None = None  # of the embedded grid, which no other worker will join
     said: set[str] = field(default_factory=set)  # warnings that one job has given for all
+    successor: "Session | None" = None  # for new jobs, once the worker has left this process
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Run `work` on the Dask client's event loop."""
@@ -51,7 +52,8 @@ def streamline(stream: Any) -> None:
     stream.recent_message_log = deque(maxlen=0)
 
 
-def open_session(target: str | Client | None, settings: Settings) -> Session:
+def open_session(target: str | Client | None, settings: Settings, isolate: bool = False) -> Session:
+    """With `isolate`, an embedded grid runs its tasks in a child process."""
     if isinstance(target, Client):
         if target.asynchronous:
             raise InputError("Grid needs a blocking Dask client; leave out asynchronous=True")
@@ -59,7 +61,7 @@ def open_session(target: str | Client | None, settings: Settings) -> Session:
     if target is None or target == LOCAL:
         from gpugrid.client.embedded import start_embedded
 
-        return start_embedded(settings)
+        return start_embedded(settings, isolate)
     address = str(connect.parse_address(target))
     connect.call(address, "gpugrid_versions", settings, timeout_s=4)  # fails fast, with the cause
     with warnings.catch_warnings():

@@ -1,21 +1,19 @@
 """Gives a Dask worker its engine, and runs our tasks on it."""
 
 import importlib
+import os
 import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from typing import Any
 
 from distributed import Worker, get_worker
 from distributed.utils import thread_state
 
-from gpugrid.errors import GridError, JobError
 from gpugrid.messages import KEY
 from gpugrid.ops.context import Context, Outcome
+from gpugrid.ops.perform import perform
 from gpugrid.pipeline.cuda import best_backend, load_cupy
 from gpugrid.pipeline.engine import Engine, EngineOptions
-from gpugrid.readers.files import NotVisible
 
 # Workers in one process share an engine, so that its pinned memory stays bounded.
 _lock = threading.Lock()
@@ -25,6 +23,8 @@ _engines: dict[EngineOptions, tuple[Engine, set["Runtime"]]] = {}
 class Runtime:
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
+        # Told why the CUDA context broke. Where something will replace this process, it ends it.
+        self.on_fault: Callable[[str], None] = lambda fault: None
         self._closed = False
 
     def engine(self) -> Engine:
@@ -37,6 +37,11 @@ class Runtime:
             engine, users = _engines[self.options]
             users.add(self)
             return engine
+
+    def perform(
+        self, call: Callable[[Context], Any], worker: str, cancelled: Callable[[], bool]
+    ) -> Outcome:
+        return perform(call, Context(self.engine(), cancelled), worker, self.on_fault)
 
     def warm(self) -> None:
         """Do the slow imports, which hold no VRAM, before the first task."""
@@ -57,6 +62,8 @@ class Runtime:
 
 def attach(worker: Worker, options: EngineOptions) -> Runtime:
     runtime = worker.extensions[KEY] = Runtime(options)
+    if worker.nanny:
+        runtime.on_fault = lambda fault: os._exit(1)
     return runtime
 
 
@@ -66,19 +73,6 @@ def run_task(call: Callable[[Context], Any]) -> Outcome:
     with _lock:  # a stock Dask worker, reached through Grid(dask_client), has none yet
         runtime = worker.extensions.get(KEY) or attach(worker, EngineOptions(best_backend()))
     state = worker.state.tasks.get(thread_state.key)
-    context = Context(runtime.engine(), lambda: state is not None and state.state == "cancelled")
-    value = error = None
-    start = time.perf_counter()
-    try:
-        value = call(context)
-    except (GridError, NotVisible) as failure:
-        error = failure.with_traceback(None)
-    except MemoryError as failure:
-        error = JobError(
-            f"{worker.name} ran out of memory ({failure}); pass a smaller --chunk,"
-            " or --require a GPU with more vram"
-        )
-    except CancelledError:
-        error = JobError("the job was cancelled")
-    seconds, backend = time.perf_counter() - start, runtime.options.backend
-    return Outcome(value, error, str(worker.name), backend, seconds, *context.shares())
+    return runtime.perform(
+        call, str(worker.name), lambda: state is not None and state.state == "cancelled"
+    )
