@@ -103,7 +103,8 @@ def presence(seen: Presence, last: tuple[float, str] | None, now: float, idle: I
     when = f"{format_time(round(quiet_s))} ago" if quiet_s >= 1 else "just now"
     who = ", ".join(seen.logins.inhibitors) if isinstance(seen.logins, Logins) else ""
     said = f"{last[1]} {when} (idle after {format_time(idle.after)})"
-    return Condition("presence", quiet_s > idle.after, said, who, met_at=last[0] + idle.after)
+    met_at = last[0] + idle.after if quiet_s > 0 else math.inf
+    return Condition("presence", quiet_s > idle.after, said, who, met_at=met_at)
 
 
 def blind_spot(seen: Presence, idle: Idle) -> str | None:

@@ -31,7 +31,8 @@ def evict(
         label, times = f"{row['what']}, {row['when']}", (row["median_s"], row["p95_s"])
         print(f"{label:<38}{len(row['seconds']):>7}" + "".join(f"{1e3 * t:7.0f} ms" for t in times))
     if chosen == "gpu":
-        print(f"The large program ran out of VRAM {found['large_program_failures']} times.")
+        tried, failed = found["large_program_trials"], found["large_program_failures"]
+        print(f"The large program got its VRAM {tried - failed} times out of {tried}.")
     agent = found["agent"]
     print(
         f"While the owner types, the agent and its sensors use {agent['percent_of_a_core']:.2f}% of"

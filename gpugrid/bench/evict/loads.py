@@ -23,22 +23,23 @@ def fft(mark: Path, hold_bytes: int, context: Context) -> None:
     _fft_task(MIB)(context)
     first_task_at = time.monotonic()
     held = engine.xp.empty(hold_bytes, np.uint8)
-    task = _fft_task((16 if engine.device.is_host else 256) * MIB)
+    task = _fft_task((16 if engine.device.is_host else 128) * MIB)
     task(context)
     _mark(mark, first_task_at)
     while held is not None:
         task(context)
 
 
-def endless(mark: Path, context: Context) -> None:
+def endless(mark: Path, hold_bytes: int, context: Context) -> None:
     engine = context.engine
     _fft_task(MIB)(context)
     first_task_at = time.monotonic()
-    stop = engine.xp.zeros(1, np.int32)
+    stop = engine.xp.empty(1 + hold_bytes // 4, np.int32)[:1]
+    stop.fill(0)
     if not engine.device.is_host:
         kernel(Path(__file__).with_name("endless.cu"), "endless")((1024,), (256,), (stop,))
     _mark(mark, first_task_at)
-    while not stop.any():  # on a GPU, this waits for the kernel
+    while not stop.item():  # on a GPU, this waits for the kernel
         pass
 
 

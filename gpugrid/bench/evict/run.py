@@ -9,7 +9,7 @@ import numpy as np
 from distributed import Client
 
 from gpugrid.bench.evict.keyboard import Keyboard
-from gpugrid.bench.evict.trials import LOADS, SETTLE_S, SIGNALS, Trials
+from gpugrid.bench.evict.trials import LOADS, SETTLE_S, Trials
 from gpugrid.bench.local_pool import local_pool, running
 from gpugrid.workers import processes
 from gpugrid.workers.sensors.nvml import open_cards
@@ -24,8 +24,7 @@ cpu_below = 100
 gpus = [0]
 """
 _COST_SPAN_S = 10.0
-# The bare kill is only the yardstick.
-_ROUNDS_PER_BARE_KILL = 4
+_ROUNDS_PER_YARDSTICK = 5
 
 
 def run(device: str, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
@@ -48,20 +47,24 @@ def run(device: str, rounds: int, progress: Callable[[str], None]) -> dict[str, 
             for done in range(rounds):
                 progress(f"round {done + 1} of {rounds}")
                 for load in LOADS:
-                    for cue in SIGNALS:
-                        skipped = (cue == "foreign program" and not card) or (
-                            cue == "bare kill" and done % _ROUNDS_PER_BARE_KILL
-                        )
-                        if not skipped:
-                            trials.evict(cue, load)
-                if card:
-                    trials.large_program()
+                    _round(trials, load, bool(card), done % _ROUNDS_PER_YARDSTICK == 0)
     return {
         "device": card.read(0, []).model if card else "CPU",
         "timings": [_timing(*key, seconds) for key, seconds in sorted(trials.seconds.items())],
+        "large_program_trials": trials.large_trials,
         "large_program_failures": trials.large_failures,
         "agent": cost,
     }
+
+
+def _round(trials: Trials, load: str, on_gpu: bool, with_yardsticks: bool) -> None:
+    trials.evict("input", load)
+    trials.evict("pause", load)
+    if on_gpu:
+        trials.evict("foreign program", load)
+        trials.large_program(load, and_alone=with_yardsticks)
+    if with_yardsticks:
+        trials.evict("bare kill", load)
 
 
 def _timing(what: str, when: str, seconds: list[float]) -> dict[str, Any]:

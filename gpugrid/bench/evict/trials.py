@@ -24,8 +24,7 @@ from gpugrid.workers import control, processes
 from gpugrid.workers.sensors.nvml import Card
 
 SETTLE_S = 0.2
-SIGNALS = ("input", "pause", "foreign program", "bare kill")
-LOADS = ("FFT job", "endless kernel")
+LOADS = {"FFT job": loads.fft, "endless kernel": loads.endless}
 
 _SLACK_BYTES = 256 * MIB
 
@@ -33,7 +32,7 @@ _SLACK_BYTES = 256 * MIB
 class Trials:
     def __init__(self, pool: LocalPool, client: Client, keyboard: Keyboard, card: Card | None):
         self.seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
-        self.large_failures = 0
+        self.large_trials = self.large_failures = 0
         self._pool, self._client, self._keyboard, self._card = pool, client, keyboard, card
         self._gpu = card.read(time.monotonic(), []) if card else None
         self._idle_again: tuple[str, float] | None = None
@@ -59,20 +58,22 @@ class Trials:
             control.resume(self._pool.state)
             self._idle_again = "resume", time.monotonic()
 
-    def large_program(self) -> None:
+    def large_program(self, load: str, and_alone: bool) -> None:
         """A program that needs 90% of the VRAM: against a job that holds half, then alone."""
         assert self._gpu
         size_bytes = int(0.9 * self._gpu.total_bytes)
-        with self._working(LOADS[0], self._gpu.total_bytes // 2), self._foreign() as start:
+        with self._foreign() as start, self._working(load, self._gpu.total_bytes // 2):
             took_s = start(size_bytes)()
             control.pause(self._pool.state, None)
+        self.large_trials += 1
         if took_s is None:
             self.large_failures += 1
         else:
-            self.seconds["large program", "against a job"].append(took_s)
-        with self._foreign() as start:
-            if took_s := start(size_bytes)():
-                self.seconds["large program", "on an empty GPU"].append(took_s)
+            self.seconds["large program", load].append(took_s)
+        if and_alone:
+            with self._foreign() as start:
+                if took_s := start(size_bytes)():
+                    self.seconds["large program", "empty GPU"].append(took_s)
         control.resume(self._pool.state)
 
     def agent_cost(self, span_s: float, input_service: int) -> dict[str, float]:
@@ -102,11 +103,7 @@ class Trials:
     def _working(self, load: str, hold_bytes: int = 0) -> Iterator[int]:
         """Yields the worker's PID once it is at full speed."""
         mark = self._pool.folder / f"mark-{time.monotonic_ns()}"
-        task = (
-            partial(loads.fft, mark, hold_bytes)
-            if load == LOADS[0]
-            else partial(loads.endless, mark)
-        )
+        task = partial(LOADS[load], mark, hold_bytes)
         future = self._client.submit(run_task, task, key=f"{KEY}-{mark.name}")
         wait_for(lambda: mark.exists() or (future.done() and future.result()), "the job to start")
         pid, first_task_at = mark.read_text().split()
@@ -114,7 +111,7 @@ class Trials:
             after, idle_at = self._idle_again
             self.seconds["first task", f"after {after}"].append(float(first_task_at) - idle_at)
             self._idle_again = None
-        time.sleep(self._random.uniform(0.05, 0.15))  # out of step with the agent's sensors
+        time.sleep(self._random.uniform(0.03, 0.11))  # out of step with the agent's sensors
         try:
             yield int(pid)
         finally:

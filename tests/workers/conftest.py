@@ -1,0 +1,102 @@
+import contextlib
+import itertools
+import socket
+from pathlib import Path
+
+import pytest
+import tomlkit
+
+from gpugrid.messages import Scores
+from gpugrid.workers import calibration, control
+from gpugrid.workers.readings import Gpu
+from tests.pool import Pool, Process, wait_for
+from tests.workers import desktop
+
+LENIENT = {"presence": "ignore", "cpu_below": 100, "settle": "0s", "memory_above": 0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_desktop():
+    """Keep the sensors away from the session of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture
+def bus(tmp_path_factory, monkeypatch):
+    with desktop.private_bus(tmp_path_factory.mktemp("bus")) as address:
+        for kind in ("SYSTEM", "SESSION"):
+            monkeypatch.setenv(f"DBUS_{kind}_BUS_ADDRESS", address)
+        yield address
+
+
+@pytest.fixture
+def logind(bus):
+    with desktop.Logind(bus) as logind:
+        yield logind
+
+
+@pytest.fixture
+def nvml(tmp_path):
+    return desktop.Nvml(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with Pool(tmp_path_factory.mktemp("pool")) as pool:
+        yield pool
+
+
+class Desk(Process):
+    """An agent. `measured` names the devices that it need not calibrate."""
+
+    def __init__(self, state, address, device, measured, env, **sections):
+        self.state, self.name = Path(state), f"{state.parent.name}-{state.name}"
+        sections["idle"] = LENIENT | sections.get("idle", {})
+        (config := state.with_suffix(".toml")).write_text(tomlkit.dumps(sections))
+        for each in measured:
+            on = calibration.hardware(None if each == "cpu" else Gpu(each, 0, "GeForce", "580.1"))
+            calibration.save(state, each, calibration.Calibration(None, on, Scores(*[1.0] * 7)))
+        words = "--scheduler", address, "--name", self.name, "--device", device
+        log = state.with_suffix(".log")
+        super().__init__(log, "agent", *words, "--config", config, "--state", state, env=env)
+
+    def findings(self):
+        assert self.popen.poll() is None, self.log()
+        answer = control.ask(self.state, "check")
+        return (answer and answer["findings"]) or {"idle": False, "reasons": [], "devices": []}
+
+    def becomes_idle(self):
+        wait_for(lambda: self.findings()["idle"], "the machine to be idle")
+
+    def objects(self, words):
+        wait_for(lambda: words in " ".join(self.findings()["reasons"]), repr(words))
+
+
+@pytest.fixture
+def agent(tmp_path):
+    """Starts agents. Without a pool, their scheduler refuses them, so no worker is started."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+        closed = stack.enter_context(socket.socket())
+        closed.bind(("127.0.0.1", 0))
+
+        def start(pool=None, state=None, device="cpu", measured=("cpu",), env=None, **sections):
+            address = pool.address if pool else f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+            state = state or tmp_path / f"desk{next(numbers)}"
+            return stack.enter_context(Desk(state, address, device, measured, env, **sections))
+
+        yield start
+
+
+def worker_pid(pool, desk, index=0, other_than=None):
+    """Waits until the scheduler has admitted a worker for that device."""
+
+    def admitted():
+        assert desk.popen.poll() is None, desk.log()
+        ours = [each for each in pool.status() if each["name"] == desk.name]
+        return ours and (pid := ours[index]["pid"]) != other_than and pid
+
+    return wait_for(admitted, f"a worker on {desk.name}")

@@ -1,0 +1,67 @@
+"""The agent on a real card. Nothing else may use that card meanwhile."""
+
+import subprocess
+import sys
+
+import pytest
+from distributed import Client
+
+from gpugrid.bench.local_pool import ALWAYS_IDLE, local_pool
+from gpugrid.workers import control, processes
+from gpugrid.workers.sensors.nvml import open_cards
+from tests.pool import wait_for
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def pool():
+    # Earlier tests may have left a CUDA context in this very process.
+    settings = f'{ALWAYS_IDLE}ignore = ["pytest", "python*"]\n[lend]\nrelease_after = "2s"\n'
+    with local_pool("gpu", settings + "gpus = [0]\n") as pool:
+        yield pool
+
+
+@pytest.fixture
+def held_bytes(pool):
+    return lambda: open_cards(processes.Family([pool.agent_pid]))[0].read(0, []).our_bytes
+
+
+def hold_a_gibibyte(pool):
+    def task():
+        import os
+
+        import cupy
+
+        cupy.kept = cupy.empty(2**30, "u1")
+        return os.getpid()
+
+    with Client(pool.address) as client:
+        return client.submit(task, resources={"GPU": 1}, pure=False).result(90)
+
+
+def test_a_worker_without_work_gives_up_its_vram(pool, held_bytes):
+    assert held_bytes() == 0
+    pid = hold_a_gibibyte(pool)
+    assert held_bytes() >= 2**30
+    wait_for(lambda: not processes.stat(pid))
+    assert held_bytes() == 0
+
+
+def test_another_program_evicts_and_is_named(pool, held_bytes):
+    pid = hold_a_gibibyte(pool)
+    program = (
+        "import ctypes; ctypes.CDLL(None).prctl(15, b'blender'); d = ctypes.CDLL('libcuda.so.1');"
+        "d.cuInit(0); d.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as owner:
+        named = f"blender, pid {owner.pid}, "
+        wait_for(lambda: named in str(control.ask(pool.state, "check")["findings"]["reasons"]))
+        wait_for(lambda: not processes.stat(pid))
+        assert held_bytes() == 0
+        owner.communicate(b"\n")
+    wait_for(lambda: control.ask(pool.state, "check")["findings"]["idle"])
+
+
+def test_doctor_runs_a_kernel(cli, tmp_path):
+    assert "runs a kernel and an FFT" in cli("doctor", "--state", tmp_path).stdout
