@@ -29,7 +29,7 @@ from gpugrid.pipeline.engine import STAGING_BYTES, usable_cores
 _WORDS = 1000
 _TARGETS_FROM_BYTES = 400 * MB
 _MEMORY_PER_BYTE = 2.8  # the array, the cached file, and a fifth of the values as offsets
-_MOST_RUNS, _ENOUGH_S, _SLOW_S = 15, 1.0, 3.0
+_MOST_RUNS, _ENOUGH_S, _SLOW_S = 15, 0.5, 2.0
 
 
 class Peer(NamedTuple):
@@ -55,7 +55,8 @@ def run(sizes: Sequence[int], folder: Path | None) -> Iterator[Figure | str]:
         yield f"{device.model}, {usable_cores()} cores"
         cases = yield from _cases(haystack, device, pool)
         timer = _Timer(haystack)
-        for size in sorted({max(size // MB, 1) * MB for size in sizes}):
+        sizes = sorted({max(size // MB, 1) * MB for size in sizes})
+        for size in sizes:
             memory = psutil.virtual_memory().available + haystack.size
             if size > min(memory / _MEMORY_PER_BYTE, shutil.disk_usage(scratch).free):
                 yield f"{_label(size)}: left out, for lack of memory or of room in {scratch}"
@@ -67,6 +68,8 @@ def run(sizes: Sequence[int], folder: Path | None) -> Iterator[Figure | str]:
                     name, theirs = timer.capped(case, peer)
                     target = peer.at_least if size >= _TARGETS_FROM_BYTES else None
                     yield Figure(f"{case.name}, {_label(size)}", ours, "GB/s", name, theirs, target)
+            if size not in (sizes[0], sizes[-1]):
+                continue
             on_gpu, on_cpu = (_command_seconds(haystack, name) for name in ("gpu", "cpu"))
             yield Figure(f"the whole command, {_label(size)}", on_gpu, "s", "--device cpu", on_cpu)
 

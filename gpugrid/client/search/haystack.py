@@ -101,6 +101,16 @@ class Stream:
         self._stream.close()
 
 
+class _Borrowed(Source):
+    """Keeps no view between reads, since one would stop its owner from closing or resizing it."""
+
+    def __init__(self, memory: bytearray | mmap.mmap) -> None:
+        self._memory, self.size = memory, len(memory)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        out[:] = np.frombuffer(self._memory, np.uint8, out.size, offset)
+
+
 def open_haystack(input: Any, pid: int | None) -> Stored | Stream:
     if (input is None) == (pid is None):
         raise InputError("name one thing to search: an INPUT, or --pid")
@@ -127,7 +137,9 @@ def _has_no_stated_size(path: str) -> bool:
 def _array_source(array: Any) -> Source:
     if hasattr(array, "__cuda_array_interface__"):
         raise InputError("the array is on a GPU; pass array.get()")
-    if isinstance(array, bytes | mmap.mmap):
+    if isinstance(array, bytearray | mmap.mmap):
+        return _Borrowed(array)
+    if isinstance(array, bytes):
         array = np.frombuffer(array, np.uint8)
     elif hasattr(array, "chunks") and len(array.shape) in (1, 2):
         return SlicedArray(array)

@@ -22,6 +22,7 @@ MAX_PATTERN_BYTES, MAX_TOTAL_BYTES = 16384, 32 * MIB
 
 _TYPES = ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "f32", "f64")
 _CODECS = {"utf8": "utf-8", "utf16": "utf-16-le", "utf16le": "utf-16-le", "utf16be": "utf-16-be"}
+_EXACT_MASK = bytes([EXACT])
 _LETTER_MASKS = bytes(CASELESS if bytes([byte]).isalpha() else EXACT for byte in range(256))
 _DIGIT_MASKS = str.maketrans("0123456789abcdef?", "f" * 16 + "0")
 _BOMS = {
@@ -83,18 +84,16 @@ def pattern_needles(
         if isinstance(item, str):
             label = item
             pattern = _hex(item) if name == "hex" else _text(item, _CODECS[name], ignore_case)
-        elif isinstance(item, bytes | bytearray | memoryview):
+        elif isinstance(item, (bytes, bytearray, memoryview)):
             label, pattern = "", _literal(bytes(item), ignore_case)
         else:
             raise InputError(f"{item!r:.40} is not a pattern; pass bytes or text, or use where=")
-        if not 0 < len(pattern.values) <= MAX_PATTERN_BYTES:
+        if not 0 < (size := len(pattern.values)) <= MAX_PATTERN_BYTES:
             raise InputError(
-                f"pattern {number + 1} has {len(pattern.values)} bytes;"
-                f" give it 1 to {MAX_PATTERN_BYTES}"
+                f"pattern {number + 1} has {size} bytes; give it 1 to {MAX_PATTERN_BYTES}"
             )
-        if pattern not in distinct:
-            distinct[pattern] = number, label
-            total_bytes += len(pattern.values)
+        if distinct.setdefault(pattern, (number, label))[0] == number:
+            total_bytes += size
         if len(distinct) > MAX_PATTERNS or total_bytes > MAX_TOTAL_BYTES:
             raise InputError(f"over {MAX_PATTERNS:,} patterns, or 32 MiB of them; split the list")
     if not distinct:
@@ -109,7 +108,7 @@ def pattern_needles(
 def _literal(raw: bytes, ignore_case: bool) -> Pattern:
     if ignore_case:
         return Pattern(raw.upper(), raw.translate(_LETTER_MASKS))
-    return Pattern(raw, bytes([EXACT]) * len(raw))
+    return Pattern(raw, _EXACT_MASK * len(raw))
 
 
 def _text(text: str, codec: str, ignore_case: bool) -> Pattern:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpugrid.buffers import Memory, Source
 from gpugrid.client.search.needles import Needles
@@ -19,6 +20,7 @@ from gpugrid.readers.process import ProcessMemory
 from gpugrid.readers.salvage import salvage
 
 _HITS_PER_WRITE, _ANNOTATED_HITS_PER_WRITE = 65536, 1024
+_FOUR_DIGITS = np.array([b"%04d" % number for number in range(10_000)])
 _JSON_START = '{"hits": ['
 
 
@@ -33,17 +35,19 @@ class Printer:
         self._shown: Callable[[str], str] = str if as_json else functools.cache(printable)
 
     def add(self, batch: Batch) -> None:
-        for offsets, columns in self._tables(batch):
+        for table, columns in self._tables(batch):
+            if not (columns or self._as_json):
+                write(decimal_lines(table))
+                continue
+            offsets = table.tolist()
             if self._as_json:
                 names, rows = ("offset", *columns), zip(offsets, *columns.values(), strict=True)
                 items = [dict(zip(names, row, strict=True)) for row in rows] if columns else offsets
                 write((", " if self._has_begun else _JSON_START) + json.dumps(items)[1:-1])
                 self._has_begun = True
-            elif columns:
+            else:
                 texts = columns.values()
                 write("\n".join(map("\t".join, zip(map(str, offsets), *texts, strict=True))) + "\n")
-            else:
-                write("%d\n" * len(offsets) % tuple(offsets))
         if not batch.hits:
             _check_reader()
 
@@ -51,27 +55,28 @@ class Printer:
         if self._as_json:
             write(f"{_JSON_START * (not self._has_begun)}], {json.dumps(summary)[1:]}\n")
 
-    def _tables(self, batch: Batch) -> Iterator[tuple[list[int], dict[str, list[str]]]]:
+    def _tables(self, batch: Batch) -> Iterator[tuple[NDArray[np.int64], dict[str, list[str]]]]:
         source, labels, context = batch.source, self._needles.labels, self._context
         step = _HITS_PER_WRITE if context is None and not labels else _ANNOTATED_HITS_PER_WRITE
         for base, all_keys in batch.hits:
             for start in range(0, all_keys.size, step):
                 keys, columns = all_keys[start : start + step], {}
-                offsets = (positions_of(keys).astype(np.int64) + base).tolist()
+                table = positions_of(keys).astype(np.int64) + base
                 if labels:
                     columns["pattern"] = [self._shown(labels[n]) for n in numbers_of(keys).tolist()]
                 if isinstance(source, ProcessMemory):
-                    columns["address"] = [f"{offset:#x}" for offset in offsets]
-                    mappings = map(source.mapping_at, offsets)
+                    columns["address"] = [f"{offset:#x}" for offset in table.tolist()]
+                    mappings = map(source.mapping_at, table.tolist())
                     columns["mapping"] = [
                         self._shown(f"{m.permissions} {m.name}") for m in mappings
                     ]
                 if context is not None:
+                    hits = zip(table.tolist(), numbers_of(keys).tolist(), strict=True)
                     columns["context"] = [
                         _around(source, offset, self._lengths[number], context)
-                        for offset, number in zip(offsets, numbers_of(keys).tolist(), strict=True)
+                        for offset, number in hits
                     ]
-                yield offsets, columns
+                yield table, columns
 
 
 def _around(source: Source, offset: int, length: int, context: int) -> str:
@@ -81,9 +86,27 @@ def _around(source: Source, offset: int, length: int, context: int) -> str:
     return data.decode("latin-1").encode("unicode_escape").decode()
 
 
-def write(text: str) -> None:
+def decimal_lines(ascending: NDArray[np.int64]) -> bytes:
+    """One number a line, many times faster than Python formats them."""
+    blocks = []
+    runs = np.split(ascending, np.searchsorted(ascending, 10 ** np.arange(1, 19)))
+    for digits, rest in enumerate(runs, 1):
+        if not rest.size:
+            continue
+        groups = -(-digits // 4)
+        text = np.empty((rest.size, groups + 1), "S4")
+        text[:, groups] = b"\n"
+        for column in reversed(range(groups)):
+            above = rest // 10_000
+            text[:, column], rest = _FOUR_DIGITS[rest - 10_000 * above], above
+        blocks.append(text.view(np.uint8)[:, 4 * groups - digits : 4 * groups + 1].tobytes())
+    return b"".join(blocks)
+
+
+def write(text: str | bytes) -> None:
+    data = text.encode() if isinstance(text, str) else text
     try:
-        write_all(sys.stdout.fileno(), np.frombuffer(text.encode(), np.uint8))
+        write_all(sys.stdout.fileno(), np.frombuffer(data, np.uint8))
     except BrokenPipeError:
         raise
     except OSError as error:

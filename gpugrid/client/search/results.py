@@ -65,6 +65,8 @@ def deliver(
             summary.write_s += time.perf_counter() - began
     summary.find_pace(reads_file=isinstance(source, FileSource), writes_file=False)
     summary.details["matches"] = run.count
+    if job.session.backend:  # named even where there was nothing to search
+        summary.backends.setdefault(job.session.backend, 0)
     missed = sum(stop - start for start, stop in run.unreadable)
     if isinstance(source, ProcessMemory):
         # Every process has such pages, so they do not make the search incomplete.

@@ -1,5 +1,6 @@
 """Search on the CPU: NumPy for values, Hyperscan for patterns."""
 
+import bisect
 import contextlib
 import functools
 from array import array
@@ -77,6 +78,17 @@ def _evaluate(term: Term, values: NDArray[Any]) -> Any:
     return getattr(np, term.name)(*operands)
 
 
+class _Ascending:
+    """`in` for a sorted array."""
+
+    def __init__(self, numbers: NDArray[np.uint32]) -> None:
+        self._numbers = numbers.data
+
+    def __contains__(self, number: int) -> bool:
+        index = bisect.bisect_left(self._numbers, number)
+        return index < len(self._numbers) and self._numbers[index] == number
+
+
 class _Lowest:
     """Counts hits that come in any order, and keeps the lowest `most` in bounded memory."""
 
@@ -126,7 +138,7 @@ class PatternScanner:
 
     def _sparse(self, lane: Lane, data: Bytes, candidates: Candidates, hits: _Lowest) -> bool:
         """Scan with Hyperscan. Gives up, returning False, where NumPy would be faster."""
-        allowed = candidates if isinstance(candidates, range) else set(candidates.tolist())
+        allowed = candidates if isinstance(candidates, range) else _Ascending(candidates)
         reports_left = 16 + len(self._query.values) * (4 + len(candidates) // _BYTES_PER_REPORT)
 
         def report(number: int, _start: int, end: int, *_: object) -> bool:

@@ -15,6 +15,7 @@ from gpugrid.pipeline.lane import Lane
 
 _SOURCE = Path(__file__).with_name("search.cu")
 _WARP, _BLOCK_WARPS, _MAX_BLOCKS = 32, 8, 512
+_COUNT_BYTES, _FEW_HITS = 8, 2047
 
 
 class CudaScanner:
@@ -37,25 +38,34 @@ class CudaScanner:
             listed, first, step = lane.upload(Memory(candidates), 0, candidates.nbytes), 0, 0
         blocks = min(math.ceil(total / (_WARP * _BLOCK_WARPS)), _MAX_BLOCKS)
         tile_size = _WARP * math.ceil(total / (blocks * _BLOCK_WARPS * _WARP))
-        counts, landed = lane.kept("hit counts", lambda: _count_buffers(lane))
+        counts, result, landed = lane.kept("search", lambda: _buffers(lane))
         shape = (blocks,), (_WARP * _BLOCK_WARPS,)
         numbers = map(np.uint32, (first, step, total, tile_size))
         arguments = data, np.uint32(data.size), listed, *numbers, self._table, counts
+        # A few hits come back with their count, which saves waiting for the device twice.
+        room = min(most, _FEW_HITS)
         self._count(*shape, arguments)
-        lane.stream.download(landed, counts)
+        self._write(*shape, (*arguments, result, np.uint32(room)))
+        lane.stream.download(landed[: _COUNT_BYTES + 8 * room], result)
         lane.wait()
 
         def fill(keys: Keys) -> None:
-            hits = lane.xp.empty(keys.size, keys.dtype)
-            self._write(*shape, (*arguments, hits, np.uint32(keys.size)))
-            lane.download(hits, Memory(keys), 0)
+            if keys.size <= room:
+                keys[:] = landed[_COUNT_BYTES:].view(keys.dtype)[: keys.size]
+            else:
+                larger = lane.xp.empty(_COUNT_BYTES + keys.nbytes, np.uint8)
+                self._write(*shape, (*arguments, larger, np.uint32(keys.size)))
+                lane.download(larger[_COUNT_BYTES:], Memory(keys), 0)
             if keys.itemsize == 8 and (keys[1:] < keys[:-1]).any():
                 keys.sort()
 
-        return int(landed.view(np.uint32)[: blocks * _BLOCK_WARPS].sum(dtype=np.uint64)), fill
+        return int(landed.view(np.uint64)[0]), fill
 
 
-def _count_buffers(lane: Lane) -> tuple[Any, Bytes]:
-    """A count for each warp, on the device and on the host."""
-    size = 4 * _MAX_BLOCKS * _BLOCK_WARPS
-    return lane.xp.empty(size, np.uint8), lane.device.pinned(size)
+def _buffers(lane: Lane) -> tuple[Any, Any, Bytes]:
+    """A count for each warp, and what write_hits makes of a few hits: on the device, and here."""
+    counts, size = (
+        lane.xp.empty(_MAX_BLOCKS * _BLOCK_WARPS, np.uint32),
+        _COUNT_BYTES + 8 * _FEW_HITS,
+    )
+    return counts, lane.xp.empty(size, np.uint8), lane.device.pinned(size)

@@ -244,14 +244,17 @@ extern "C" __global__ void count_hits(SEARCH_PARAMETERS, u32* counts) {
     if (lane == 0) counts[tile] = count;
 }
 
-// Writes the first `room` hits. Those at one position come in no particular order.
-extern "C" __global__ void write_hits(SEARCH_PARAMETERS, const u32* counts, Key* hits, u32 room) {
+// Writes the number of hits, then the first `room`. Those at one position come in any order.
+extern "C" __global__ void write_hits(SEARCH_PARAMETERS, const u32* counts, u64* result, u32 room) {
     const u32 tile = my_tile(), lane = threadIdx.x % WARP;
-    if (counts[tile] == 0) return;
+    const bool is_last = (tile + 1) * WARP == gridDim.x * blockDim.x;
+    if (counts[tile] == 0 && !is_last) return;
     u64 written = 0;
     for (u32 earlier = lane; earlier < tile; earlier += WARP) written += counts[earlier];
     written = warp_sum(written);
+    if (is_last && lane == 0) *result = written + counts[tile];
 
+    Key* hits = (Key*)(result + 1);
     const u32 stop = min((tile + 1) * tile_size, candidates);
     for (u32 row = tile * tile_size; row < stop && written < room; row += WARP) {
         const u32 i = row + lane;

@@ -4,8 +4,11 @@ import sys
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gpugrid.client.search.plan import SearchOptions, make_plan
+from gpugrid.client.search.printing import decimal_lines
 
 COMMAND = [sys.executable, "-m", "gpugrid", "submit", "search"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -58,6 +61,17 @@ def test_json_is_one_object_with_the_summary(submit, device, image, text, hits):
     assert (found["hits"], found["matches"]) == (hits, len(hits))
     assert (found["bytes_in"], found["chunks"], found["retried"]) == (20, 3, 0)
     assert found["backend"] == {"cpu": "cpu", "gpu": "cuda"}[device]
+
+
+def test_an_empty_input_has_no_match(submit, tmp_path):
+    done = submit(sparse(tmp_path / "empty", b"", 0), "--text", "x", "--json")
+    assert (done.status, done.json["backend"], done.json["hits"]) == (1, "cpu", [])
+
+
+@given(st.lists(st.integers(0, 2**63 - 1) | st.integers(0, 18).map(lambda n: 10**n)))
+def test_offsets_are_printed_as_python_prints_them(numbers):
+    numbers = sorted([*numbers, *(max(number - 1, 0) for number in numbers)])
+    assert decimal_lines(np.array(numbers, np.int64)) == b"".join(b"%d\n" % n for n in numbers)
 
 
 def test_a_saved_result_narrows_the_next_search(submit, image, tmp_path):
