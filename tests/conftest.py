@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 import subprocess
 import sys
@@ -60,6 +61,26 @@ def cli():
         options = {"text": True, "timeout": 120, **options}
         command = [sys.executable, "-m", "gpugrid", *map(str, args)]
         return subprocess.run(command, capture_output=True, **options)
+
+    return run
+
+
+@pytest.fixture
+def refused(monkeypatch, capfd):
+    """Run a command that must fail in one line. It runs in this process, which is quicker."""
+    from gpugrid.cli import main
+
+    log = logging.getLogger("gpugrid.client")
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(log, "propagate", True)
+
+    def run(status, *args):
+        monkeypatch.setattr(sys, "argv", ["gpugrid", *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capfd.readouterr()
+        assert (ended.value.code, out, err.count("\n")) == (status, "", 1), err
+        return err
 
     return run
 

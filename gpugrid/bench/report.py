@@ -27,8 +27,8 @@ class Figure:
 
     def __str__(self) -> str:
         ratio = self.ours / self.theirs
-        line = f"{self.case:<42}{_digits(self.ours)} {self.unit:<5}{self.peer:>26}{_digits(self.theirs)}"
-        line += f"{ratio:8.2f}×"
+        line = f"{self.case:<42}{_digits(self.ours)} {self.unit:<5}"
+        line += f"{self.peer:>26}{_digits(self.theirs)}{ratio:8.2f}×"
         if self.at_least is not None:
             return f"{line}  ≥ {self.at_least:g}×: {'met' if ratio >= self.at_least else 'MISSED'}"
         if self.at_most is not None:

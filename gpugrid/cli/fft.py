@@ -8,6 +8,7 @@ import typer
 from gpugrid import config
 from gpugrid.cli import options
 from gpugrid.cli.submitting import open_job, report
+from gpugrid.errors import JobError
 
 app = typer.Typer()
 
@@ -95,11 +96,16 @@ def fft(
         is_text = plan_for(recording, fft_options).is_one_row and not as_json
         out = STDOUT_CSV if is_text else f"{stem}.fft.npy"
     outputs = Outputs(out, plot=plot, axes=axes, force=force, resume=resume)
-    with (
-        FftRun(recording, fft_options, outputs) as run,
-        open_job(settings, "fft", run.bytes_left) as job,
-    ):
-        run.run(job)
+    try:
+        with (
+            FftRun(recording, fft_options, outputs) as run,
+            open_job(settings, "fft", run.bytes_left) as job,
+        ):
+            run.run(job)
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        if unfinished := plot or axes:
+            raise JobError(f"{unfinished} was not written; read the rows to their end") from None
+        return
     if named is None and out not in (None, STDOUT_CSV):
         options.say(f"wrote {out}")
     report(job, as_json, stdout_is_taken=out == STDOUT)

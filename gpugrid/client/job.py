@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, Self
 
 import dask
+from distributed import Future as DaskFuture
 from distributed import KilledWorker
 from distributed.client import FutureCancelledError
 
@@ -70,6 +71,15 @@ class Flight:
     task: Task
     result: Future[Outcome] = field(init=False)
     awaited_since: float | None = None  # when it became the next one in order
+
+
+@dataclass
+class _Run:
+    """One of the copies of a task that race for its result."""
+
+    avoid: set[str]
+    priority: int
+    key: str = ""  # new each time, since a late word about the last one must not end this one
 
 
 class Job:
@@ -170,12 +180,11 @@ class Job:
         flight.result.cancel()
 
     async def _complete(self, flight: Flight) -> Outcome:
-        runs: dict[asyncio.Future[Outcome], tuple[str, set[str]]] = {}
+        runs: dict[asyncio.Future[Outcome], _Run] = {}
 
         def launch(avoid: set[str]) -> None:
-            key = f"gpugrid-{self._annotation['kind']}-{self._id}{next(self._numbers):08x}"
-            run = self._run(flight.task, key, avoid, priority=len(runs))
-            runs[asyncio.ensure_future(run)] = key, avoid
+            run = _Run(avoid, priority=len(runs))
+            runs[asyncio.ensure_future(self._run(flight.task, run))] = run
 
         began = time.monotonic()
         launch(set(self._blind))
@@ -183,7 +192,7 @@ class Job:
             while True:
                 done, _ = await asyncio.wait(runs, timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
                 for run in done:
-                    outcome, (_, avoided) = run.result(), runs.pop(run)
+                    outcome, avoided = run.result(), runs.pop(run).avoid
                     if not isinstance(outcome.error, NotVisible):
                         self._learn(flight.task, time.monotonic() - began)
                         return outcome
@@ -192,7 +201,7 @@ class Job:
                         if outcome.worker in avoided:  # so no other worker is there
                             return outcome
                         launch(set(self._blind))
-                holders = {self._watch.running.get(key) for key, _ in runs.values()}
+                holders = {self._watch.running.get(run.key) for run in runs.values()}
                 spare = self._watch.workers > len(runs) + len(self._blind)
                 if spare and None not in holders and self._is_overdue(flight, len(runs)):
                     self.summary.retried += 1
@@ -214,40 +223,47 @@ class Job:
         patience_s = max(_LEAST_OVERDUE_S, 3 * expected_s) * runs**2
         return time.monotonic() - flight.awaited_since > patience_s
 
-    async def _run(self, task: Task, key: str, avoid: set[str], priority: int) -> Outcome:
-        client, call = self.session.client, task.call
+    async def _run(self, task: Task, run: _Run) -> Outcome:
+        client = self.session.client
+        while True:
+            while client.status != "running":  # the watch gives up in the end
+                await asyncio.sleep(0.1)
+            streamline(client.scheduler_comm)  # each reconnection brings a new one
+            future = self._submit(task, run)
+            # Dask's gathers share one request, so cancelling ours would cancel others'.
+            # Releasing the future ends it instead.
+            gathering = asyncio.ensure_future(client.gather(future, asynchronous=True))
+            gathering.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            try:
+                outcome: Outcome = await asyncio.shield(gathering)
+                return outcome
+            except KilledWorker as error:
+                raise WorkerCrashed(str(error)) from None
+            except FutureCancelledError as error:
+                if error.reason != "scheduler-connection-lost":
+                    raise JobError("the job was cancelled at the scheduler") from None
+            except OSError:
+                if future.status == "error":  # the task's own
+                    raise
+            finally:
+                future.release()
+                _lent.pop(run.key, None)
+            self.summary.retried += 1
+            await asyncio.sleep(0.2)
+
+    def _submit(self, task: Task, run: _Run) -> DaskFuture[Outcome]:
+        call = task.call
+        run.key = f"gpugrid-{self._annotation['kind']}-{self._id}{next(self._numbers):08x}"
         if self.session.in_process:
-            _lent[key], call = call, partial(_call_lent, key)
-        annotation = {**self._annotation, "work": task.bytes_in, "avoid": sorted(avoid)}
+            _lent[run.key], call = call, partial(_call_lent, run.key)
+        annotation = {**self._annotation, "work": task.bytes_in, "avoid": sorted(run.avoid)}
         if task.tries:
             annotation["tries"] = task.tries
-        try:
-            while True:
-                while client.status != "running":  # the watch gives up in the end
-                    await asyncio.sleep(0.1)
-                streamline(client.scheduler_comm)  # each reconnection brings a new one
-                with dask.annotate(**{KEY: annotation}), _large_graphs(task):
-                    future = client.submit(partial(run_task, call), key=key, priority=priority)
-                # Dask's gathers share one request, so cancelling ours would cancel others'.
-                # Releasing the future ends it instead.
-                gathering = asyncio.ensure_future(client.gather(future, asynchronous=True))
-                gathering.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
-                try:
-                    outcome: Outcome = await asyncio.shield(gathering)
-                    return outcome
-                except KilledWorker as error:
-                    raise WorkerCrashed(str(error)) from None
-                except (FutureCancelledError, OSError) as error:
-                    if future.status == "error":
-                        raise
-                    if future.status == "cancelled" and "connection" not in str(error):
-                        raise JobError("the job was cancelled at the scheduler") from None
-                    self.summary.retried += 1
-                    await asyncio.sleep(0.2)
-                finally:
-                    future.release()
-        finally:
-            _lent.pop(key, None)
+        with dask.annotate(**{KEY: annotation}), _large_graphs(task):
+            future: DaskFuture[Outcome] = self.session.client.submit(
+                partial(run_task, call), key=run.key, priority=run.priority
+            )
+        return future
 
 
 def _call_lent(key: str, context: Context) -> Any:

@@ -26,6 +26,16 @@ def npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     return np.lib.format.magic(1, 0) + len(text).to_bytes(2, "little") + text.encode()
 
 
+def write_stream(name: str, fd: int, data: Bytes | bytes) -> None:
+    """Write to a pipe or device. Raises BrokenPipeError once no one reads."""
+    try:
+        write_all(fd, np.frombuffer(data, np.uint8))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise write_error(name, error) from None
+
+
 class OutputFile:
     """Written under another name, and put in place by commit(). Otherwise close() removes it.
 

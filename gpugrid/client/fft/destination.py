@@ -172,7 +172,7 @@ class Destination:
     def _set_aside(self, file: OutputFile) -> None:
         if self._checkpoints and self._checkpoints.saved:
             file.keep = True
-            log.warning("%s is unfinished; add --resume to go on from here", file.name)
+            log.warning("%s is unfinished; --resume (or resume=True) goes on from here", file.name)
         elif self._plan.is_live:  # its samples cannot be read again
             with contextlib.suppress(GridError):
                 if self._plan.is_one_row and not self.rows:

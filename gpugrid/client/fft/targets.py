@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from gpugrid.buffers import Memory, Sink, as_bytes
 from gpugrid.client.fft.plan import Plan
-from gpugrid.client.output_file import NPY_HEADER_BYTES, OutputFile, npy_header
+from gpugrid.client.output_file import NPY_HEADER_BYTES, OutputFile, npy_header, write_stream
 from gpugrid.errors import InputError
-from gpugrid.ops.file_sink import write_all, write_error
+from gpugrid.ops.file_sink import write_all
 from gpugrid.units import MIB
 
 _TEXT_BINS = 2**16
@@ -120,12 +120,7 @@ class RawTarget(Target):
         self._name, self._fd = name, fd
 
     def add(self, block: NDArray[Any], first_row: int) -> None:
-        try:
-            write_all(self._fd, as_bytes(np.ascontiguousarray(block.swapaxes(0, 1))))
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise write_error(self._name, error) from None
+        write_stream(self._name, self._fd, as_bytes(np.ascontiguousarray(block.swapaxes(0, 1))))
 
 
 class CsvTarget(Target):
@@ -134,8 +129,13 @@ class CsvTarget(Target):
     def __init__(self, plan: Plan, file: OutputFile | None) -> None:
         if not plan.is_one_row:
             raise InputError("CSV holds one spectrum; pass --output mean or max, or write .npy")
-        self._plan = plan
-        self._write = (lambda text: file.write(text.encode())) if file else sys.stdout.write
+        self._plan, self._file = plan, file
+
+    def _write(self, text: str) -> None:
+        if self._file:
+            self._file.write(text.encode())
+        else:
+            write_stream("standard output", sys.stdout.fileno(), text.encode())
 
     def add(self, block: NDArray[Any], first_row: int) -> None:
         plan, spectra = self._plan, block[:, 0]

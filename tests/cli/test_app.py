@@ -1,0 +1,23 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize("words", ["--help", "submit fft --help", "pause 1s --state ."])
+def test_help_and_pause_load_neither_dask_nor_numpy(words, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "gpugrid", *words.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "gpugrid.cli" in loaded
+    assert not loaded & {"numpy", "dask", "distributed"}
+
+
+def test_the_demo_checks_its_result_and_replaces_no_picture(cli, device, tmp_path):
+    (tmp_path / "gpugrid-demo.png").write_text("mine")
+    done = cli("demo", "--device", device, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "correct" in done.stdout
+    assert sorted(os.listdir(tmp_path)) == ["gpugrid-demo-2.png", "gpugrid-demo.png"]
+    assert (tmp_path / "gpugrid-demo.png").read_text() == "mine"
