@@ -125,7 +125,7 @@ class _Timer:
         return self._haystack.size / statistics.median(times) / 1e9
 
     def capped(self, case: Case, peer: Peer) -> tuple[str, float]:
-        """A peer that would take too long, or run out of memory, keeps its rate at the last size."""
+        """A peer that would be slow, or run out of memory, keeps its rate at the last size."""
         key, size = (case.name, peer.name), self._haystack.size
         last_size, rate = self._last.get(key, (0, 0.0))
         if last_size < _TARGETS_FROM_BYTES or size / rate / 1e9 < _SLOW_S:
