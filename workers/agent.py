@@ -164,8 +164,8 @@ class Agent:
             if message.get("source") != "input" or _may_read_input(caller.uid):
                 self._helpers.setdefault(caller, False)
                 self._machine.reporters.hear(caller, caller.uid, message)
-        elif op == "pause" and isinstance(until := message.get("until"), float | None):
-            self._pause(caller, until)
+        elif op == "pause" and _is_time(message.get("until")):
+            self._pause(caller, message.get("until"))
         elif op == "hold":
             self._holds.add(caller)
             self._awaiting_eviction.append(caller)
@@ -200,6 +200,10 @@ class Agent:
             caller.channel.send(error=f"done, but a restart will forget it: {error}")
         else:
             self._awaiting_eviction.append(caller)
+
+
+def _is_time(until: object) -> bool:
+    return until is None or (isinstance(until, float) and until > 0)
 
 
 def _may_read_input(uid: int) -> bool:

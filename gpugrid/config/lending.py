@@ -42,6 +42,8 @@ def _yes_or_no(value: object) -> bool:
 
 def _words(value: object) -> tuple[str, ...]:
     items = value if isinstance(value, list) else str(value).split(",")
+    if isinstance(value, dict) or any(isinstance(item, dict | list) for item in items):
+        raise InputError(f'{value!r} is not a list of names; write it like ["one", "two"]')
     words = tuple(word for item in items if (word := str(item).strip()))
     if len(words) > MAX_WORDS or any(len(word) > MAX_WORD_LENGTH for word in words):
         raise InputError(f"list at most {MAX_WORDS} names of {MAX_WORD_LENGTH} characters each")
@@ -49,7 +51,8 @@ def _words(value: object) -> tuple[str, ...]:
 
 
 def _ports(value: object) -> range:
-    match = re.fullmatch(r"(\d{1,5})(?:\s*[-:]\s*(\d{1,5}))?", str(value).strip())
+    written = "-".join(map(str, value)) if isinstance(value, list) else str(value).strip()
+    match = re.fullmatch(r"(\d{1,5})(?:\s*[-:]\s*(\d{1,5}))?", written)
     if not match or not 1024 <= int(match[1]) <= int(match[2] or match[1]) <= 65535:
         raise InputError(f'{value!r} is not a range of ports from 1024 up; write "8790-8799"')
     return range(int(match[1]), int(match[2] or match[1]) + 1)

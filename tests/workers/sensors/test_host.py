@@ -1,0 +1,71 @@
+import os
+import threading
+import time
+
+import psutil
+import pytest
+
+from gpugrid.workers import processes
+from gpugrid.workers.readings import Failure
+from gpugrid.workers.sensors.host import HostSensor, on_battery
+from gpugrid.workers.sensors.latest import Latest, poll
+from tests.pool import wait_for
+from tests.workers.desktop import named_program, running
+
+MOUSE = {"type": "Battery", "scope": "Device", "status": "Discharging"}
+BATTERY = {"type": "Battery", "status": "Discharging"}
+
+
+def test_our_own_load_is_subtracted_even_that_of_children_who_have_ended():
+    # Two sensors see the same machine, so that whatever else runs cancels out.
+    loop = "while :; do sh -c 'i=0; while [ $i -lt 30000 ]; do i=$((i+1)); done'; done"
+    with running("sh", "-c", loop) as job:
+        lender, bystander = HostSensor([job.pid], ()), HostSensor([], ())
+        began_at = time.monotonic()
+        wait_for(lambda: processes.stat(job.pid).cpu_s > 1)
+        excused = bystander.sample().foreign_cpu_percent - lender.sample().foreign_cpu_percent
+        used_s = processes.stat(job.pid).cpu_s
+        share = 100 * used_s / (time.monotonic() - began_at) / psutil.cpu_count()
+    assert excused == pytest.approx(share, rel=0.5)
+
+
+def test_a_blocking_program_is_named_while_it_runs(tmp_path):
+    name = f"steam{os.getpid()}"
+    sensor = HostSensor([], (name.upper(),))
+    with named_program(tmp_path, name) as pid:
+        assert sensor.sample().blockers == (f"{name}, pid {pid}",)
+    assert sensor.sample().blockers == ()
+
+
+@pytest.mark.parametrize(
+    ("supplies", "expected"),
+    [
+        ([], False),
+        ([MOUSE], False),
+        ([BATTERY, {"type": "Mains", "online": "0"}], True),
+        ([BATTERY, {"type": "USB", "online": "1"}], False),
+        ([BATTERY, {"type": "USB", "online": "1", "scope": "Device"}], True),
+        ([{"type": "UPS", "status": "Discharging"}], True),
+    ],
+)
+def test_only_the_machines_own_battery_counts(tmp_path, supplies, expected):
+    for number, supply in enumerate(supplies):
+        (folder := tmp_path / str(number)).mkdir()
+        for name, value in supply.items():
+            (folder / name).write_text(f"{value}\n")
+    assert on_battery(tmp_path) == expected
+
+
+def test_a_reading_that_is_missing_or_stale_is_a_failure():
+    latest = Latest("host", max_age_s=5)
+    assert isinstance(latest.get(time.monotonic()), Failure)
+    latest.put(1)
+    assert latest.get(time.monotonic()) == 1
+    assert isinstance(latest.get(time.monotonic() + 6), Failure)
+
+
+def test_a_sensor_that_raises_is_a_failure():
+    latest = poll("host", lambda: 1 / 0, stop := threading.Event())
+    wait_for(lambda: latest.has_answered)
+    stop.set()
+    assert latest.get(time.monotonic()) == Failure("the host sensor failed: division by zero")

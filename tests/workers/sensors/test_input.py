@@ -1,0 +1,64 @@
+"""Keyboards and terminals."""
+
+import contextlib
+import os
+import pty
+import struct
+import time
+
+import pytest
+
+from gpugrid.bench.evict.keyboard import Keyboard
+from gpugrid.workers.sensors.input import InputDevices
+from gpugrid.workers.sensors.terminals import Terminals
+
+
+@pytest.fixture
+def keyboard(tmp_path):
+    with contextlib.closing(Keyboard(tmp_path / "input")) as keyboard:
+        yield keyboard
+
+
+def notices(devices, action):
+    devices.idle_s()
+    before = time.monotonic()
+    time.sleep(0.01)
+    action()
+    return devices.idle_s() < time.monotonic() - before - 0.005
+
+
+def test_keys_and_new_devices_count_but_not_lids_or_leds(tmp_path, keyboard):
+    devices = InputDevices(tmp_path / "input", tmp_path)
+    others = b"".join(struct.pack("llHHi", 0, 0, kind, 0, 1) for kind in (0, 5, 17))
+    assert notices(devices, keyboard.press)
+    assert not notices(devices, lambda: os.write(keyboard.descriptor, others))
+    plugged = []
+    assert notices(devices, lambda: plugged.append(Keyboard(tmp_path / "input", "event1")))
+    assert notices(devices, plugged[0].press)
+    (tmp_path / "input" / "event1").unlink()
+    plugged[0].close()
+    assert notices(devices, keyboard.press)
+    assert list(devices.open) == ["event0"]
+
+
+def test_an_accelerometer_is_no_person(tmp_path, keyboard):
+    (folder := tmp_path / "event0" / "device").mkdir(parents=True)
+    (folder / "properties").write_text("40\n")
+    assert not notices(InputDevices(tmp_path / "input", tmp_path), keyboard.press)
+
+
+def test_typing_in_a_terminal_counts_but_not_its_output_or_a_jobs_own(tmp_path):
+    master, slave = pty.openpty()
+    (tmp_path / "pts").mkdir()
+    (tmp_path / "pts" / "0").symlink_to(os.ttyname(slave))
+    os.utime(slave, (time.time() - 3600,) * 2)
+    terminals = Terminals(None, str(tmp_path))
+    os.write(slave, b"a build's output\n")
+    assert time.monotonic() - terminals.last_used(time.monotonic()) > 3500
+    typed_at = time.monotonic()
+    os.write(master, b"ls\n")
+    os.read(slave, 10)
+    assert typed_at - 1 <= terminals.last_used(now := time.monotonic()) <= now
+    assert Terminals(os.getuid(), str(tmp_path)).last_used(now) is None
+    os.close(master)
+    os.close(slave)

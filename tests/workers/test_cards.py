@@ -1,0 +1,117 @@
+"""An agent with GPUs, whose NVML is replayed. The workers are real, but never start CUDA."""
+
+import os
+
+import pytest
+
+from gpugrid.ops.runtime import run_task
+from gpugrid.units import GIB
+from gpugrid.workers import calibration, control, processes
+from tests.conftest import has_gpu
+from tests.pool import wait_for
+from tests.workers.conftest import worker_pid
+from tests.workers.desktop import named_program
+
+
+@pytest.fixture
+def lender(agent, nvml):
+    def start(pool=None, **sections):
+        return agent(
+            pool, device="gpu", measured=("GPU-0", "GPU-1"), env=nvml.variables, **sections
+        )
+
+    return start
+
+
+def shown(pool, desk):
+    return str([each["reasons"] for each in pool.status() if each["name"] == desk.name])
+
+
+def test_a_program_frees_only_the_card_that_it_uses(pool, lender, nvml, tmp_path):
+    nvml.say({}, {})
+    desk = lender(pool)
+    pids = [worker_pid(pool, desk, index) for index in (0, 1)]
+    for index, pid in enumerate(pids):  # by UUID, since CUDA counts the cards its own way
+        assert f"CUDA_VISIBLE_DEVICES=GPU-{index}\0" in open(f"/proc/{pid}/environ").read()  # noqa: SIM115
+    with named_program(tmp_path, "blender") as owner:
+        nvml.say({"compute": [[pids[0], GIB]]}, {"compute": [[owner, GIB]]})
+        wait_for(lambda: not processes.stat(pids[1]))
+        assert worker_pid(pool, desk, 0) == pids[0]
+        assert f"blender, pid {owner}" in str(desk.findings()["devices"][1]["reasons"])
+        wait_for(lambda: "a local program" in shown(pool, desk))
+        assert "blender" not in shown(pool, desk) + pool.scheduler.log()
+    nvml.say({}, {"error": "GPU_IS_LOST"})
+    wait_for(lambda: "fallen off the bus; reboot" in shown(pool, desk))
+    assert worker_pid(pool, desk, 0) == pids[0]
+
+
+def test_an_owner_may_share_names_and_choose_cards(pool, lender, nvml, tmp_path):
+    with named_program(tmp_path, "blender") as owner:
+        nvml.say({}, {"compute": [[owner, GIB]]})
+        desk = lender(pool, lend={"share_names": True, "gpus": [1]})
+        wait_for(lambda: "blender" in shown(pool, desk))
+        assert len(desk.findings()["devices"]) == 1
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("hang", "does not answer"), ("crash", "crashed")])
+def test_a_broken_nvml_evicts_and_the_agent_lives_on(pool, lender, nvml, fault, reason):
+    pid = worker_pid(pool, desk := lender(pool))
+    nvml.say({"compute": fault})
+    wait_for(lambda: not processes.stat(pid))
+    desk.objects(reason)
+    assert control.pause(desk.state, None)
+
+
+def test_a_driver_update_withdraws_the_card_until_the_driver_works(lender, nvml, tmp_path):
+    (library := tmp_path / "libnvidia-ml.so.580.1").write_text("old")
+    nvml.say({}, library=str(library))
+    desk = lender()
+    desk.becomes_idle()
+    library.unlink()
+    desk.objects("driver update; reboot")
+    nvml.say({})
+    desk.becomes_idle()
+
+
+def test_a_job_past_its_vram_cap_is_ended(pool, lender, nvml):
+    pid = worker_pid(pool, desk := lender(pool, lend={"vram": "2GiB"}))
+    nvml.say({"compute": [[pid, 4 * GIB]], "used": 4 * GIB})
+    desk.wait_for_log("worker crashed.*more VRAM than this machine lends")
+
+
+def test_a_card_without_cuda_fails_no_task_and_is_withdrawn(pool, lender):
+    if has_gpu():
+        pytest.skip("CUDA works here")
+    worker_pid(pool, desk := lender(pool))
+    future = pool.client().submit(run_task, repr, pure=False)
+    desk.objects("calibration failed: no NVIDIA driver")
+    assert "worker retired" in desk.log()
+    assert future.status == "pending"
+    future.cancel()
+
+
+def test_a_card_that_gave_wrong_answers_waits_for_a_new_driver(pool, agent, nvml, tmp_path):
+    failed = calibration.Calibration(measured_on="GeForce, driver 580.1", wrong="wrong answers")
+    calibration.save(state := tmp_path / "desk", "GPU-0", failed)
+    desk = agent(pool, state, "gpu", measured=(), env=nvml.variables)
+    wait_for(lambda: "wrong answers" in shown(pool, desk))
+    assert len(processes.descendants(desk.pid)) == 1  # the NVML probe
+    desk.stop()
+    nvml.say({}, driver="590.1")
+    desk = agent(pool, state, "gpu", measured=(), env=nvml.variables)
+    desk.objects("calibration failed")
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        ("LIB_RM_VERSION_MISMATCH", "reboot"),
+        ("DRIVER_NOT_LOADED", "modprobe"),
+        ("LIBRARY_NOT_FOUND", "--device cpu"),
+    ],
+)
+def test_check_gives_the_fix_for_a_broken_driver(cli, nvml, error, words):
+    nvml.say(error=error)
+    checked = cli("check", "--device", "gpu", env=os.environ | nvml.variables)
+    assert checked.returncode == 1
+    assert words in checked.stdout

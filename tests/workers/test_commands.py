@@ -1,0 +1,113 @@
+"""The owner's commands, and the agent as a service."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from gpugrid.workers import calibration, control, state
+from tests.pool import wait_for
+from tests.workers.conftest import worker_pid
+from tests.workers.desktop import running
+
+IDLE = '[idle]\npresence = "ignore"\nmemory_above = 0\n'
+
+
+def test_check_shows_each_condition_and_real_cpu_load(cli, tmp_path):
+    words = "check", "--device", "cpu", "--config", (config := tmp_path / "config.toml")
+    config.write_text(IDLE + "cpu_below = 100")
+    checked = cli(*words)
+    assert checked.returncode == 0
+    assert all(f"ok  {name}" in checked.stdout for name in ("presence", "cpu", "memory", "power"))
+    config.write_text(IDLE + f"cpu_below = {20 / psutil.cpu_count()}")
+    with running("sh", "-c", "while :; do :; done"):
+        checked = cli(*words, "--json")
+    found = json.loads(checked.stdout)
+    assert (checked.returncode, found["idle"]) == (1, False)
+    assert [reason[:6] for reason in found["reasons"]] == ["CPU is"]
+
+
+def test_a_pause_survives_a_restart_and_ends_on_time(agent, cli, tmp_path):
+    assert "No agent runs" in cli("pause", "2h", "--state", tmp_path / "desk").stderr
+    (desk := agent(state=tmp_path / "desk")).objects("paused by the owner for 2 h more")
+    control.pause(desk.state, None)
+    desk.kill()
+    (desk := agent(state=desk.state)).objects("paused by the owner")
+    assert cli("check", "--state", desk.state).returncode == 1
+    assert cli("pause", "300ms", f"--state={desk.state}").returncode == 0
+    desk.becomes_idle()
+
+
+def test_a_damaged_pause_leaves_the_machine_with_its_owner(tmp_path):
+    (tmp_path / "pause.json").write_text("")
+    assert state.paused_until(tmp_path) == float("inf")
+
+
+def test_pause_loads_neither_dask_nor_numpy_nor_the_option_parser(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "gpugrid", "pause", "--state", tmp_path]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert not any(f" {name}\n" in imports for name in ("dask", "numpy", "typer"))
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["pause", "soon"], "not a time"),
+        (["pause", "--state", "/dev/null/state"], "/dev/null/state"),
+        (["agent"], "--scheduler"),
+        (["agent", "--scheduler", "tcp://127.0.0.1:1", "--state", "/dev/null/x"], "--state"),
+        (["check", "--device", "tpu"], "tpu"),
+    ],
+)
+def test_a_wrong_call_gets_one_line(cli, words, said):
+    done = cli(*words)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert said in done.stderr
+
+
+def test_the_agent_is_small_reports_to_systemd_and_shrugs_off_junk(agent, cli, tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(f"\0{tmp_path.name}{os.getpid()}")
+        manager.settimeout(90)
+        deep = tmp_path / ("a-long-name" * 12)
+        desk = agent(state=deep, env={"NOTIFY_SOCKET": f"@{tmp_path.name}{os.getpid()}"})
+        assert [manager.recv(99) for _ in range(3)] == [b"READY=1", *[b"WATCHDOG=1"] * 2]
+    for junk in (
+        b"\xff\n",
+        b"[]\n",
+        b'{"version": 1, "op": "pause", "until": "x"}\n',
+        b'{"version": 1, "op": "pause", "until": NaN}\n',
+        b'{"version": 1, "op": ["activity"]}\n',
+    ):
+        with contextlib.closing(control.connect(desk.state)) as channel:
+            channel.socket.sendall(junk)
+            assert "done" not in (channel.wait() or {})
+    desk.becomes_idle()
+    mapped = [each.path for each in psutil.Process(desk.pid).memory_maps()]
+    assert not any("numpy" in path or "libcuda" in path for path in mapped)
+    second = cli("agent", "--scheduler", "tcp://127.0.0.1:1", "--state", desk.state)
+    assert (second.returncode, "already runs" in second.stderr) == (2, True)
+
+
+def test_it_calibrates_once_and_only_while_idle(pool, agent, cli, tmp_path):
+    control.pause(folder := tmp_path / "desk", None)
+    (desk := agent(pool, folder, measured=())).objects("paused")
+    assert not psutil.Process(desk.pid).children()
+    control.resume(folder)
+    pid = worker_pid(pool, desk)
+    first = calibration.load(folder, "cpu").scores
+    control.pause(folder, None)
+    control.resume(folder)
+    worker_pid(pool, desk, other_than=pid)
+    assert desk.log().count("calibrated") == 1
+    assert first.fft_gbps > 0
+
+    done = cli("calibrate", "--device", "cpu", "--state", folder, "--json")
+    scores = json.loads(done.stdout)["devices"][0]["scores"]
+    assert scores["fft_gbps"] == calibration.load(folder, "cpu").scores.fft_gbps != first.fft_gbps
+    wait_for(lambda: desk.findings()["idle"])

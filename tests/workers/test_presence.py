@@ -1,0 +1,110 @@
+"""An agent on a desktop: a real X server, terminals and buses."""
+
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from gpugrid.bench.evict.keyboard import Keyboard
+from gpugrid.workers import processes
+from tests.pool import Process, wait_for
+from tests.workers.conftest import worker_pid
+from tests.workers.desktop import Service, running, session, x_server
+
+WATCHFUL = {"presence": "auto", "after": "300ms"}
+GNOME = "org.gnome.Mutter.IdleMonitor", "org.gnome.SessionManager"
+
+
+@pytest.mark.skipif(not shutil.which("xdotool"), reason="xdotool is not installed")
+def test_a_key_on_x11_evicts_and_the_machine_rejoins(pool, agent, logind):
+    logind.change(sessions=[session("x11")])
+    with x_server() as display:
+        desk = agent(pool, env={"DISPLAY": display}, idle=WATCHFUL)
+        pid = worker_pid(pool, desk)
+        subprocess.run(["xdotool", "key", "a"], env={**os.environ, "DISPLAY": display}, check=True)
+        wait_for(lambda: not processes.stat(pid))
+        worker_pid(pool, desk, other_than=pid)
+    desk.objects("sensor does not answer")
+
+
+def test_typing_over_ssh_is_use(agent, logind):
+    master, slave = pty.openpty()
+    os.utime(slave, (0, 0))
+    desk = agent(idle={**WATCHFUL, "presence": "headless"})
+    desk.becomes_idle()
+    os.write(master, b"ls\n")
+    os.read(slave, 10)
+    desk.objects("a terminal was used just now")
+    os.close(master)
+    os.close(slave)
+
+
+def test_the_helper_sees_input_and_films_on_wayland_and_its_silence_is_busy(agent, bus, logind):
+    logind.change(sessions=[session()])
+    desk = agent(idle=WATCHFUL)
+    desk.objects("cannot see the keyboard and mouse; run")
+    away = {"GetIdletime": ("t", 600_000), "IsInhibited": ("b", False)}
+    helper = "sense", "session", "--state", desk.state
+    with Service(bus, *GNOME, **away) as gnome, Process(desk.state / "helper.log", *helper):
+        for change, reason in (
+            ({"GetIdletime": ("t", 0)}, "keyboard or mouse was used"),
+            ({"IsInhibited": ("b", True)}, "the screensaver was held off"),
+            ({"GetIdletime": "hang"}, "the session sensor does not answer"),
+        ):
+            gnome.methods = away
+            desk.becomes_idle()
+            gnome.methods = away | change
+            desk.objects(reason)
+
+
+def test_the_input_service_covers_the_seat_but_no_remote_desktop(agent, logind, tmp_path):
+    logind.change(sessions=[session()])
+    desk, keyboard = agent(idle=WATCHFUL), Keyboard(tmp_path / "input")
+    service = sys.executable, "-m", "gpugrid.bench.evict.keyboard", tmp_path / "input", desk.state
+    with running(*service) as reader:
+        desk.becomes_idle()
+        wait_for(lambda: keyboard.press() or "keyboard" in str(desk.findings()["reasons"]))
+        logind.change(sessions=[session(), session("x11", seat="")])
+        desk.objects("a remote desktop is open")
+        logind.change(sessions=[session()])
+        reader.send_signal(signal.SIGKILL)
+        desk.objects("cannot see the keyboard")
+    keyboard.close()
+
+
+def test_what_logind_knows(agent, logind):
+    desk = agent(idle=WATCHFUL)
+    for busy, reason, quiet in (
+        ({"sessions": [session()]}, "cannot see", {"sessions": [session(locked=True)]}),
+        ({"sessions": [session()]}, "cannot see", {"sessions": [session(role="greeter")]}),
+        ({"sessions": [session()]}, "cannot see", {"sessions": [session(idle_hint=True)]}),
+        ({"sessions": [session()]}, "the desktop was in use", {"sessions": []}),
+        (
+            {"inhibitors": [("sleep:idle", "mpv", "", "block")]},
+            "(mpv)",
+            {"inhibitors": [("sleep", "backup", "", "block")]},
+        ),
+    ):
+        logind.change(**busy)
+        desk.objects(reason)
+        logind.change(**quiet)
+        desk.becomes_idle()
+    logind.change(methods={"ListSessions": "hang"})
+    desk.objects("logind does not answer")
+
+
+def test_it_evicts_before_sleep_and_tests_itself_after(pool, agent, logind):
+    desk = agent(pool)
+    pid = worker_pid(pool, desk)
+    assert logind.sleep_is_delayed()
+    logind.change(sleeping=True)
+    wait_for(lambda: not logind.sleep_is_delayed())
+    assert not processes.stat(pid)
+    logind.change(sleeping=False)
+    worker_pid(pool, desk, other_than=pid)
+    assert "calibrated" in desk.log()
+    assert logind.sleep_is_delayed()
