@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from gpugrid.config import Settings
-from gpugrid.connect import Connection
+from gpugrid.connect import Connection, parse_address
 from gpugrid.errors import GridError
 from gpugrid.units import format_time
 from gpugrid.workers import conditions, control, inspection, orders
@@ -47,6 +47,8 @@ class Finding:
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
+    if settings.scheduler:
+        parse_address(settings.scheduler)
     snapshots = list(inspection.look(settings).values())
     gpus = [snapshot.gpu for snapshot in snapshots if snapshot.gpu]
     yield from _driver(gpus)
@@ -56,10 +58,13 @@ def examine(settings: Settings) -> Iterator[Finding]:
     if not settings.scheduler:
         yield Finding("scheduler", True, "none is set, so jobs run here; `gpugrid join` sets one")
         return
+    key = settings.tls.key
     try:
         connection = Connection(settings.scheduler, settings)
     except GridError as error:
-        yield Finding("certificate", False, str(error))
+        private = key and os.path.exists(key) and not os.access(key, os.R_OK)
+        problem = f"cannot read {key}; run `sudo gpugrid doctor`" if private else str(error)
+        yield Finding("certificate", False, problem)
         return
     secure = connection.address.scheme == "tls"
     yield _certificate(settings.tls.cert if secure else None)

@@ -50,9 +50,10 @@ def run(settings: Settings) -> None:
 class Agent:
     def __init__(self, settings: Settings, state: Path, connection: Connection) -> None:
         self._loop, self._settings, self._state = Loop(), settings, state
-        sandbox = Sandbox.for_this_process()
+        sandbox = Sandbox.for_agent(state)
         self._premises = Premises(self._loop, sandbox, settings, state)
         self._desk = Desk(self._loop, state, sandbox.uid, self._hear)
+        sandbox.sweep_leftovers()
         self._paused_until = stored.paused_until(state)
         self._machine = Machine(self._loop, settings, [os.getpid()], sandbox.uid)
         self._uplink = Uplink(connection, self._loop.wake)

@@ -5,11 +5,14 @@ import os
 import pwd
 import secrets
 import shutil
+import subprocess
 import tempfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpugrid.errors import InputError
+from gpugrid.workers import processes
 from gpugrid.workers.sweep import KERNELS, SCRATCH_PREFIX
 
 AGENT_USER, JOB_USER, INPUT_USER = "gpugrid", "gpugrid-job", "gpugrid-input"
@@ -34,12 +37,13 @@ class Sandbox:
     uid: int | None = None  # None: jobs run as whoever started the agent
     gid: int | None = None
     cgroup: Path | None = None
+    tag: str = ""  # in the names of its scratch folders
 
     @classmethod
-    def for_this_process(cls) -> "Sandbox":
+    def for_agent(cls, state: Path) -> "Sandbox":
         """Call before starting any child: it may move this process to another cgroup."""
         if os.getuid() != uid_of(AGENT_USER):
-            return cls()
+            return cls(tag=f"{zlib.crc32(bytes(state.resolve())):08x}-")
         if uid_of(JOB_USER) is None or not shutil.which("setpriv"):
             raise InputError(f"jobs need setpriv and the user {JOB_USER}; run `gpugrid install`")
         job = pwd.getpwnam(JOB_USER)
@@ -58,7 +62,15 @@ class Sandbox:
         """A name for the job's own folder, in memory where possible. The job makes it."""
         in_memory = self.uid is None and os.access("/dev/shm", os.W_OK)
         base = "/dev/shm" if in_memory else tempfile.gettempdir()
-        return Path(base, SCRATCH_PREFIX + secrets.token_hex(8))
+        return Path(base, SCRATCH_PREFIX + self.tag + secrets.token_hex(8))
+
+    def sweep_leftovers(self) -> None:
+        """Of an earlier agent that was killed along with its keepers. systemd does so itself."""
+        if self.tag:
+            for scratch in self.new_scratch().parent.glob(f"{SCRATCH_PREFIX}{self.tag}*"):
+                with contextlib.suppress(OSError):
+                    if scratch.lstat().st_uid == os.getuid():
+                        subprocess.run([*processes.python("sweep"), scratch], check=False)
 
     def environment(self, scratch: Path) -> dict[str, str]:
         variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from distributed import Worker
 from distributed.worker import WORKER_ANY_RUNNING
@@ -15,28 +16,34 @@ from distributed.worker import WORKER_ANY_RUNNING
 from gpugrid.config import Settings
 from gpugrid.config.network import Tls
 from gpugrid.connect import security_for
+from gpugrid.messages import KEY
 from gpugrid.ops.runtime import Runtime
-from gpugrid.pipeline.cuda import NoGpu
+from gpugrid.pipeline.cuda import NoGpu, fault
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.workers.dask_worker import start_worker
 from gpugrid.workers.lines import Channel, Message
 
 _POLL_S = 0.1
+_LAST_WORDS_S = 0.2  # for a task's own error to reach the scheduler
 
 
 class _LentRuntime(Runtime):
-    """If CUDA does not start, the machine is at fault, so the task must move on and not fail."""
+    """Ends the process when it cannot use the GPU, so that the agent starts another."""
 
     def __init__(self, options: EngineOptions, agent: Channel) -> None:
         super().__init__(options)
         self._agent = agent
+        self.on_fault = lambda detail: self._leave(failed=detail)
+
+    def _leave(self, **why: str) -> NoReturn:
+        self._agent.send(**why)
+        os._exit(1)
 
     def engine(self) -> Engine:
         try:
             return super().engine()
-        except NoGpu as error:
-            self._agent.send(unfit=str(error))
-            os._exit(1)
+        except NoGpu as error:  # the machine's fault, so it must not count against the task
+            self._leave(unfit=str(error))
 
     def warm(self) -> None:
         with contextlib.suppress(NoGpu):  # the first task will meet it again
@@ -69,8 +76,13 @@ async def until_done(worker: Worker, holds_vram: Callable[[], bool], release_aft
     while worker.status in WORKER_ANY_RUNNING:
         await asyncio.sleep(_POLL_S)
         state = worker.state
-        if state.executing or state.long_running or state.executed_count != tasks_seen:
-            used_at, tasks_seen = time.monotonic(), state.executed_count
+        # Only gpugrid's own tasks look for a broken context themselves.
+        done = state.executed_count
+        if done != tasks_seen and (broken := await asyncio.to_thread(fault)):
+            await asyncio.sleep(_LAST_WORDS_S)
+            worker.extensions[KEY].on_fault(broken)
+        if state.executing or state.long_running or done != tasks_seen:
+            used_at, tasks_seen = time.monotonic(), done
         elif time.monotonic() - used_at > release_after_s:
             if holds_vram() and await _hand_over(worker):
                 return "it had no work, and gave up its VRAM"

@@ -1,6 +1,7 @@
 """A lab's first day, inside the machine that prove.sh boots. It is head and desktop at once."""
 
 import fcntl
+import functools
 import json
 import os
 import struct
@@ -19,12 +20,14 @@ from gpugrid.bench.local_pool import wait_for
 HOST = "10.9.0.1"
 ADDRESS = f"tls://{HOST}:8786"
 AGENT = "gpugrid-agent.service"
+LIMIT_S = 600  # emulation is slow
 SETTINGS = '[idle]\nafter = "3s"\nsettle = "1s"\ncpu_below = 100\nmemory_above = "64MiB"\n'
 # Stand-ins for NVIDIA's module and helper, which record that they ran with root's powers.
 NVIDIA = """
 echo 'install nvidia_uvm /usr/bin/touch /run/uvm-loaded' >/etc/modprobe.d/stand-in.conf
-printf '#!/bin/sh\\ntest -e /run/uvm-loaded && mknod /dev/nvidia-uvm c 1 3' >/usr/bin/nvidia-modprobe
-chmod +x /usr/bin/nvidia-modprobe
+helper=/usr/bin/nvidia-modprobe
+printf '#!/bin/sh\\ntest -e /run/uvm-loaded && mknod /dev/nvidia-uvm c 1 3' >$helper
+chmod +x $helper
 """
 PEOPLE = """
 useradd -m alice; mkdir -p /srv/people; useradd -m -d /srv/people/bob bob
@@ -45,13 +48,18 @@ def expect(what, holds):
 
 
 def until(what, condition):
-    value = wait_for(lambda: time.sleep(0.1) or condition(), what, limit_s=240)
+    value = wait_for(lambda: time.sleep(1) or condition(), what, limit_s=LIMIT_S)
     print("ok ", what)
     return value
 
 
+@functools.cache
+def scheduler():
+    return connect.Connection(ADDRESS, config.load())
+
+
 def device():
-    devices = connect.call(ADDRESS, "gpugrid_status", config.load(), 60)["devices"]
+    devices = scheduler().call("gpugrid_status", 60)["devices"]
     return devices[0] if devices else {"pid": None, "reasons": []}
 
 
@@ -74,17 +82,16 @@ def agent_pid():
 def on_worker(task, *args):
     security = connect.security_for(ADDRESS, config.load())
     with Client(ADDRESS, security=security, timeout=120) as client:
-        return client.submit(task, *args).result(240)
+        return client.submit(task, *args).result(LIMIT_S)
 
 
-def run_a_job():
+def run_a_job(folder):
     samples = np.random.default_rng(0).standard_normal((4096, 64)).astype(np.complex64)
-    np.save("/root/in.npy", samples)
-    summary = json.loads(sh("gpugrid submit fft in.npy --size 64 -o out.npy --force --json"))
-    expect("a job runs on the lender", list(summary["workers"]) == ["desk"])
-    expect(
-        "its result is right", np.allclose(np.load("/root/out.npy"), np.fft.fft(samples), atol=1e-3)
-    )
+    np.save(f"{folder}/in.npy", samples)
+    summary = json.loads(sh(f"cd {folder}; gpugrid submit fft in.npy --size 64 -o out.npy --json"))
+    expect(f"a job on files in {folder} runs on the lender", list(summary["workers"]) == ["desk"])
+    spectra = np.load(f"{folder}/out.npy")
+    expect("its result is right", np.allclose(spectra, np.fft.fft(samples), atol=1e-3))
 
 
 class Keyboard:
@@ -113,7 +120,9 @@ def set_up():
     print(sh("gpugrid doctor"))
     for unit in ("agent", "input", "scheduler"):
         print(sh(f"systemd-analyze security gpugrid-{unit} | tail -1"))
-    expect("the worker listens in its port range", sh(f"ss -Htln src {HOST}:8790"))
+    listening = sh(f"ss -Htlnp | grep pid={device()['pid']},").splitlines()
+    doors = [line.split()[3] for line in listening]
+    expect("the worker listens on one port, in its range", doors == [f"{HOST}:8790"])
 
 
 def try_the_sandbox():
@@ -169,7 +178,7 @@ def try_logind():
 
 def first_boot():
     set_up()
-    run_a_job()
+    run_a_job("/root")
     try_the_sandbox()
     try_failures()
     try_logind()
@@ -182,7 +191,7 @@ def second_boot():
     expect("nvidia-uvm is loaded before the sandbox closes", os.path.exists("/dev/nvidia-uvm"))
     sh("runuser -u alice -- gpugrid resume")
     joins("it rejoins after a reboot")
-    run_a_job()
+    run_a_job("/srv/open")  # which the job can read, but not write
     sh("gpugrid revoke desk")
     until("revoking it ends its worker", lambda: not job_processes())
     sh("gpugrid uninstall")
@@ -200,4 +209,4 @@ if __name__ == "__main__":
         (second_boot if rebooted else first_boot)()
         print("PASSED")
     except Exception:
-        print(traceback.format_exc(), sh("journalctl -b --no-pager -n 70"))
+        print(traceback.format_exc(), sh("journalctl -b --no-pager -n 90 -o short-monotonic"))

@@ -41,11 +41,11 @@ systemctl -q --root "$base" add-wants graphical.target proof.service 2>/dev/null
 rm -f "$work/disk.img"
 mkfs.ext4 -q -d "$base" "$work/disk.img" 4G
 for boot in first second; do
-    timeout 1800 qemu-system-x86_64 -accel "${ACCEL:-tcg}" -cpu max -smp 2 -m 1536M \
+    timeout 3600 qemu-system-x86_64 -accel "${ACCEL:-tcg}" -cpu Nehalem -smp 1 -m 1536M \
         -nic none -display none -monitor none -no-reboot \
         -serial "file:$work/$boot-console.log" -serial "file:$work/$boot.log" \
         -kernel "$base/vmlinuz" -initrd "$base/initrd.img" \
-        -append "root=/dev/vda rw console=ttyS0 mem_sleep_default=s2idle" \
+        -append "root=/dev/vda rw console=ttyS0 mem_sleep_default=s2idle mitigations=off" \
         -drive "file=$work/disk.img,format=raw,if=virtio"
     cat "$work/$boot.log"
     grep -q "^PASSED" "$work/$boot.log"

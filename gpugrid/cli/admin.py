@@ -1,5 +1,6 @@
 """The commands that set a machine up, and find out what is wrong with it."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -65,10 +66,15 @@ def doctor(
     from dataclasses import asdict
 
     from gpugrid.config import load
+    from gpugrid.config.network import HEAD_SETTINGS, head_state
     from gpugrid.deploy.doctor import examine
 
+    settings = load(config, scheduler=scheduler, device=device, state=state)
+    on_head = head_state(None) / HEAD_SETTINGS
+    if not settings.scheduler and os.path.exists(on_head):
+        settings = load(on_head, device=device, state=state)
     findings = []
-    for each in examine(load(config, scheduler=scheduler, device=device, state=state)):
+    for each in examine(settings):
         findings.append(each)
         if not json:
             print(

@@ -91,6 +91,18 @@ def test_a_job_that_disables_its_keeper_is_evicted_all_the_same(pool, agent, num
     assert not job.remains()
 
 
+def test_the_next_agent_sweeps_up_after_one_that_was_killed_with_its_keeper(pool, agent):
+    pid = worker_pid(pool, desk := agent(pool))
+    scratch, keeper = Path(psutil.Process(pid).cwd()), processes.stat(pid).parent
+    desk.popen.send_signal(signal.SIGSTOP)
+    os.kill(keeper, signal.SIGKILL)
+    desk.kill()
+    wait_for(lambda: not is_alive(pid))
+    assert scratch.exists()
+    agent(state=desk.state).becomes_idle()
+    assert not scratch.exists()
+
+
 def test_a_worker_stands_back_and_keeps_to_its_caps(pool, agent):
     desk = agent(pool, lend={"threads": 1, "ram": "400MiB"})
     worker, client = psutil.Process(worker_pid(pool, desk)), pool.client()

@@ -63,5 +63,20 @@ def test_another_program_evicts_and_is_named(pool, held_bytes):
     wait_for(lambda: control.ask(pool.state, "check")["findings"]["idle"])
 
 
+def test_a_worker_whose_context_a_plain_task_broke_is_replaced(pool):
+    def illegal_access():
+        import cupy
+
+        code = 'extern "C" __global__ void k() { *(volatile int*)8 = 1; }'
+        cupy.RawKernel(code, "k")((1,), (1,), ())
+        cupy.cuda.runtime.deviceSynchronize()
+
+    pid = hold_a_gibibyte(pool)
+    with Client(pool.address) as client:
+        assert "llegal" in str(client.submit(illegal_access).exception(90))
+    wait_for(lambda: "worker crashed: CUDA error 700" in (pool.folder / "log").read_text())
+    assert hold_a_gibibyte(pool) != pid
+
+
 def test_doctor_runs_a_kernel(cli, tmp_path):
     assert "runs a kernel and an FFT" in cli("doctor", "--state", tmp_path).stdout

@@ -1,0 +1,44 @@
+"""What can be tried without a booted systemd. benchmarks/systemd tries the rest."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from gpugrid.workers import control
+from gpugrid.workers.desk import Desk
+from gpugrid.workers.loop import Loop
+from gpugrid.workers.sandbox import Sandbox
+
+
+@pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root")
+def test_a_job_keeps_none_of_the_agents_capabilities():
+    agent = "setpriv", "--inh-caps=+kill,+setuid", "--ambient-caps=+kill,+setuid"
+    command = [*agent, *Sandbox(65534, 65534).prefix(), "cat", "/proc/self/status"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    status = {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
+    assert status["Uid"] == status["Gid"] == ["65534"] * 4
+    assert not any(int(status[f"Cap{kind}"][0], 16) for kind in ("Inh", "Prm", "Eff", "Amb"))
+    assert (status["NoNewPrivs"], status["Groups"]) == (["1"], [])
+
+
+def test_a_job_is_not_shown_the_way_to_the_owners_session(monkeypatch, tmp_path):
+    ways = {"DISPLAY", "SSH_AUTH_SOCK", "DBUS_SESSION_BUS_ADDRESS", "NOTIFY_SOCKET"}
+    for name in ways:
+        monkeypatch.setenv(name, "here")
+    assert not ways & Sandbox().environment(tmp_path).keys()
+
+
+def test_the_jobs_user_cannot_give_the_agent_orders(tmp_path):
+    heard = []
+    with contextlib.closing(Loop()) as loop:
+        desk = Desk(loop, tmp_path, os.getuid(), lambda _, message: heard.append(message))
+        with contextlib.closing(control.connect(tmp_path)) as job:
+            job.send(op="pause", until=None)
+            loop.run(10)
+            loop.run(0)
+            assert not heard
+            assert job.wait() is None
+        desk.close()
