@@ -9,8 +9,9 @@ from gpugrid.errors import GridError, InputError, JobError
 
 if TYPE_CHECKING:
     from gpugrid.client.grid import Grid
+    from gpugrid.client.map.task_error import TaskError
 
-__all__ = ["Grid", "GridError", "InputError", "JobError"]
+__all__ = ["Grid", "GridError", "InputError", "JobError", "TaskError"]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> Any:
         from gpugrid.client.grid import Grid
 
         return Grid
+    if name == "TaskError":
+        from gpugrid.client.map.task_error import TaskError
+
+        return TaskError
     raise AttributeError(f"module 'gpugrid' has no attribute {name!r}")

@@ -1,8 +1,8 @@
 """A grid of one worker inside the caller's process.
 
 Its parts talk through Dask's in-process transport. So there is no port for another user to
-reach, no child process to outlive the caller or to import its script, and no copy between the
-caller's arrays and the pipeline.
+reach, and no copy between the caller's arrays and the pipeline. Where a crash must be survived,
+the worker passes its tasks on to a child process.
 """
 
 import asyncio
@@ -11,19 +11,23 @@ import logging
 import secrets
 import socket
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from distributed import Client
 from tornado.ioloop import IOLoop
 
+from gpugrid.client.child import Child
+from gpugrid.client.child_main import Greeting, choose
 from gpugrid.client.session import Session, log, streamline
 from gpugrid.config import Settings
-from gpugrid.errors import InputError
 from gpugrid.messages import DeviceReport, Heartbeat
+from gpugrid.ops.context import Context, Outcome
 from gpugrid.ops.runtime import Runtime
-from gpugrid.pipeline.cuda import NoGpu
-from gpugrid.pipeline.engine import EngineOptions
+from gpugrid.pipeline.cuda import fault, hush_destructors
+from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.scheduler_plugins.server import start_embedded as start_scheduler
 from gpugrid.workers.dask_worker import start_worker
 
@@ -31,45 +35,77 @@ T = TypeVar("T")
 
 NAME = socket.gethostname()
 
+_moving = threading.Lock()
 
-def start_embedded(settings: Settings) -> Session:
+
+def start_embedded(settings: Settings, isolate: bool = False) -> Session:
+    """With `isolate`, or once this process has broken its CUDA context, a child runs the tasks."""
     with contextlib.ExitStack() as stack:
-        runtime = _choose_runtime(settings.device)
+        if isolate or (settings.device != "cpu" and fault()):
+            runtime: Runtime = _InChild(child := Child(settings.device))
+            greeting, in_process = child.greeting, False
+        else:
+            runtime, greeting, in_process = *_in_process(settings.device), True
         stack.callback(runtime.close)
+        if greeting.no_gpu:
+            log.warning("found no GPU (%s); using the CPU", greeting.no_gpu)
         _quieten_dask()
         loop = stack.enter_context(_LoopThread())
-        device, lease = runtime.engine().device, secrets.token_hex(16)
-        report = DeviceReport(
-            id=device.backend,
-            backend=device.backend,
-            model=device.model,
-            lease=lease,
-            **device.facts(),
-        )
+        backend, lease = greeting.backend, secrets.token_hex(16)
+        report = DeviceReport(backend, backend, greeting.model, lease, **greeting.facts)
         heartbeat = Heartbeat(NAME, secrets.token_hex(8), (report,))
         scheduler = loop.run(start_scheduler(heartbeat))
         stack.callback(lambda: loop.run(scheduler.close()))
         worker = loop.run(
-            start_worker(scheduler.address, name=NAME, lease=lease, options=runtime.options)
+            start_worker(
+                scheduler.address, name=NAME, lease=lease, options=runtime.options, runtime=runtime
+            )
         )
         stack.callback(lambda: loop.run(worker.close(executor_wait=False)))
         client = Client(scheduler.address, loop=loop.tornado, set_as_default=False)
         stack.callback(client.close)
         streamline(worker.batched_stream)
-        return Session(client, stack.pop_all().close, in_process=True, backend=device.backend)
+        closing = stack.pop_all()
+        session = Session(client, closing.close, in_process, backend)
+        runtime.on_fault = partial(_move_out, session, closing, replace(settings, device="gpu"))
+        return session
 
 
-def _choose_runtime(device: str) -> Runtime:
-    if device != "cpu":
-        runtime = Runtime(EngineOptions("cuda"))
-        try:
-            runtime.engine()
-            return runtime
-        except NoGpu as error:
-            if device == "gpu":
-                raise InputError(f"found no GPU: {error}; or pass --device cpu") from None
-            log.warning("found no GPU (%s); using the CPU", error)
-    return Runtime(EngineOptions("cpu"))
+def _in_process(device: str) -> tuple[Runtime, Greeting]:
+    runtimes = []
+
+    def open_engine(options: EngineOptions) -> Engine:
+        runtimes.append(Runtime(options))
+        return runtimes[-1].engine()
+
+    _, greeting = choose(device, open_engine)
+    return runtimes[-1], greeting
+
+
+def _move_out(
+    session: Session, closing: contextlib.ExitStack, settings: Settings, why: str
+) -> None:
+    """A broken CUDA context cannot be replaced, so later jobs go to a grid with a child."""
+    with _moving:
+        if not session.successor:
+            hush_destructors()
+            log.warning("a kernel broke this process's CUDA context (%s); using a child", why)
+            session.successor = start_embedded(settings, isolate=True)
+            closing.callback(session.successor.close)
+
+
+class _InChild(Runtime):
+    def __init__(self, child: Child) -> None:
+        super().__init__(EngineOptions(child.greeting.backend))
+        self._child = child
+
+    def perform(
+        self, call: Callable[[Context], Any], worker: str, cancelled: Callable[[], bool]
+    ) -> Outcome:
+        return self._child.perform(call, worker, cancelled)
+
+    def close(self) -> None:
+        self._child.close()
 
 
 def _quieten_dask() -> None:

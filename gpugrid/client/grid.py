@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +19,10 @@ from gpugrid.client.fft.options import FftOptions
 from gpugrid.client.fft.plan import make_plan
 from gpugrid.client.fft.run import FftRun, live_blocks, plan_for
 from gpugrid.client.job import Job, Placement
+from gpugrid.client.map.options import MapOptions, check_inputs
+from gpugrid.client.map.packing import make_program
+from gpugrid.client.map.run import MapRun
+from gpugrid.client.map.trace import Trace
 from gpugrid.client.search import plan as search_plan
 from gpugrid.client.search import results as search_results
 from gpugrid.client.session import open_session
@@ -33,7 +37,8 @@ class Grid:
 
     `scheduler` is an address, a Dask client, or ``"local"`` for this machine whatever is
     configured. `device` insists on ``"gpu"`` or ``"cpu"``. `require` and `rank` are expressions
-    over a worker's facts, and `wait` bounds how long a job waits without a worker.
+    over a worker's facts, and `wait` bounds how long a job waits without a worker. With
+    `isolate`, this machine's own grid runs tasks in a child process, where a crash is survived.
     """
 
     def __init__(
@@ -45,6 +50,7 @@ class Grid:
         rank: str | None = None,
         wait: str | float | None = None,
         config_file: StrPath | None = None,
+        isolate: bool = False,
     ) -> None:
         settings = config.load(
             Path(config_file) if config_file else None,
@@ -56,7 +62,7 @@ class Grid:
         )
         self._placement = Placement.of(settings)
         target = scheduler if isinstance(scheduler, Client) else settings.scheduler
-        self._session = open_session(target, settings)
+        self._session = open_session(target, settings, isolate)
         self._close = weakref.finalize(self, self._session.close)
         self._last: Job | None = None
 
@@ -148,9 +154,50 @@ class Grid:
         plan = search_plan.make_plan(input, search_plan.options_of(pattern, options))
         return search_results.collect(self._job("search"), plan, send_memory)
 
-    def _job(self, kind: str) -> Job:
+    def map(
+        self,
+        function: Callable[..., Any],
+        inputs: Iterable[Any],
+        *,
+        shared: Mapping[str, Any] | None = None,
+        order: str = "auto",
+        hints: Callable[[Any], float | tuple[float, float]] | None = None,
+        errors: str = "raise",
+        trace: StrPath | None = None,
+    ) -> Iterator[Any]:
+        """``function(input, **shared)`` for each input, in order, as the results are asked for.
+
+        An input is an array, a .npy file, a plain value, or a tuple or dict of those, and `inputs`
+        need never end. The function gets CuPy arrays on a GPU and NumPy arrays on a CPU, and its
+        arrays come back as NumPy's. The arrays in `shared` are uploaded once to each worker.
+
+        `order` is that of the calls within a batch: auto, organ-pipe, ascending, descending or
+        given. For auto, ``hints(input)`` may give a call's seconds on the GPU, or those and the
+        bytes of its result. A failed input raises TaskError, which ``errors="return"`` gives in
+        the result's place. `trace` is a file for a timeline that Perfetto opens.
+        """
+        options = MapOptions({} if shared is None else shared, order, hints, errors)
+        program = make_program(function, options.shared)
+        check_inputs(inputs)
+        return self._results(MapRun(self._job("map"), program, inputs, options), trace)
+
+    def _results(self, run: MapRun, trace: StrPath | None) -> Iterator[Any]:
+        # As a method, it keeps the grid open for a caller who holds only the results.
+        self._check_open()
+        with (
+            Trace(trace, force=True) if trace else contextlib.nullcontext() as timeline,
+            contextlib.closing(run.results(timeline)) as results,
+        ):
+            for result in results:
+                yield result
+                self._check_open()
+
+    def _check_open(self) -> None:
         if not self._close.alive:
             raise InputError("this Grid is closed; use it inside its `with` block")
+
+    def _job(self, kind: str) -> Job:
+        self._check_open()
         self._last = Job(self._session, kind, self._placement)
         return self._last
 

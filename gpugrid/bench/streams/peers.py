@@ -1,0 +1,96 @@
+"""Grid.map as a user calls it, beside a plain loop and beside dask-cuda."""
+
+import statistics
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from gpugrid.bench.dask_cuda_peer import dask_cuda_client, has_dask_cuda
+from gpugrid.bench.local_pool import ALWAYS_IDLE, local_pool
+from gpugrid.bench.report import Figure, check_close, gbps, seconds
+from gpugrid.bench.streams.workload import check, make_jobs, work
+from gpugrid.client.grid import Grid
+from gpugrid.pipeline.cuda import load_cupy
+from gpugrid.pipeline.ordering import ORDERS
+
+# This process has used the GPU too.
+_SHARING = ALWAYS_IDLE + f'ignore = ["{psutil.Process().name()}"]\n'
+_FILES = 64
+_DASK_THREADS = (1, 8)  # its default, and what suits it best
+
+
+def in_memory(samples: NDArray[np.float32], kernel_s: float) -> Iterator[Figure | str]:
+    """`kernel_s` is what copying `samples` up and down takes from pinned memory."""
+    cupy, jobs = load_cupy(), make_jobs(samples, kernel_s, seed=0, apart=False)
+
+    def loop() -> list[NDArray[np.float32]]:
+        return [work(job._replace(samples=cupy.asarray(job.samples))).get() for job in jobs]
+
+    with Grid("local", device="gpu") as grid:
+
+        def ours(order: str) -> list[NDArray[np.float32]]:
+            return list(grid.map(work, jobs, order=order))
+
+        check(jobs, ours("auto"))
+        times = {order: _median_ms(partial(ours, order)) for order in ORDERS}
+        yield "NumPy in and out, ms: " + ", ".join(f"{x} {ms:.0f}" for x, ms in times.items())
+        check(jobs, loop())
+        rates = [samples.nbytes / ms / 1e6 for ms in (times["auto"], _median_ms(loop))]
+        case = "Grid().map, NumPy in and out, r = 0.5"
+        yield Figure(case, rates[0], "GB/s", "a plain loop", rates[1], at_least=3)
+        many = [
+            job for seed in range(8) for job in make_jobs(samples, kernel_s, seed, True, count=125)
+        ]
+        deque(grid.map(work, many), maxlen=0)
+        planning_s, run_s = grid.summary["planning_s"], grid.summary["seconds"]
+        case = f"planning {len(many)} tasks"
+        yield Figure(case, 1e3 * planning_s, "ms", "1% of their run time", 10 * run_s, at_most=1)
+
+
+def _median_ms(action: Callable[[], object]) -> float:
+    return 1e3 * statistics.median(seconds(action) for _ in range(3))
+
+
+def from_files(samples: NDArray[np.float32], folder: Path | None) -> Iterator[Figure | str]:
+    with tempfile.TemporaryDirectory(prefix="gpugrid-bench-", dir=folder) as scratch:
+        jobs = [job for seed in (0, 1) for job in make_jobs(samples, 0, seed, False, _FILES // 2)]
+        paths = [str(Path(scratch, f"{number}.npy")) for number in range(len(jobs))]
+        for path, job in zip(paths, jobs, strict=True):
+            np.save(path, job.samples)
+        size_bytes = sum(job.samples.nbytes for job in jobs)
+        with local_pool("gpu", _SHARING) as pool, Grid(pool.address) as grid:
+            found = np.array(list(grid.map(_extremes, paths)))
+            check_close("ours", found[-1], _extremes(jobs[-1].samples))
+            ours = gbps(size_bytes, lambda: list(grid.map(_extremes, paths)), runs=5)
+        case = f"{len(paths)} cached files, separate grid"
+        if not has_dask_cuda():
+            yield f"{case}: {ours:.3g} GB/s; install dask-cuda to compare"
+            return
+        for threads in _DASK_THREADS:
+            theirs = _dask_cuda_gbps(paths, size_bytes, threads, found)
+            yield Figure(case, ours, "GB/s", f"dask-cuda, {threads} at a time", theirs, at_least=3)
+
+
+def _dask_cuda_gbps(paths: list[str], size_bytes: int, threads: int, expected: Any) -> float:
+    with dask_cuda_client(threads) as client:
+
+        def extremes(paths: list[str]) -> Any:
+            return np.array(client.gather(client.map(_load_and_reduce, paths, pure=False)))
+
+        check_close("dask-cuda's answer", extremes(paths[:threads]), expected[:threads])
+        return gbps(size_bytes, partial(extremes, paths), runs=1 if threads == 1 else 3)
+
+
+def _extremes(samples: Any) -> Any:
+    return np.stack([samples.min(), samples.max()])  # NumPy passes CuPy's arrays on to CuPy
+
+
+def _load_and_reduce(path: str) -> Any:
+    return _extremes(load_cupy().asarray(np.load(path))).get()

@@ -1,0 +1,1 @@
+"""Runs a user's own function over a batch of inputs."""

@@ -1,0 +1,292 @@
+"""Takes a batch of inputs through upload, the user's function and download, in a given order.
+
+The lanes make the copies. On a GPU the function is called from the task's own thread, on one
+stream, so its kernels keep their order and it need not be safe for threads. A download goes to
+a lane only once its kernels have run, so it never holds up an upload.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from gpugrid.ops.map.failure import Failure
+from gpugrid.ops.map.parcel import DEVICE_TYPES, Parcel, put_together, take_apart
+from gpugrid.ops.map.program import Loaded
+from gpugrid.ops.map.residence import POLL_S, Residence
+from gpugrid.pipeline.copies import BUNDLE_BYTES, Allocate, Piece, plan_download, plan_upload
+from gpugrid.pipeline.device import Event, Stream
+from gpugrid.pipeline.lane import Lane
+
+_CALLS_AHEAD = 3  # of the GPU: enough to keep it busy, and few enough to stop soon
+
+
+class Span(NamedTuple):
+    stage: str  # upload, kernel or download
+    stream: str
+    start: float  # seconds since 1970
+    seconds: float
+    inputs: tuple[int, ...]
+    size: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    index: int
+    input: Parcel
+    input_bytes: int
+    # Neither is set for a call that was never made.
+    result: Parcel | None = None
+    failure: Failure | None = None
+    is_copy_at_fault: bool = False  # and so perhaps another call's, whose copy it shared
+    result_bytes: int = 0
+    kernel_s: float = 0.0
+    marks: tuple[str, Event, Event] | None = None
+    on_lane: Future[None] | None = None
+
+
+@dataclass(eq=False)
+class _Group:
+    """Calls whose inputs go up together."""
+
+    calls: list[Call]
+    size: int
+    arrays: list[Any] = field(default_factory=list)
+    uploaded: Future[None] = field(default_factory=Future)
+
+
+@dataclass(frozen=True)
+class Rules:
+    is_wanted: Callable[[Call], bool]  # asked just before each call
+    called: Callable[[Call, float], None]  # told of each call, and when it began
+    cancelled: Callable[[], bool]
+    allocate: Allocate
+    spans: list[Span] | None
+
+
+class Flow:
+    def __init__(self, home: Residence, program: Loaded, rules: Rules) -> None:
+        self._home, self._program, self._rules = home, program, rules
+        self._engine, self._stream = home.engine, home.kernel_stream()
+        self._waiting: deque[_Group] = deque()  # for room on the device
+        self._changed = threading.Condition()
+        self._input_bytes = self._result_bytes = 0  # on the device
+        self._ahead: deque[Event] = deque()
+        self._pending: list[Future[None]] = []
+        self._watcher = ThreadPoolExecutor(1, "gpugrid-watcher")
+        self._collecting: list[Future[None]] = []
+        self._is_abandoned = False
+        self._origin = self._stream.mark()
+        if rules.spans is not None:
+            self._origin.wait()
+        self._origin_at = time.time()
+
+    def run(self, calls: Sequence[Call]) -> None:
+        groups = deque(_groups(calls))
+        self._waiting.extend(groups)
+        turn = threading.Event()
+        try:
+            with self._program.joining:
+                earlier, self._program.last_turn = self._program.last_turn, turn
+                self._admit()
+            while not (self._engine.device.is_host or earlier.wait(POLL_S)):
+                self._check()
+            with self._stream.using():
+                while groups:
+                    self._feed(groups.popleft())
+            self._stream.wait()
+            turn.set()
+            for collection in self._collecting:
+                collection.result()
+        except BaseException:
+            self._is_abandoned = True
+            raise
+        finally:
+            try:  # nothing may still be using the memory that is about to be freed
+                self._stream.wait()
+            finally:
+                turn.set()
+                self._watcher.shutdown()
+                wait(self._pending)
+        self._check()
+
+    def _check(self) -> None:
+        if self._rules.cancelled():
+            raise CancelledError
+        while self._collecting and self._collecting[0].done():
+            self._collecting.pop(0).result()
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        with self._changed:
+            while not self._changed.wait_for(condition, POLL_S):
+                self._check()
+
+    def _fits(self, group: _Group) -> bool:
+        # A third each for inputs, for results, and for what the function needs meanwhile.
+        held = self._input_bytes
+        return not held or held + group.size <= self._program.budget_bytes // 3
+
+    def _admit(self) -> None:
+        while self._waiting and self._fits(self._waiting[0]):
+            group = self._waiting.popleft()
+            self._count(inputs=group.size)
+            group.calls = [call for call in group.calls if self._rules.is_wanted(call)]
+            stored = [array for call in group.calls for array in call.input.arrays]
+            try:
+                with self._home.input_stream.using():
+                    group.arrays, pieces = plan_upload(self._engine, stored)
+            except MemoryError as error:
+                group.uploaded.set_exception(error)
+            else:
+                group.uploaded = self._program.uploads.add(self._own("upload", pieces, group.calls))
+                self._pending.append(group.uploaded)
+
+    def _feed(self, group: _Group) -> None:
+        if self._waiting and self._waiting[0] is group:
+            self._wait_until(partial(self._fits, group))
+        self._admit()
+        if error := group.uploaded.exception():
+            self._fail(group.calls, error)
+            group.calls = []
+        called: list[Call] = []
+        arrays, called_bytes = iter(group.arrays), 0
+        for call in group.calls:
+            self._check()
+            if self._result_bytes > (most := self._program.budget_bytes // 3):
+                self._wait_until(lambda: self._result_bytes <= most)
+            self._start(call, [next(arrays) for _ in call.input.arrays])
+            called.append(call)
+            called_bytes += call.result_bytes
+            if called_bytes >= BUNDLE_BYTES and call is not group.calls[-1]:
+                self._hand_over(called, called_bytes, None)
+                called, called_bytes = [], 0
+        self._hand_over(called, called_bytes, group)
+
+    def _start(self, call: Call, arrays: list[Any]) -> None:
+        if self._engine.device.is_host:  # where the lanes are the device
+            call.on_lane = self._engine.submit(
+                lambda lane: self._call(call, arrays, lane.stream, f"lane {lane.index}")
+            )
+            self._pending.append(call.on_lane)
+            return
+        if len(self._ahead) >= _CALLS_AHEAD:
+            self._ahead.popleft().wait()
+        self._call(call, arrays, self._stream, "kernels")
+        if call.marks:
+            self._ahead.append(call.marks[-1])
+
+    def _call(self, call: Call, arrays: list[Any], stream: Stream, name: str) -> None:
+        if self._is_abandoned or self._rules.cancelled() or not self._rules.is_wanted(call):
+            return
+        began_at, began = time.perf_counter(), stream.mark()
+        try:
+            value = self._program(put_together(call.input.frame, arrays))
+            call.result = take_apart(value, self._as_result)
+            call.result_bytes = call.result.nbytes
+        except BaseException as error:
+            self._check_device()
+            call.failure = Failure.of(error)
+        finally:
+            arrays.clear()
+        call.marks = name, began, stream.mark()
+        self._rules.called(call, began_at)
+
+    def _as_result(self, value: Any) -> tuple[bool, Any]:
+        if type(value) is not self._engine.xp.ndarray or value.dtype.char not in DEVICE_TYPES:
+            return False, value
+        return True, value if value.flags.c_contiguous else value.copy("C")
+
+    def _hand_over(self, calls: list[Call], size: int, spent: _Group | None) -> None:
+        self._count(results=size)
+        self._collecting.append(self._watcher.submit(self._collect, calls, size, spent))
+
+    def _collect(self, calls: list[Call], size: int, spent: _Group | None) -> None:
+        """Wait for these calls' kernels, and start their downloads."""
+        for call in calls:
+            if call.on_lane:
+                call.on_lane.result()
+        marked = [(call, call.marks) for call in calls if call.marks]
+        if marked:
+            marked[-1][1][-1].wait()
+        made = [(call, call.result) for call in calls if call.result]
+        arrays = [array for _, result in made for array in result.arrays]
+        try:
+            hosts, pieces = plan_download(self._engine, arrays, self._rules.allocate)
+        except MemoryError as error:
+            self._fail(calls, error)
+            self._count(results=-size)
+        else:
+            transfer = self._program.downloads.add(self._own("download", pieces, calls))
+            filled = iter(hosts)
+            for call, result in made:
+                call.result = Parcel(result.frame, [next(filled) for _ in result.arrays])
+            self._pending.append(settled := Future())
+            transfer.add_done_callback(partial(self._downloaded, calls, size, settled))
+        if spent:
+            spent.arrays.clear()
+            self._count(inputs=-spent.size)
+        for call, (name, began, ended) in marked:
+            call.kernel_s, call.marks = ended.seconds_since(began), None
+            if self._rules.spans is not None:
+                start = self._origin_at + began.seconds_since(self._origin)
+                self._rules.spans.append(Span("kernel", name, start, call.kernel_s, (call.index,)))
+
+    def _downloaded(
+        self, calls: list[Call], size: int, settled: Future[None], transfer: Future[None]
+    ) -> None:
+        if error := transfer.exception():
+            _blame_copy([call for call in calls if call.result], error)
+        self._count(results=-size)
+        settled.set_result(None)
+
+    def _own(self, stage: str, pieces: list[Piece], calls: list[Call]) -> list[Piece]:
+        """The same pieces, which are now traced, and skipped once the batch is given up."""
+        inputs, spans = tuple(call.index for call in calls), self._rules.spans
+
+        def copy(piece: Piece, lane: Lane) -> None:
+            if self._is_abandoned:
+                return
+            start = time.time()
+            piece.copy(lane)
+            if spans is not None:
+                lane.wait()
+                seconds = time.time() - start
+                spans.append(Span(stage, f"lane {lane.index}", start, seconds, inputs, piece.size))
+
+        return [Piece(partial(copy, piece), piece.size, piece.width) for piece in pieces]
+
+    def _count(self, inputs: int = 0, results: int = 0) -> None:
+        with self._changed:
+            self._input_bytes += inputs
+            self._result_bytes += results
+            self._changed.notify_all()
+
+    def _fail(self, calls: list[Call], error: BaseException) -> None:
+        self._check_device()
+        _blame_copy([call for call in calls if not call.failure], error)
+
+    def _check_device(self) -> None:
+        """After a fault every call fails, and the one that shows it is seldom its cause."""
+        if fault := self._engine.device.fault():
+            raise RuntimeError(fault)
+
+
+def _blame_copy(calls: list[Call], error: BaseException) -> None:
+    failure = Failure.of(error)
+    for call in calls:
+        call.result, call.failure, call.is_copy_at_fault = None, failure, True
+
+
+def _groups(calls: Sequence[Call]) -> Iterator[_Group]:
+    group = _Group([], 0)
+    for call in calls:
+        if group.calls and group.size + call.input_bytes > BUNDLE_BYTES:
+            yield group
+            group = _Group([], 0)
+        group.calls.append(call)
+        group.size += call.input_bytes
+    yield group

@@ -1,0 +1,204 @@
+"""Whole arrays to and from a device, in order: large ones on many lanes, small ones together."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugrid.buffers import Bytes, Memory, Source, as_bytes
+from gpugrid.pipeline.engine import STAGING_BYTES, Engine
+from gpugrid.pipeline.lane import Lane
+from gpugrid.units import MIB
+
+BUNDLE_BYTES = 4 * MIB
+_ALIGN = 256  # as cudaMalloc gives, and kernels assume
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+
+class Stored(NamedTuple):
+    """A C-ordered array that lies in `source`, from `start` on."""
+
+    source: Source
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "Stored":
+        return cls(Memory(array), 0, array.shape, array.dtype, array.nbytes)
+
+
+class Piece(NamedTuple):
+    copy: Callable[[Lane], object]
+    size: int
+    width: int  # it starts once fewer pieces than this are under way
+
+
+def plan_upload(engine: Engine, arrays: Sequence[Stored]) -> tuple[list[Any], list[Piece]]:
+    """New device arrays, and the pieces that fill them."""
+    xp, targets, pieces = engine.xp, [], []
+    for bundle in _bundles(arrays):
+        parts = arrays[bundle]
+        *starts, size = itertools.accumulate(
+            (part.nbytes + -part.nbytes % _ALIGN for part in parts), initial=0
+        )
+        data = xp.empty(size, np.uint8)
+        targets += [
+            data[start : start + part.nbytes].view(part.dtype).reshape(part.shape)
+            if part.nbytes
+            else xp.empty(part.shape, part.dtype)
+            for start, part in zip(starts, parts, strict=True)
+        ]
+        if len(parts) == 1:
+            source, start, *_, size = parts[0]
+        else:
+            source, start = _Bundle(parts, starts), 0
+        # A pinned copy fills the link by itself, and a second would only delay it.
+        for first, last, width in _cut(engine, size, source.view(start, size), pinned_width=1):
+            copy = partial(_upload, data[first:last], source, start + first)
+            pieces.append(Piece(copy, last - first, width))
+    return targets, pieces
+
+
+def plan_download(
+    engine: Engine, arrays: Sequence[Any], allocate: Allocate
+) -> tuple[list[NDArray[Any]], list[Piece]]:
+    """New host arrays for C-contiguous device arrays, and the pieces that fill them."""
+    hosts, pieces = [allocate(array.shape, array.dtype) for array in arrays], []
+    for bundle in _bundles(hosts):
+        pairs = [
+            (array.reshape(-1).view(np.uint8), as_bytes(host))
+            for array, host in zip(arrays[bundle], hosts[bundle], strict=True)
+            if host.nbytes
+        ]
+        if len(pairs) > 1:
+            size = sum(host.size for _, host in pairs)
+            pieces.append(Piece(partial(_download_together, pairs), size, engine.lanes))
+            continue
+        for data, host in pairs:
+            for first, last, width in _cut(engine, host.size, host, pinned_width=2):
+                copy = partial(_download, data[first:last], host[first:last])
+                pieces.append(Piece(copy, last - first, width))
+    return hosts, pieces
+
+
+def _bundles(arrays: Sequence[Any]) -> Iterator[slice]:
+    first = size = 0
+    for position, array in enumerate(arrays):
+        if position > first and size + array.nbytes > BUNDLE_BYTES:
+            yield slice(first, position)
+            first, size = position, 0
+        size += array.nbytes + _ALIGN
+    if arrays:
+        yield slice(first, len(arrays))
+
+
+def _cut(
+    engine: Engine, size: int, host: Bytes | None, pinned_width: int
+) -> list[tuple[int, int, int]]:
+    device = engine.device
+    if size > BUNDLE_BYTES and host is not None and not device.is_host and device.is_pinned(host):
+        return [(0, size, pinned_width)]
+    starts = range(0, size, STAGING_BYTES)
+    return [(start, min(start + STAGING_BYTES, size), engine.lanes) for start in starts]
+
+
+class _Bundle(Source):
+    """Small arrays side by side. It fits a lane's buffer, and so is read in one go."""
+
+    def __init__(self, parts: Sequence[Stored], starts: list[int]) -> None:
+        self._parts = list(zip(starts, parts, strict=True))
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        assert offset == 0
+        for start, part in self._parts:
+            part.source.read_into(part.start, out[start : start + part.nbytes])
+
+
+def _upload(target: Any, source: Source, offset: int, lane: Lane) -> None:
+    lane.upload_into(target, source, offset)
+
+
+def _download(data: Any, host: Bytes, lane: Lane) -> None:
+    lane.download(data, Memory(host), 0)
+
+
+def _download_together(pairs: list[tuple[Any, Bytes]], lane: Lane) -> None:
+    joined, start = lane.fetch(lane.xp.concatenate([data for data, _ in pairs])), 0
+    for _, host in pairs:
+        host[:] = joined[start : start + host.size]
+        start += host.size
+
+
+@dataclass
+class _Transfer:
+    left: int
+    done: Future[None]
+    error: BaseException | None = None
+
+
+class Copies:
+    """The pieces that go in one direction.
+
+    They start in order. The engine gets only as many as can run, so that the other direction
+    and other jobs never queue behind a long list of them.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[Piece, _Transfer]] = deque()
+        self._active = 0
+
+    def add(self, pieces: Sequence[Piece]) -> Future[None]:
+        """Done once every piece has ended, with the error of one that failed."""
+        transfer = _Transfer(len(pieces), Future())
+        if not pieces:
+            transfer.done.set_result(None)
+        with self._lock:
+            self._waiting.extend((piece, transfer) for piece in pieces)
+        self._advance()
+        return transfer.done
+
+    def _advance(self) -> None:
+        started = []
+        with self._lock:
+            while self._waiting and self._active < self._waiting[0][0].width:
+                piece, transfer = self._waiting.popleft()
+                try:
+                    started.append((transfer, self._engine.submit(piece.copy)))
+                except Exception as error:  # the engine has closed, or its device has failed
+                    started.append((transfer, _failed(error)))
+                    started += [(other, _failed(error)) for _, other in self._waiting]
+                    self._active += len(self._waiting)
+                    self._waiting.clear()
+                self._active += 1
+        for transfer, future in started:
+            future.add_done_callback(partial(self._ended, transfer))
+
+    def _ended(self, transfer: _Transfer, future: Future[object]) -> None:
+        with self._lock:
+            self._active -= 1
+            transfer.left -= 1
+            transfer.error = transfer.error or future.exception()
+            is_last = not transfer.left
+        self._advance()
+        if is_last and transfer.error:
+            transfer.done.set_exception(transfer.error)
+        elif is_last:
+            transfer.done.set_result(None)
+
+
+def _failed(error: Exception) -> Future[object]:
+    future: Future[object] = Future()
+    future.set_exception(error)
+    return future
