@@ -165,6 +165,8 @@ class Agent:
             if message.get("source") != "input" or _may_read_input(caller.uid):
                 self._helpers.setdefault(caller, False)
                 self._machine.reporters.hear(caller, caller.uid, message)
+                if all(lender.is_kept_by_owner() for lender in self._lenders.values()):
+                    self._loop.snooze()
         elif op == "pause" and _is_time(message.get("until")):
             self._pause(caller, message.get("until"))
         elif op == "hold":

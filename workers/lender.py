@@ -95,6 +95,10 @@ class Lender:
             found.append(Condition("self-test", False, problem))
         return found
 
+    def is_kept_by_owner(self) -> bool:
+        """Then no further sign of the owner can change anything."""
+        return not self.job and not self.verdict.idle
+
     def trouble(self) -> str | None:
         return (None if self._is_due_for_measuring() else self.known.wrong) or self._trouble
 

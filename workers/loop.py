@@ -5,6 +5,7 @@ import os
 import selectors
 import socket
 import subprocess
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ class Loop:
         self._children: list[subprocess.Popen[bytes]] = []
         # A shell that execs the agent hands its own children down.
         self._inherited = set(processes.descendants(os.getpid()))
+        self._snoozed = False
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self.watch(self._alarm, lambda: self._alarm.recv(4096))
@@ -74,11 +76,22 @@ class Loop:
         with contextlib.suppress(OSError):
             self._bell.send(b".")
 
+    def snooze(self) -> None:
+        """For a handler: what it got is no reason to end the current `run`."""
+        self._snoozed = True
+
     def run(self, timeout_s: float) -> None:
         """Wait for something to happen, and handle it."""
-        for key, _ in self._selector.select(timeout_s):
-            if self._selector.get_map().get(key.fd) is key:  # not dropped by an earlier handler
-                key.data()
+        until = time.monotonic() + timeout_s
+        while ready := self._selector.select(max(until - time.monotonic(), 0)):
+            news = False
+            for key, _ in ready:
+                self._snoozed = False
+                if self._selector.get_map().get(key.fd) is key:  # not dropped by another handler
+                    key.data()
+                news |= not self._snoozed
+            if news or time.monotonic() >= until:
+                break
         self._children = [child for child in self._children if child.poll() is None]
 
     def close(self) -> None:

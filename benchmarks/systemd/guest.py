@@ -34,6 +34,10 @@ useradd -m alice; mkdir -p /srv/people; useradd -m -d /srv/people/bob bob
 for home in /home/alice /srv/people/bob; do echo private >$home/notes; chmod -R a+rX $home; done
 mkdir -m 777 /srv/open; install -m 4755 /usr/bin/id /opt/setuid-id
 """
+OUTSIDE = """
+cat /home/alice/notes /srv/people/bob/notes; touch /srv/open/mine
+unshare -Ur true; /opt/setuid-id -u
+"""
 
 
 def sh(command, check=True):
@@ -73,6 +77,11 @@ def refuses(what, reason):
 
 def job_processes():
     return sh("pgrep -u gpugrid-job", check=False).split()
+
+
+def last_eviction(log=None):
+    log = log or sh(f"journalctl -b -o cat -u {AGENT}")
+    return log.rpartition("worker evicted")[2].partition("\n")[0]
 
 
 def agent_pid():
@@ -116,29 +125,31 @@ def set_up():
     sh("/opt/gpugrid/bin/gpugrid install --head && gpugrid invite desk")
     sh(f"mkdir -p /etc/gpugrid; echo '{SETTINGS}' >/etc/gpugrid/config.toml")
     sh("gpugrid join desk.invite && gpugrid install")
-    joins("two commands on the head and two on the desktop make a pool")
+    pid = joins("two commands on the head and two on the desktop make a pool")
+    doors = [line.split()[3] for line in sh(f"ss -Htlnp | grep pid={pid},").splitlines()]
+    expect("the worker listens on one port, in its range", doors == [f"{HOST}:8790"])
     print(sh("gpugrid doctor"))
     for unit in ("agent", "input", "scheduler"):
         print(sh(f"systemd-analyze security gpugrid-{unit} | tail -1"))
-    listening = sh(f"ss -Htlnp | grep pid={device()['pid']},").splitlines()
-    doors = [line.split()[3] for line in listening]
-    expect("the worker listens on one port, in its range", doors == [f"{HOST}:8790"])
 
 
 def try_the_sandbox():
     cloudpickle.register_pickle_by_value(attempts)
+    sh("ls /dev/input/event0 /etc/gpugrid/config.key.pem")
+    control = sh(f"runuser -u nobody -- sh -ec '{OUTSIDE}'").split()
+    expect("outside the sandbox, any user can do some of this", control == ["private"] * 2 + ["0"])
     for name, managed in on_worker(attempts.forbidden, agent_pid()).items():
         expect(f"a job cannot {name}", not managed)
-    keyboard, pid = Keyboard(), device()["pid"]
-    joins("plugging in a keyboard counts as use", other_than=pid)
+    pid, keyboard = joins("it is lent"), Keyboard()
+    joins("it rejoins after a keyboard is plugged in", other_than=pid)
+    expect("which counted as use", "keyboard or mouse" in last_eviction())
     litter, file_systems = on_worker(attempts.dig_in)
     expect("all that a job can write to is memory", set(file_systems) == {"tmpfs"})
-    pid = device()["pid"]
-    pressed_at, _ = time.monotonic(), keyboard.press()
-    wait_for(lambda: not os.path.exists(f"/proc/{pid}"), "the eviction")
-    print(f"ok  a key press ends the worker in {1e3 * (time.monotonic() - pressed_at):.0f} ms")
+    before = set(job_processes())
+    keyboard.press()
+    until("a key ends the worker and its daemon", lambda: not before & set(job_processes()))
     sh("runuser -u alice -- gpugrid pause")
-    expect("an owner pauses without root, and no daemon is left", not job_processes())
+    expect("an owner pauses without root", len(before) > 1 and not job_processes())
     left = [path for path in litter if os.path.exists(f"/proc/{agent_pid()}/root{path}")]
     expect("no litter is left", not left and "0x" not in sh(f"nsenter -it {agent_pid()} ipcs"))
     sh("runuser -u alice -- gpugrid resume")
@@ -166,13 +177,11 @@ def try_logind():
     sh("systemctl stop film desktop")
     pid = joins("it is lent after the film")
     expect("the agent holds a delay lock", "gpugrid" in sh("systemd-inhibit --list"))
-    sh("echo +10 >/sys/class/rtc/rtc0/wakealarm; systemctl suspend")
+    sh("echo +40 >/sys/class/rtc/rtc0/wakealarm; systemctl suspend")
     joins("it is lent after a suspend", other_than=pid)
     log = sh("journalctl -b -o cat")
     before, _, after = log.partition("Entering sleep state")
-    expect(
-        "it evicted before the sleep", "going to sleep" in before.rpartition("worker evicted")[2]
-    )
+    expect("it evicted before the sleep", after and "going to sleep" in last_eviction(before))
     expect("it tested itself after waking", "desk: calibrated" in after)
 
 
@@ -195,8 +204,9 @@ def second_boot():
     sh("gpugrid revoke desk")
     until("revoking it ends its worker", lambda: not job_processes())
     sh("gpugrid uninstall")
-    left = sh("find /etc/systemd /etc/dbus-1 /usr/local -name '*gpugrid*'; ps -eo user:20")
-    expect("uninstall leaves no unit and no process", "gpugrid" not in left)
+    left = sh("find /etc/systemd /etc/dbus-1 /usr/local -name '*gpugrid*'")
+    running = sh("pgrep -f 'm gpugri[d]'", check=False)
+    expect("uninstall leaves no unit and no process", not left and not running)
 
 
 if __name__ == "__main__":

@@ -33,9 +33,12 @@ After=multi-user.target
 SuccessAction=poweroff
 FailureAction=poweroff
 [Service]
+Slice=proof.slice
 ExecStart=/opt/gpugrid/bin/python -u /opt/guest.py
 StandardOutput=file:/dev/ttyS1
 UNIT
+# Workers give way to everything else, and on one emulated core the proof itself would starve them.
+printf '[Slice]\nCPUWeight=5\n' >"$base/etc/systemd/system/proof.slice"
 systemctl -q --root "$base" add-wants graphical.target proof.service 2>/dev/null
 
 rm -f "$work/disk.img"

@@ -63,6 +63,16 @@ def test_another_program_evicts_and_is_named(pool, held_bytes):
     wait_for(lambda: control.ask(pool.state, "check")["findings"]["idle"])
 
 
+def test_a_monitor_does_not_evict(pool):
+    monitor = (
+        "import ctypes, time, pynvml; ctypes.CDLL(None).prctl(15, b'watcher');"
+        "pynvml.nvmlInit(); time.sleep(0.5)"
+    )
+    pid = hold_a_gibibyte(pool)
+    subprocess.run([sys.executable, "-c", monitor], check=True)
+    assert hold_a_gibibyte(pool) == pid
+
+
 def test_a_worker_whose_context_a_plain_task_broke_is_replaced(pool):
     def illegal_access():
         import cupy

@@ -17,9 +17,8 @@ from gpugrid.workers.readings import Gpu, GpuProgram
 from gpugrid.workers.sensors.openers import Openers
 from gpugrid.workers.sensors.pace import Pace
 
-# Between looks at the list of processes, and between full readings: (while lent, otherwise).
-_GLANCE_S = 0.015, 0.25
-_READING_S = 0.5, 1.0
+# While lent: between looks at the list of processes, and between full readings.
+_GLANCE_S, _READING_S = 0.015, 0.5
 _NOTABLE_BYTES = 64 * MIB
 # The card's load reads high for half a second after a process has gone.
 _LOAD_LINGERS_S = 1.5
@@ -177,8 +176,8 @@ def watch(agent: Channel, ours: processes.Family) -> None:
     if not cards:
         agent.send(problem="the NVIDIA driver lists no GPU; use --device cpu", absent=True)
         return
-    pace, library = Pace(agent, *_GLANCE_S), _library_files()
-    openers, sent_at, changed_at = None, 0.0, 0.0
+    pace, library = Pace(agent, _GLANCE_S), _library_files()
+    openers, sent_at = None, 0.0
     opening: list[int] = []
     while True:
         # Opening the driver names no card, so with several only NVML can say which to free.
@@ -189,10 +188,8 @@ def watch(agent: Channel, ours: processes.Family) -> None:
             openers = None
         now, before = time.monotonic(), opening
         opening = openers.recent(now) if openers else []
-        if opening != before or any(card.has_changed() for card in cards):
-            changed_at = now
-        due = now - sent_at >= _READING_S[not pace.fast]
-        if due or changed_at == now or (not pace.fast and now - changed_at < _LOAD_LINGERS_S):
+        due = now - sent_at >= _READING_S or opening != before
+        if due or any(card.has_changed() for card in cards):
             # The loaded library works on after an update, but a new worker's would not.
             if not all(map(os.path.exists, library)):
                 agent.send(problem=_PROBLEMS[_MISMATCH], absent=False)

@@ -48,7 +48,8 @@ class Openers:
         for pid in reversed(alive):  # the newest is the likeliest
             if pid not in self._old and pid not in self._ours and self._has_opened(pid):
                 self._old.add(pid)
-                self._found[pid] = now
+                if not _uses_nvml(pid):
+                    self._found[pid] = now
                 return
 
     def _has_opened(self, pid: int) -> bool:
@@ -61,6 +62,15 @@ class Openers:
             return has_cuda_thread(pid)
         except OSError:
             pass
+        return False
+
+
+def _uses_nvml(pid: int) -> bool:
+    """NVML opens the driver just as CUDA does. A program that only looks must not evict."""
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            return b"libnvidia-ml" in maps.read()
+    except OSError:
         return False
 
 

@@ -42,7 +42,7 @@ def run(device: str, rounds: int, progress: Callable[[str], None]) -> dict[str, 
         ]
         reader = stack.enter_context(running([sys.executable, *service], pool.folder / "log"))
         trials = Trials(pool, stack.enter_context(Client(pool.address)), keyboard, card)
-        cost = trials.agent_cost(min(_COST_SPAN_S, 2.0 * rounds), reader.pid)
+        cost = trials.agent_cost(_COST_SPAN_S, reader.pid)
         with contextlib.suppress(KeyboardInterrupt):
             for done in range(rounds):
                 progress(f"round {done + 1} of {rounds}")

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import mmap
 import os
 import subprocess
 import threading
@@ -114,6 +115,15 @@ def test_openers_are_found_but_not_our_own_or_earlier_ones(tmp_path):
         assert openers.recent(1) == [theirs.pid]
         assert openers.recent(10) == []
         openers.close()
+
+
+def test_a_program_that_opens_the_driver_for_nvml_is_no_opener(tmp_path):
+    (device := tmp_path / "uvm").touch()
+    (library := tmp_path / "libnvidia-ml.so.1").write_text("code")
+    openers = Openers(processes.Family([]), str(device))
+    with open(library) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), open(device):
+        assert not any(openers.recent(0) for _ in range(3))
+    openers.close()
 
 
 def test_another_users_program_is_told_by_the_drivers_thread():
