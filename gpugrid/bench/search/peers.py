@@ -15,7 +15,7 @@ from gpugrid.pipeline.cuda import load_cupy
 from gpugrid.readers.files import FileSource
 from gpugrid.units import MIB
 
-_PIECE_BYTES = MIB
+_PIECE_BYTES = 4 * MIB
 
 
 def numpy_fifths(values: NDArray[np.int32]) -> NDArray[np.int64]:

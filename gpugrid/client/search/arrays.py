@@ -1,5 +1,7 @@
 """Hits as arrays of offsets: in memory, or in a .npy file."""
 
+import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -31,9 +33,14 @@ def offsets_of(hits: list[Hits], needles: Needles) -> NDArray[np.int64]:
     # One thread takes longer to touch this much fresh memory than a GPU takes to find the hits.
     threads = min(usable_cores(), MAX_LANES, 1 + len(table) // _HITS_PER_THREAD)
     shares = np.array_split(np.arange(len(hits)), threads)
-    with ThreadPoolExecutor(threads) as pool:
-        list((pool.map if threads > 1 else map)(fill, shares))
+    list((_pool(os.getpid()).map if threads > 1 else map)(fill, shares))
     return table
+
+
+@functools.lru_cache(maxsize=1)
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """Kept, as starting its threads takes as long as their work. A forked child needs its own."""
+    return ThreadPoolExecutor(MAX_LANES, "gpugrid-offsets")
 
 
 def _shape(count: int, needles: Needles) -> tuple[int, ...]:

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.buffers import Memory, Source
+from gpugrid.client.output_file import write_stream
 from gpugrid.client.search.needles import Needles
 from gpugrid.client.search.run import Batch
 from gpugrid.errors import printable
-from gpugrid.ops.file_sink import write_all, write_error
 from gpugrid.ops.search.query import Patterns, numbers_of, positions_of
 from gpugrid.readers.process import ProcessMemory
 from gpugrid.readers.salvage import salvage
@@ -105,12 +105,7 @@ def decimal_lines(ascending: NDArray[np.int64]) -> bytes:
 
 def write(text: str | bytes) -> None:
     data = text.encode() if isinstance(text, str) else text
-    try:
-        write_all(sys.stdout.fileno(), np.frombuffer(data, np.uint8))
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise write_error("standard output", error) from None
+    write_stream("standard output", sys.stdout.fileno(), data)
 
 
 def _check_reader() -> None:

@@ -17,12 +17,15 @@ from gpugrid.ops.search.task import Found, Hits, SearchTask, Span
 from gpugrid.readers.files import FileSource, NotVisible
 from gpugrid.readers.salvage import Snapshot, add_range
 from gpugrid.readers.views import SlicedArray
-from gpugrid.units import MIB
+from gpugrid.units import KIB, MIB
 
 # Of one task's hits; where they are denser, tasks get shorter. A pool has more tasks in flight.
 _LOCAL_RESULT_BYTES, _POOL_RESULT_BYTES = 16 * MIB, 4 * MIB
 _UNBOUNDED_HITS = 2**31
 _FIRST_TASK_BYTES = 16 * MIB
+# Sizes the tasks where workers choose their own chunks. With what a hit can reach past it, a
+# multiple of this fills whole pinned buffers.
+_NOMINAL_CHUNK_BYTES = 8 * MIB - 16 * KIB
 _MOST_EARLIER = MIB  # offsets in one task
 
 
@@ -51,6 +54,7 @@ class SearchRun:
         query, in_process = plan.needles.query, job.session.in_process
         # The patterns ride in every task.
         self._query_bytes = 2 * len(query.values) if isinstance(query, Patterns) else 0
+        self._chunk_bytes = plan.chunk_bytes or _NOMINAL_CHUNK_BYTES
         self._key_bytes = np.dtype(key_dtype(query)).itemsize
         self._is_unbounded = keeps_all and in_process and plan.max_count is None
         result_bytes = _LOCAL_RESULT_BYTES if in_process else _POOL_RESULT_BYTES
@@ -148,7 +152,7 @@ class SearchRun:
             yield Part(part.source, tuple(spans))
 
     def _next_task_bytes(self) -> int:
-        session, chunk_bytes = self._job.session, self._plan.chunk_bytes
+        session, chunk_bytes = self._job.session, self._chunk_bytes
         # Hits take little room, so one worker gains nothing from having a small input in parts.
         size = 2**63 if session.in_process else self._plan.haystack.size or 2**63
         most = chunk_bytes * chunks_per_task(
@@ -178,7 +182,7 @@ class SearchRun:
         call = SearchTask(
             plan.needles.query, source, spans, plan.align, within, self._most_hits, plan.chunk_bytes
         )
-        chunks = sum(-(-(span.stop - span.start) // plan.chunk_bytes) for span in spans)
+        chunks = sum(-(-(span.stop - span.start) // self._chunk_bytes) for span in spans)
         return _PartTask(
             call, chunks, size, held_bytes + result_bytes, part=part, result_bytes=result_bytes
         )

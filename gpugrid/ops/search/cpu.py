@@ -28,6 +28,7 @@ from gpugrid.units import MIB
 _LITERAL_STRETCH, _MASKED_STRETCH = 1024, 32
 # NumPy compares about this many bytes in the time that Hyperscan takes to report one hit.
 _BYTES_PER_REPORT = 2000
+_DENSE_CANDIDATES = MIB // 2  # at a time, since each takes some 30 bytes of temporaries
 
 
 def _select(candidates: Candidates, wanted: NDArray[np.bool]) -> NDArray[np.uint32]:
@@ -44,7 +45,7 @@ def _index(candidates: Candidates) -> Any:
 
 
 class ValueScanner:
-    piece_bytes = MIB  # temporaries stay in the cache
+    chunk_sizes = MIB, 4 * MIB
 
     def __init__(self, query: Values) -> None:
         self._stored = np.dtype(query.stored)
@@ -110,7 +111,7 @@ class _Lowest:
 
 
 class PatternScanner:
-    piece_bytes = MIB
+    chunk_sizes = MIB, 4 * MIB
 
     def __init__(self, query: Patterns) -> None:
         import hyperscan
@@ -133,7 +134,8 @@ class PatternScanner:
         hits = _Lowest(most)
         if not self._sparse(lane, data, candidates, hits):
             hits = _Lowest(most)
-            self._dense(data, candidates, hits)
+            for start in range(0, len(candidates), _DENSE_CANDIDATES):
+                self._dense(data, candidates[start : start + _DENSE_CANDIDATES], hits)
         return len(hits), lambda keys: np.copyto(keys, hits.lowest(keys.size))
 
     def _sparse(self, lane: Lane, data: Bytes, candidates: Candidates, hits: _Lowest) -> bool:

@@ -12,6 +12,7 @@ from gpugrid.ops.search.query import Candidates, Keys, Query
 from gpugrid.ops.search.tables import for_device
 from gpugrid.pipeline.cuda import kernel
 from gpugrid.pipeline.lane import Lane
+from gpugrid.units import MIB
 
 _SOURCE = Path(__file__).with_name("search.cu")
 _WARP, _BLOCK_WARPS, _MAX_BLOCKS = 32, 8, 512
@@ -19,7 +20,7 @@ _COUNT_BYTES, _FEW_HITS = 8, 2047
 
 
 class CudaScanner:
-    piece_bytes = None
+    chunk_sizes = 4 * MIB, 64 * MIB
 
     def __init__(self, query: Query, lane: Lane) -> None:
         macros, table = for_device(query)

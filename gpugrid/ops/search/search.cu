@@ -97,16 +97,16 @@ ANY_TYPE bool isinf(T a) { return a == a && !np::isfinite(a); }
 
 // Integers wrap around, which C++ promises only for unsigned ones.
 ANY_TYPE T add(T a, T b) { return T(u64(a) + u64(b)); }
-ANY_TYPE T subtract(T a, T b) { return T(u64(a) - u64(b)); }
-ANY_TYPE T multiply(T a, T b) { return T(u64(a) * u64(b)); }
-ANY_TYPE T negative(T a) { return T(0 - u64(a)); }
-ANY_TYPE bool is_negative(T a) { return T(-1) < T(1) && int64(a) < 0; }
-ANY_TYPE T absolute(T a) {
-    if (!is_negative(a)) return a;
-    // The compiler takes a plain negation here for abs(), and abs() for never negative.
-    volatile T wrapped = negative(a);
-    return wrapped;
+ANY_TYPE T subtract(T a, T b) {
+    // Hidden from the compiler, whose negation and abs() do not wrap at the lowest value.
+    u64 difference;
+    asm("sub.u64 %0, %1, %2;" : "=l"(difference) : "l"(u64(a)), "l"(u64(b)));
+    return T(difference);
 }
+ANY_TYPE T multiply(T a, T b) { return T(u64(a) * u64(b)); }
+ANY_TYPE T negative(T a) { return subtract(T(0), a); }
+ANY_TYPE bool is_negative(T a) { return T(-1) < T(1) && int64(a) < 0; }
+ANY_TYPE T absolute(T a) { return is_negative(a) ? negative(a) : a; }
 ANY_TYPE T bitwise_and(T a, T b) { return a & b; }
 ANY_TYPE T bitwise_or(T a, T b) { return a | b; }
 ANY_TYPE T bitwise_xor(T a, T b) { return a ^ b; }

@@ -1,5 +1,6 @@
 """One search task: ranges of the input, taken through the pipeline chunk by chunk."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,9 +23,8 @@ _SLAB_CHUNKS, _SLAB_HITS = 32, 8 * MIB
 
 
 class Scanner(Protocol):
-    @property
-    def piece_bytes(self) -> int | None:
-        """The back end's own limit on a chunk."""
+    # The smallest chunk that is worth a lane's while, and the largest that it can take.
+    chunk_sizes: tuple[int, int]
 
     def scan(
         self, lane: Lane, data: Any, candidates: Candidates, most: int
@@ -95,21 +95,31 @@ class SearchTask:
     align: int
     within: NDArray[np.int64] | None  # the only offsets to try, ascending and aligned
     most_hits: int  # 0 to count only; otherwise more than one offset can have
-    chunk_bytes: int
+    chunk_bytes: int | None  # None: as suits the back end
 
     def chunks(self, size: int) -> Iterator[Span]:
         for span in self.spans:
             for start in range(span.start, span.stop, size):
                 yield span.part(start, start + size, self.query.longest)
 
+    def _chunk_bytes(self, scanner: Scanner, lanes: int) -> int:
+        least, most = scanner.chunk_sizes
+        if self.chunk_bytes:
+            return min(self.chunk_bytes, most)
+        # Each chunk holds the GIL for a while, so make the fewest that load the lanes evenly.
+        total = sum(span.stop - span.start for span in self.spans)
+        count = lanes * math.ceil(total / (lanes * most))
+        return max(least, math.ceil(total / count))
+
     def __call__(self, context: Context) -> Found:
         self.source.attach()
         scanner = _scanner_for(context.engine, self.query)
-        size = min(self.chunk_bytes, scanner.piece_bytes or self.chunk_bytes)
+        size = self._chunk_bytes(scanner, context.engine.lanes)
         chunks = list(self.chunks(size))
         whole = Found(self.spans[-1].stop)
         room = _Room(self.most_hits, self.query, self.spans[0].start, whole.stop)
-        results = context.run(partial(self._chunk, scanner, room), chunks, item_bytes=6 * size)
+        item_bytes = size * (3 if context.engine.device.is_host else 6)
+        results = context.run(partial(self._chunk, scanner, room), chunks, item_bytes=item_bytes)
         for chunk, found in zip(chunks, results, strict=True):
             whole.count += found.count
             whole.hits += found.hits
