@@ -95,7 +95,8 @@ class Agent:
             for lender in self._lenders.values():
                 self._exits += lender.withdraw(now, "the agent stopped")
             self._loop.run(0.01)
-        self._uplink.close(Heartbeat(self._name, self._instance, (), tuple(self._exits)))
+        if self._told[1] is not None:
+            self._uplink.close(Heartbeat(self._name, self._instance, (), tuple(self._exits)))
         self._machine.close()
         self._desk.close()
 

@@ -84,7 +84,7 @@ def local_pool(device: str, settings: str = ALWAYS_IDLE) -> Iterator[LocalPool]:
 
         def has_worker() -> bool:
             if any(child.poll() is not None for child in children):
-                raise JobError("a process ended")
+                raise JobError("the pool did not start")
             time.sleep(0.1)
             with contextlib.suppress(JobError):
                 return any(
@@ -96,4 +96,7 @@ def local_pool(device: str, settings: str = ALWAYS_IDLE) -> Iterator[LocalPool]:
             wait_for(has_worker, "a worker")
             yield LocalPool(address, folder, state, children[1].pid)
         except JobError as error:
-            raise JobError(f"{error}; the log ends: {log.read_text().splitlines()[-4:]}") from None
+            lines = log.read_text().splitlines()
+            refusals = [line for line in lines if line.startswith("gpugrid: ")]
+            said = refusals[-1].removeprefix("gpugrid: ") if refusals else " | ".join(lines[-4:])
+            raise JobError(f"{error}: {said}") from None

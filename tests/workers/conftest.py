@@ -76,15 +76,21 @@ class Desk(Process):
 
 
 @pytest.fixture
-def agent(tmp_path):
-    """Starts agents. Without a pool, their scheduler refuses them, so no worker is started."""
+def nobody():
+    """An address at which no scheduler listens."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+
+
+@pytest.fixture
+def agent(tmp_path, nobody):
+    """Starts agents. Without a pool they start no worker."""
     numbers = itertools.count()
     with contextlib.ExitStack() as stack:
-        closed = stack.enter_context(socket.socket())
-        closed.bind(("127.0.0.1", 0))
 
         def start(pool=None, state=None, device="cpu", measured=("cpu",), env=None, **sections):
-            address = pool.address if pool else f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+            address = pool.address if pool else nobody
             state = state or tmp_path / f"desk{next(numbers)}"
             return stack.enter_context(Desk(state, address, device, measured, env, **sections))
 

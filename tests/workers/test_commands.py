@@ -66,17 +66,17 @@ def test_pause_loads_neither_dask_nor_numpy_nor_the_option_parser(tmp_path):
         (["pause", "soon"], "not a time"),
         (["pause", "--state", "/dev/null/state"], "/dev/null/state"),
         (["agent"], "--scheduler"),
-        (["agent", "--scheduler", "tcp://127.0.0.1:1", "--state", "/dev/null/x"], "--state"),
+        (["agent", "--scheduler", "NOBODY", "--state", "/dev/null/x"], "--state"),
         (["check", "--device", "tpu"], "tpu"),
     ],
 )
-def test_a_wrong_call_gets_one_line(cli, words, said):
-    done = cli(*words)
+def test_a_wrong_call_gets_one_line(cli, nobody, words, said):
+    done = cli(*(nobody if word == "NOBODY" else word for word in words))
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert said in done.stderr
 
 
-def test_the_agent_is_small_reports_to_systemd_and_shrugs_off_junk(agent, cli, tmp_path):
+def test_the_agent_is_small_reports_to_systemd_and_shrugs_off_junk(agent, cli, nobody, tmp_path):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(f"\0{tmp_path.name}{os.getpid()}")
         manager.settimeout(90)
@@ -96,7 +96,7 @@ def test_the_agent_is_small_reports_to_systemd_and_shrugs_off_junk(agent, cli, t
     desk.becomes_idle()
     mapped = [each.path for each in psutil.Process(desk.pid).memory_maps()]
     assert not any("numpy" in path or "libcuda" in path for path in mapped)
-    second = cli("agent", "--scheduler", "tcp://127.0.0.1:1", "--state", desk.state)
+    second = cli("agent", "--scheduler", nobody, "--state", desk.state)
     assert (second.returncode, "already runs" in second.stderr) == (2, True)
 
 

@@ -121,6 +121,8 @@ class Machine:
 def _has_console() -> bool:
     # A container has no input devices of its own, but it still sees the host's screens.
     screens = Path("/sys/class/drm").glob("*/status")
-    return bool(glob.glob("/dev/input/event*")) or any(
-        screen.read_text().strip() == "connected" for screen in screens
-    )
+    try:
+        has_screen = any(screen.read_text().strip() == "connected" for screen in screens)
+    except OSError:
+        return True
+    return has_screen or bool(glob.glob("/dev/input/event*"))
