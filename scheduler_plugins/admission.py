@@ -8,6 +8,7 @@ from gpugrid.messages import HEARTBEAT_INTERVAL_S, LEASE_S, PROTOCOL, DeviceRepo
 MAX_NAME_CHARACTERS = 255
 # A machine that has been silent this long leaves the status table.
 FORGET_AFTER_S = 7 * 86400
+_HEARTBEATS_PER_S = 100
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Roster:
     def devices(self, machine: str) -> list[Device]:
         return agent.devices if (agent := self._agents.get(machine)) else []
 
+    def interval_s(self) -> float:
+        """How often agents should report: less often in a big pool, but twice in each lease."""
+        return min(max(len(self._agents) / _HEARTBEATS_PER_S, HEARTBEAT_INTERVAL_S), LEASE_S / 2)
+
     def objection(self, heartbeat: Heartbeat, now: float, name_at_work: bool) -> str | None:
         """Why `heartbeat` is refused. `name_at_work`: a connected worker has that name now."""
         if not 0 < len(heartbeat.name) <= MAX_NAME_CHARACTERS:
@@ -51,7 +56,7 @@ class Roster:
         if not held or held.heartbeat.instance == heartbeat.instance:
             return None
         # A restarted agent takes its name back at once; of two live ones, only one keeps it.
-        fresh = now - held.seen_at < 2.5 * HEARTBEAT_INTERVAL_S
+        fresh = now - held.seen_at < 1.5 * HEARTBEAT_INTERVAL_S + self.interval_s()
         if fresh and (name_at_work or held.replaced == heartbeat.instance):
             return f"another agent is called {heartbeat.name!r}; choose another with --name"
         return None
@@ -66,6 +71,11 @@ class Roster:
             return self._list(agent, online=False)
         agent.heartbeat = heartbeat
         return self._list(agent, online=True)
+
+    def excuse(self, seconds: float, now: float) -> None:
+        for agent in self._agents.values():
+            if agent.online:
+                agent.seen_at = min(agent.seen_at + seconds, now)
 
     def expire(self, now: float) -> list[str]:
         """End the leases of silent agents, and return them."""

@@ -108,7 +108,9 @@ class Dispatcher:
         empty, roomy = set(self._tiers[0]), self._tiers[0] | self._tiers[1]
         busy = [worker for worker in self.workers.values() if worker.held]
         found = []
-        for worker in sorted(busy, key=lambda worker: worker.progress_at):
+        # First those with the most to do yet, as far as their wait and their speed can tell.
+        busy.sort(key=lambda w: (w.progress_at - now) / self.rates.speed(w.held[-1], w))
+        for worker in busy:
             task = worker.held[-1]
             if not task.work and len(worker.held) <= worker.threads:
                 continue

@@ -15,10 +15,11 @@ from gpugrid.messages import KEY, LEASE_S, Heartbeat, HeartbeatReply, from_wire
 from gpugrid.scheduler_plugins import internals
 from gpugrid.scheduler_plugins.admission import protocol_objection, python_objection
 from gpugrid.scheduler_plugins.model import Worker
-from gpugrid.scheduler_plugins.plugin import TICK_S, Placement
+from gpugrid.scheduler_plugins.plugin import Placement
 
 logger = logging.getLogger("gpugrid.scheduler")
 
+CHECK_S = 0.5
 _UNVOUCHED = (
     "no gpugrid agent vouches for this worker, so it gets no tasks; "
     "lend this machine with `gpugrid agent`"
@@ -30,7 +31,7 @@ class Door:
         self._placement, self._pool = placement, placement.pool
         self.scheduler = scheduler = placement.scheduler
         self._packages = get_versions()["packages"]
-        self._checked_at, self._grace_until = time.monotonic(), 0.0
+        self._checked_at = time.monotonic()
         self._known: set[str] = set()
         self.trusted: set[str] = set()  # ids of the scheduler's own workers, which get no tasks
         scheduler.handlers["gpugrid_heartbeat"] = self._heartbeat
@@ -42,13 +43,13 @@ class Door:
         internals.refuse_dialling(scheduler, self._is_gone)
 
     async def expel_the_silent(self) -> None:
+        """Call every CHECK_S."""
         now = time.monotonic()
-        # After the scheduler itself has stalled, let the heartbeats in its buffers count first.
-        if now - self._checked_at > 2.5 * TICK_S:
-            self._grace_until = now + 1.5 * TICK_S
+        # A big graph stalls the scheduler itself, and that is no one else's silence.
+        if (late_s := now - self._checked_at - CHECK_S) > CHECK_S / 5:
+            self._pool.excuse(late_s, now)
         self._checked_at = now
-        if now >= self._grace_until:
-            await self._expel(self._pool.unresponsive(now), "it or its agent is not answering")
+        await self._expel(self._pool.unresponsive(now), "it or its agent is not answering")
 
     async def _heartbeat(self, heartbeat: Any) -> dict[str, Any]:
         try:
@@ -70,7 +71,8 @@ class Door:
         for exit_ in heartbeat.exits:
             for culprit in pool.exited(name, exit_, now, time.time()):
                 self._placement.crashed(culprit, name, exit_.detail)
-        return HeartbeatReply(self.scheduler.id, dropped=pool.dropped(name, now))
+        dropped, interval_s = pool.dropped(name, now), pool.roster.interval_s()
+        return HeartbeatReply(self.scheduler.id, None, dropped, interval_s)
 
     async def _register_worker(self, register: Any, comm: Comm, **worker: Any) -> None:
         # Any client can read `extra`, and the lease is a secret.
@@ -116,6 +118,7 @@ class Door:
         if mismatch := python_objection("this client", versions["packages"], self._packages):
             await comm.write([{"op": "stream-start", "error": mismatch}])
             return
+        await internals.drop_client(self.scheduler, client)
         if (certificate := comm.extra_info.get("peercert")) and (name := subject(certificate)):
             self._placement.members[client] = name
         await register(comm, client, versions)

@@ -8,6 +8,7 @@ import functools
 import logging
 import math
 import pickle
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable
 from types import SimpleNamespace
@@ -100,8 +101,10 @@ def pinned(scheduler: Scheduler, pin_: Any) -> tuple[Collection[str], bool]:
     return [ws.address for ws in scheduler.valid_workers(task) or ()], loose
 
 
-def others_have_work(scheduler: Scheduler, client: str | None) -> bool:
-    return any(state.wants_what for name, state in scheduler.clients.items() if name != client)
+def is_shared(scheduler: Scheduler) -> bool:
+    """Whether there is work that may not be the caller's: a call does not say whose it is."""
+    people = [name for name in scheduler.client_comms if not name.startswith("Client-worker-")]
+    return len(people) > 1 and bool(scheduler.tasks)
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -124,6 +127,15 @@ async def cut_off(scheduler: Scheduler, address: str) -> None:
         stream.abort()
         # Let the old stream's handler end: it removes whichever worker has its address.
         await asyncio.sleep(0.02)
+
+
+async def drop_client(scheduler: Scheduler, client: str) -> None:
+    """End a stream that its client has given up: its handler would remove the next one too."""
+    if (stream := scheduler.client_comms.get(client)) and stream.comm:
+        stream.comm.abort()
+        deadline = time.monotonic() + 2
+        while scheduler.client_comms.get(client) is stream and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
 
 
 def refuse_dialling(scheduler: Scheduler, gone: Callable[[str], bool]) -> None:

@@ -33,6 +33,7 @@ class Needs(NamedTuple):
     avoid: tuple[str, ...] = ()
     pin: Hashable = None  # Dask's own workers= and resources=
     alone: bool = False
+    tries: int | None = None  # crashes after which to give up, if fewer than the scheduler allows
 
 
 def read_annotation(annotation: object, client: str, member: str | None) -> tuple[Needs, float]:
@@ -41,6 +42,8 @@ def read_annotation(annotation: object, client: str, member: str | None) -> tupl
         raise InputError('the gpugrid annotation is a dict, such as {"require": "vram >= 8GiB"}')
     given: dict[str, Any] = {key: value for key, value in annotation.items() if value is not None}
     work, avoid = given.pop("work", 0), given.pop("avoid", ())
+    if type(tries := given.pop("tries", None)) not in (int, type(None)) or (tries or 0) < 0:
+        raise InputError("the gpugrid annotation's tries is not a count; write a whole number")
     for key, value in given.items():
         if key not in _TEXT_KEYS:
             hint = suggestion(str(key), _TEXT_KEYS)
@@ -54,7 +57,7 @@ def read_annotation(annotation: object, client: str, member: str | None) -> tupl
     if not isinstance(avoid, list | tuple):
         raise InputError("the gpugrid annotation's avoid is not a list of worker names")
     given["user"] = member or given.get("user")
-    needs = Needs(**{"job": client, **given}, avoid=tuple(map(str, avoid)))
+    needs = Needs(**{"job": client, **given}, avoid=tuple(map(str, avoid)), tries=tries)
     if needs.backend not in (None, "cuda", "cpu"):
         raise InputError(f"backend {needs.backend!r} is not known; choose from cuda, cpu")
     if needs.require:

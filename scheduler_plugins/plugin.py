@@ -11,7 +11,7 @@ from distributed import KilledWorker, Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
-from gpugrid.errors import JobError
+from gpugrid.errors import WorkerCrashed
 from gpugrid.messages import KEY
 from gpugrid.scheduler_plugins import internals
 from gpugrid.scheduler_plugins.matching import Needs, read_annotation
@@ -88,11 +88,12 @@ class Placement(SchedulerPlugin):
             self.wake()
 
     def crashed(self, task: Task, machine: str, detail: str) -> None:
+        times = "once (on" if task.crashes == 1 else f"{task.crashes} times (last on"
         text = (
-            f"task {task.key} crashed its worker {task.crashes} times (last on {machine}: "
-            f"{detail}); look for a fault in its code, or for too much memory use"
+            f"task {task.key} crashed its worker {times} {machine}: {detail}); "
+            "look for a fault in its code, or for too much memory use"
         )
-        error: Exception = JobError(text)
+        error: Exception = WorkerCrashed(text)
         if not _is_ours(self.scheduler.tasks[task.key]):
             last: Any = internals.absent_worker(machine)
             error = KilledWorker(task.key, last, task.crashes - 1)

@@ -1,5 +1,6 @@
 """The state of the pool, and the accounts of what it loses. Nothing here knows Dask."""
 
+import math
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -91,6 +92,12 @@ class Pool:
             x for x in leases if x in self._departures and now - self._departures[x].at > 1
         )
 
+    def excuse(self, seconds: float, now: float) -> None:
+        """Count `seconds` in which the scheduler was not listening against no one."""
+        self.roster.excuse(seconds, now)
+        for worker in self.workers.values():
+            worker.heard_at = min(worker.heard_at + seconds, now)
+
     def unresponsive(self, now: float) -> list[Worker]:
         """The workers whose agent has gone silent, or that have themselves."""
         found = self._holders(self.roster.expire(now))
@@ -164,9 +171,11 @@ class Pool:
             if task.waiting:
                 self.dispatcher.queues.remove(task)
                 self.ready(task, now)
-        # One that waits for tasks of its own cannot be left alone, and must not loop for ever.
-        limit = self._crashes_allowed * (1 if len(tasks) == 1 else 3)
-        return [t for t in tasks if t.crashes > limit and self.tasks.get(t.key) is t]
+        if len(tasks) == 1:
+            limit = min(tasks[0].needs.tries or math.inf, self._crashes_allowed + 1)
+        else:  # one that waits for tasks of its own is never alone, yet must not loop for ever
+            limit = 3 * self._crashes_allowed + 1
+        return [t for t in tasks if t.crashes >= limit and self.tasks.get(t.key) is t]
 
     def tick(self, elapsed_s: float, now: float, wall: float) -> None:
         for worker in self.workers.values():

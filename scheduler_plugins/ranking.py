@@ -34,7 +34,7 @@ def slowdown(worker: Worker, rates: Rates, now: float) -> float:
             return 1.0
         expected += seconds
     stalled = now - worker.progress_at
-    return 2 * stalled / expected if expected and stalled > 1.25 * expected + 0.03 else 1.0
+    return 3 * stalled / expected if expected and stalled > 1.25 * expected + 0.03 else 1.0
 
 
 def forecast(
@@ -89,6 +89,8 @@ def overtakers(
     task: Task, finish: float, rivals: Sequence[Worker], rates: Rates, now: float
 ) -> int:
     """How many tasks like `task` the `rivals` would complete clearly before `finish`."""
+    if finish == math.inf:  # behind a task of unknown length
+        return 0
     if rates.seconds(task, rivals[0], now) is None and (
         task.work or now - task.ready_at > PATIENCE_S
     ):
@@ -111,9 +113,9 @@ def worth_moving(task: Task, spare: Worker, rates: Rates, now: float) -> bool:
     if not task.work:
         return not started and now - task.started_at > 2 * PREFETCH_S
     if rates.seconds(task, spare, now) is None:
-        return False
+        return len(worker.held) > 1  # it is still waiting for the pipeline, so nothing is lost
     there = forecast(task, spare, spare.held, rates, now).finish - now
-    here = forecast(task, worker, worker.held[:-1], rates, now).finish - now
+    here = forecast(task, worker, worker.held, rates, now).lanes[0] - now
     # Long past its estimate, it is the task that is long, and its progress is worth keeping.
     long_task = len(worker.held) == 1 and now - worker.progress_at > 4 * there + 10
     return here > 1.1 * there + 0.1 and not long_task

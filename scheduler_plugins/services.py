@@ -11,7 +11,7 @@ from gpugrid.connect import is_loopback, parse_address
 from gpugrid.errors import InputError
 from gpugrid.messages import KEY
 from gpugrid.scheduler_plugins import internals
-from gpugrid.scheduler_plugins.door import Door
+from gpugrid.scheduler_plugins.door import CHECK_S, Door
 from gpugrid.scheduler_plugins.history import History
 from gpugrid.scheduler_plugins.metrics import PoolCollector
 from gpugrid.scheduler_plugins.page import add_page
@@ -41,7 +41,7 @@ class Services(SchedulerPlugin):
             add_page(scheduler, placement.pool, self._recorder)
             REGISTRY.register(self._collector)
         self._timers = {
-            f"{KEY}-leases": PeriodicCallback(door.expel_the_silent, TICK_S * 500),
+            f"{KEY}-leases": PeriodicCallback(door.expel_the_silent, CHECK_S * 1000),
             f"{KEY}-history": PeriodicCallback(self._recorder.flush, TICK_S * 1000),
         }
         scheduler.periodic_callbacks.update(self._timers)

@@ -116,7 +116,7 @@ class Storage:
             await self._scheduler.gather_on_worker(store, elsewhere)
 
     async def _restart(self, restart: Any, **request: Any) -> Any:
-        if internals.others_have_work(self._scheduler, request.get("client")):
+        if internals.is_shared(self._scheduler):
             raise RuntimeError(
                 "Client.restart would cancel other people's work on this pool; "
                 "drop your own with Client.cancel"

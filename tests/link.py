@@ -15,6 +15,7 @@ class Link:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"{self._target.scheme}://127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets, self._flowing = set(), threading.Event()
+        self._hidden = set()
         self._flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -22,6 +23,10 @@ class Link:
         """Both ends of every connection learn at once that it is gone."""
         for sock in list(self._sockets):
             _hang_up(sock)
+
+    def hide_hang_ups(self):
+        """When one end of a present connection hangs up, the other is not told."""
+        self._hidden = set(self._sockets)
 
     def stall(self):
         """Like a pulled cable: nothing passes, and no one is told."""
@@ -62,8 +67,9 @@ class Link:
             while (data := source.recv(2**20)) and self._flowing.wait():
                 sink.sendall(data)
         self._flowing.wait()
-        _hang_up(source)
-        _hang_up(sink)
+        if source not in self._hidden:
+            _hang_up(source)
+            _hang_up(sink)
 
 
 def _hang_up(sock):

@@ -31,6 +31,7 @@ CASES = {
     "late joiner": (SPEEDS, True, 1),
     "slowest claims 8": (SPEEDS | {"slow": 8}, False, 1),
     "fastest claims 0.5": (SPEEDS | {"fast": 0.5}, False, 1),
+    "middle claims 0.5": (SPEEDS | {"mid": 0.5}, False, 1),
     "plain script": (SPEEDS, False, 2),
 }
 

@@ -38,13 +38,16 @@ def measure(folder, case, workers, tasks, task_s=1.0):
             scheduler, address = pool.scheduler, pool.address
         arguments = address, workers, task_s, "stock" if case == "stock" else "gpugrid"
         module = "benchmarks.placement.simulated"
-        stack.enter_context(Process(folder / "simulated.log", *arguments, module=module))
+        machines = stack.enter_context(Process(folder / "machines.log", *arguments, module=module))
         client = stack.enter_context(Client(address, set_as_default=False))
         wait_for(lambda: client.scheduler_info(0)["n_workers"] == workers, "the workers", 600)
         cpu = psutil.Process(scheduler.pid).cpu_times
         before, start = sum(cpu()[:2]), time.monotonic()
         with dask.annotate(gpugrid=ANNOTATIONS[case]), client.as_current():
             futures = client.map(abs, range(tasks))
+            while not futures[-1].done():
+                assert machines.popen.poll() is None, "the scheduler dropped a simulated worker"
+                time.sleep(0.1)
             wait(futures)
         cpu_s, wall_s = sum(cpu()[:2]) - before, time.monotonic() - start
         assert all(future.status == "finished" for future in futures)

@@ -1,0 +1,218 @@
+"""Placement in simulated time: no Dask, no clock, so the figures are exact."""
+
+import heapq
+import itertools
+import random
+import sys
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.placement.makespan import CASES, COUNTS, SLOWEST_S, SPEEDS, best_possible
+from gpugrid.messages import DeviceReport, Scores
+from gpugrid.scheduler_plugins.admission import Device
+from gpugrid.scheduler_plugins.dispatch import Dispatcher
+from gpugrid.scheduler_plugins.matching import Needs, objections, score
+from gpugrid.scheduler_plugins.model import Task, Worker
+
+REVIEW_S = 0.02
+
+
+def new_worker(name, advertised=1.0, threads=2, labels=()):
+    scores = advertised if isinstance(advertised, Scores) else Scores(*[advertised] * 7)
+    report = DeviceReport("cpu", "cpu", "test", name, scores=scores)
+    return Worker(name, name, Device(name, name, report, labels), threads)
+
+
+def new_tasks(count, job="job", work=0, **needs):
+    return [Task((job, i), Needs(job, **needs), job, (0, i), work) for i in range(count)]
+
+
+@dataclass
+class World:
+    """Runs what the dispatcher sends, and acts on its advice as the plugin does."""
+
+    seconds: dict  # that a task takes, by worker
+    lanes: int
+    dispatcher: Dispatcher = field(default_factory=lambda: Dispatcher(lambda pin: (pin, False)))
+    now: float = 0.0
+    done: list = field(default_factory=list)  # (time, task, worker's name)
+    _running: dict = field(default_factory=dict)  # task -> its run's number
+    _events: list = field(default_factory=list)
+    _numbers: itertools.count = field(default_factory=itertools.count)
+
+    def at(self, when, action):
+        heapq.heappush(self._events, (when, next(self._numbers), action))
+
+    def submit(self, tasks):
+        for task in tasks:
+            self.dispatcher.enqueue(task, self.now)
+
+    def lose(self, worker):
+        self.dispatcher.remove_worker(worker)
+        for task in list(worker.held):
+            self._running.pop(task, None)
+            self.dispatcher.release(task, self.now)
+            self.submit([task])
+
+    def run(self, count, review_s=REVIEW_S):
+        """Until `count` tasks are done. Returns the time."""
+
+        def review():
+            for task in self.dispatcher.stragglers(self.now) if self.dispatcher.is_uneven() else ():
+                if task.work or task not in self._running:
+                    worker = task.worker
+                    self._running.pop(task, None)
+                    self.dispatcher.take_back(task, self.now)
+                    self.submit([task])
+                    self._start(worker)
+            self.at(self.now + review_s, review)
+
+        self.at(self.now, review)
+        while len(self.done) < count:
+            self.now, _, action = heapq.heappop(self._events)
+            assert self.now < 1000, "it never ends"
+            action()
+            for task in self.dispatcher.dispatch(self.now):
+                self._start(task.worker)
+        self._events.clear()
+        return self.now
+
+    def _start(self, worker):
+        for task in worker.held[: self.lanes]:
+            if task not in self._running:
+                run = self._running[task] = next(self._numbers)
+                self.at(
+                    self.now + self.seconds[worker.address], lambda t=task, r=run: self._end(t, r)
+                )
+
+    def _end(self, task, run):
+        if self._running.get(task) == run:
+            del self._running[task]
+            worker = task.worker
+            self.dispatcher.finish(task, self.seconds[worker.address], self.now)
+            self.done.append((self.now, task, worker.address))
+            self._start(worker)
+
+
+def unequal_world(scores, lanes, joins_at=0.0):
+    world = World({name: SLOWEST_S / speed for name, speed in SPEEDS.items()}, lanes)
+    for name, advertised in scores.items():
+        worker = new_worker(name, advertised)
+        if name == "fast" and joins_at:
+            world.at(joins_at, lambda worker=worker: world.dispatcher.add_worker(worker))
+        else:
+            world.dispatcher.add_worker(worker)
+    return world
+
+
+@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("case", CASES)
+def test_makespan_is_near_the_best_possible(case, count):
+    scores, late, lanes = CASES[case]
+    for joins_at in (0.3, 0.7, 1.0, 1.3, 2.1) if late else (0.0,):
+        world = unequal_world(scores, lanes, joins_at)
+        world.submit(new_tasks(count, work=int(lanes == 1)))
+        limit = 1.1 if scores == SPEEDS else 1.25
+        if (case, count) == ("middle claims 0.5", 3):
+            limit = 1.501  # when the first task ends, only the scores tell the other two apart
+        assert world.run(count) <= limit * best_possible(count, lanes, joins_at), joins_at
+
+
+def test_rates_seen_in_use_carry_over_to_the_next_job():
+    world = unequal_world(SPEEDS | {"slow": 8}, lanes=1)
+    world.submit(new_tasks(9, "first", work=1, kind="fft"))
+    world.run(9)
+    world.submit(new_tasks(1, "second", work=1, kind="fft"))
+    world.run(10)
+    assert world.done[-1][1].moves == 0
+    assert world.done[-1][2] == "fast"
+
+
+def test_a_worker_that_hangs_does_not_hold_up_the_end():
+    world = World({"good": 0.1, "hung": 900}, lanes=1)
+    world.dispatcher.add_worker(new_worker("good", 1))
+    world.dispatcher.add_worker(new_worker("hung", 4))
+    world.submit(new_tasks(20, work=1))
+    assert world.run(20) < 1.25 * 20 * 0.1
+
+
+def test_a_slow_worker_gets_tasks_from_further_back_so_the_head_keeps_moving():
+    world = World({"fast": 0.1, "slow": 1.0}, lanes=1)
+    world.dispatcher.add_worker(new_worker("fast", 10))
+    world.dispatcher.add_worker(new_worker("slow", 1))
+    world.submit(new_tasks(100, work=1))
+    world.run(100)
+    ends = [at for at, _, _ in sorted(world.done, key=lambda entry: entry[1].key)]
+    delivered = list(itertools.accumulate(ends, max))[30:]
+    assert max(b - a for a, b in itertools.pairwise(delivered)) < 0.35
+    assert sum(name == "slow" for _, _, name in world.done) >= 7
+
+
+def test_which_part_of_the_calibration_counts_depends_on_the_kind():
+    gamer, scientist = (
+        Scores(12, 12, 10, 900, 10, 80e3, 1e3),
+        Scores(50, 50, 40, 900, 40, 19e3, 9e3),
+    )
+    assert score(gamer, "single") > score(scientist, "single")
+    assert all(score(gamer, kind) < score(scientist, kind) for kind in ("double", "fft", "search"))
+
+
+def test_users_share_evenly_however_many_jobs_each_has():
+    world = World({"a": 1.0, "b": 1.0}, lanes=2)
+    for name in world.seconds:
+        world.dispatcher.add_worker(new_worker(name))
+    for job in range(5):
+        world.submit(new_tasks(100, f"ada{job}", user="ada"))
+    world.submit(new_tasks(100, "bob", user="bob"))
+    world.run(100)
+    assert sum(task.needs.user == "bob" for _, task, _ in world.done) in range(48, 53)
+
+
+@given(st.integers(0, 10**6))
+def test_every_task_finishes_once_on_a_matching_worker_whoever_comes_and_goes(seed):
+    chance = random.Random(seed)
+    world = World({}, lanes=chance.choice([1, 2]))
+    workers = []
+    for number in range(chance.randint(1, 6)):
+        # The first matches everything and stays; scores may be quite wrong.
+        labels = ("x", "y") if not number else tuple(chance.sample("xy", chance.randint(0, 2)))
+        workers.append(worker := new_worker(str(number), chance.choice([1, 2, 50]), 2, labels))
+        world.seconds[worker.address] = chance.choice([0.01, 0.2, 1.5])
+        world.at(joins_at := chance.uniform(0, 2), lambda w=worker: world.dispatcher.add_worker(w))
+        if number and chance.random() < 0.6:
+            world.at(joins_at + chance.uniform(0, 3), lambda w=worker: world.lose(w))
+    tasks = []
+    for job in "abc":
+        require = chance.choice([None, "'x' in labels", "'y' in labels"])
+        needs = {"require": require, "alone": chance.random() < 0.2, "work": chance.randint(0, 1)}
+        tasks += (batch := new_tasks(chance.randint(1, 12), job, **needs))
+        world.at(chance.uniform(0, 2), lambda batch=batch: world.submit(batch))
+    world.run(len(tasks), review_s=0.1)
+    assert sorted(task.key for _, task, _ in world.done) == sorted(task.key for task in tasks)
+    assert not any(objections(t.needs, workers[int(name)].device) for _, t, name in world.done)
+    assert not world.dispatcher.queues.lines
+    assert not any(worker.held for worker in workers)
+
+
+@pytest.mark.parametrize("work", [0, 1])
+def test_the_steps_for_each_task_do_not_grow_with_the_pool(work):
+    def steps_per_task(size):
+        chance, calls = random.Random(0), itertools.count()
+        world = World({}, lanes=1 if work else 2)
+        for number in range(size):
+            speed = chance.choice([1, 2, 4])
+            world.dispatcher.add_worker(new_worker(str(number), speed))
+            world.seconds[str(number)] = 2 / speed * chance.uniform(0.9, 1.1)
+        world.submit(new_tasks(10 * size, work=work))
+        before = sys.getprofile()
+        sys.setprofile(lambda *_: next(calls))
+        try:
+            world.run(10 * size, review_s=REVIEW_S * size / 20)
+        finally:
+            sys.setprofile(before)
+        return next(calls) / (10 * size)
+
+    assert steps_per_task(200) < 1.25 * steps_per_task(20)

@@ -1,0 +1,316 @@
+"""One test for each thing that internals.py assumes about Dask, on a scheduler without the plugin.
+
+After an upgrade of Dask, a failure here says what moved.
+"""
+
+import inspect
+import logging
+import time
+
+import pytest
+from distributed import KilledWorker, Scheduler, SchedulerPlugin, Status, WorkerPlugin, secede
+from distributed.comm.core import CommClosedError
+from distributed.comm.tcp import TCPListener
+
+from gpugrid.scheduler_plugins import internals
+from tests.pool import wait_for
+from tests.scheduler_plugins.lab import Lab, starts, where
+
+
+@pytest.fixture
+def bare(tmp_path):
+    with Lab(tmp_path, plugin=False) as lab:
+        yield lab
+
+
+def join(lab, name="a", **options):
+    worker = lab.worker(name, nthreads=1, **options)
+    wait_for(lambda: lab.scheduler.workers[worker.address].status == Status.running)
+    return worker
+
+
+def take_over(lab):
+    """Returns the dict from key to address that placement follows."""
+    lab.run(internals.take_over_placement, lab.scheduler, (chosen := {}).get)
+    return chosen
+
+
+def states(lab):
+    return lab.run(lambda: {key: ts.state for key, ts in lab.scheduler.tasks.items()})
+
+
+def send(lab, chosen, keys, worker):
+    wait_for(lambda: all(states(lab).get(key) == "no-worker" for key in keys))
+    chosen.update(dict.fromkeys(keys, worker.address))
+    lab.run(internals.send, lab.scheduler, keys)
+    chosen.clear()
+
+
+class Spy(SchedulerPlugin):
+    def __init__(self, lab):
+        self.calls = []
+        lab.run(lab.scheduler.add_plugin, self)
+
+    def update_graph(self, scheduler, *, client, tasks, **_):
+        self.calls.append(("graph", client, list(tasks)))
+
+    def transition(self, key, start, finish, *_, **details):
+        self.calls.append((start, finish, details))
+
+    def log_event(self, topic, msg):
+        self.calls.append(("event", topic, msg))
+
+
+def test_no_kind_of_task_is_placed_without_us(bare):
+    take_over(bare)
+    join(bare)
+    client = bare.client()
+    roots, pinned = client.map(where, range(40)), client.submit(where, "pinned", workers="a")
+    dependent = client.submit(where, client.scatter(1))
+    wait_for(lambda: dependent.key in states(bare))
+    join(bare, "late")
+    assert {states(bare)[future.key] for future in (*roots, pinned, dependent)} == {"no-worker"}
+    assert not {"stealing", "worker-ttl"} & bare.scheduler.periodic_callbacks.keys()
+    assert not any("stealing" in name.lower() for name in bare.scheduler.plugins)
+
+
+def test_send_places_tasks_where_and_in_the_order_that_we_say(bare):
+    chosen, _, second = take_over(bare), join(bare), join(bare, "b")
+    spy, client = Spy(bare), bare.client()
+    futures = client.map(where, range(3))
+    send(bare, chosen, keys := [futures[i].key for i in (2, 0, 1)], second)
+    assert client.gather(futures) == ["b"] * 3
+    assert [t.key for t in bare.scheduler.transition_log if t.finish == "processing"] == keys
+    # A plugin hears whose graph it is before any transition, and how long each task took.
+    calls = [call for call in spy.calls if call[0] != "event"]
+    assert calls[0][:2] == ("graph", client.id)
+    assert {span["action"] for span in calls[-1][2]["startstops"]} == {"compute"}
+
+
+def test_lost_workers_count_against_no_task_and_cut_off_needs_no_goodbye(bare):
+    chosen = take_over(bare)
+    future = bare.client().submit(where, 0, "go")
+    for _ in range(5):
+        send(bare, chosen, [future.key], worker := join(bare))
+        bare.run(internals.cut_off, bare.scheduler, worker.address)
+        assert not bare.scheduler.workers
+    assert states(bare) == {future.key: "no-worker"}
+
+
+def test_a_worker_is_already_forgotten_when_its_tasks_are_released(bare):
+    worker, spy = join(bare), Spy(bare)
+    future = bare.client().submit(where, 0, "go")
+    wait_for(lambda: starts)
+    seen = []
+    spy.transition = lambda key, start, *_, **__: seen.append(
+        (key, start, len(bare.scheduler.workers))
+    )
+    bare.run(internals.cut_off, bare.scheduler, worker.address)
+    assert seen[0] == (future.key, "processing", 0)
+
+
+def test_a_change_of_a_workers_status_reaches_plugins_as_an_event(bare):
+    spy, worker = Spy(bare), join(bare)
+    events = [call[2] for call in spy.calls if call[:2] == ("event", worker.address)]
+    assert events[-1]["status"] == "running"
+
+
+def test_restart_cancels_a_running_task_and_makes_it_wait_again(bare):
+    chosen, worker = take_over(bare), join(bare)
+    future = bare.client().submit(where, 0, "go")
+    send(bare, chosen, [future.key], worker)
+    wait_for(lambda: starts)
+    bare.run(internals.restart, bare.scheduler, future.key)
+    assert states(bare) == {future.key: "no-worker"}
+    wait_for(lambda: worker.state.tasks[future.key].state == "cancelled")
+
+
+def test_a_worker_gives_back_only_what_it_has_not_started(bare):
+    chosen, worker, given = take_over(bare), join(bare), []
+    internals.on_given_back(bare.scheduler, lambda *args: given.append(args))
+    running, queued = futures = bare.client().map(where, range(2), gate="go")
+    send(bare, chosen, [running.key, queued.key], worker)
+    wait_for(lambda: starts and len(worker.state.tasks) == 2)
+    for future in futures:
+        bare.run(internals.ask_back, bare.scheduler, future.key, worker.address)
+    assert wait_for(lambda: given) == [(queued.key, worker.address)]
+
+
+@pytest.mark.parametrize("state", ["no-worker", "processing"])
+def test_fail_reaches_the_client_and_the_tasks_dependents(bare, state):
+    chosen, worker, client = take_over(bare), join(bare), bare.client()
+    dependent = client.submit(str, future := client.submit(where, 0, "go"))
+    wait_for(lambda: dependent.key in states(bare))
+    send(bare, chosen, [future.key] * (state == "processing"), worker)
+    error = KilledWorker(future.key, internals.absent_worker("desk"), 3)
+    bare.run(internals.fail, bare.scheduler, future.key, error)
+    assert "desk" in str(dependent.exception(60))
+
+
+def test_a_pin_keeps_names_and_resources_and_is_resolved_anew(bare):
+    take_over(bare)
+    first = join(bare, resources={"GPU": 1})
+    client = bare.client()
+    futures = [
+        client.submit(where, 0, **options)
+        for options in (
+            {"key": "free"},
+            {"key": "named", "workers": ["a"]},
+            {
+                "key": "needy",
+                "resources": {"GPU": 1},
+                "workers": "127.0.0.1",
+                "allow_other_workers": True,
+            },
+        )
+    ]
+    wait_for(lambda: len(states(bare)) == len(futures))
+    free, named, needy = (internals.pin(bare.scheduler.tasks[future.key]) for future in futures)
+    assert free is None
+    assert internals.pinned(bare.scheduler, needy) == ([first.address], True)
+    bare.run(first.close)
+    wait_for(lambda: not bare.scheduler.workers)
+    second = join(bare)
+    assert internals.pinned(bare.scheduler, named) == ([second.address], False)
+    assert internals.pinned(bare.scheduler, needy) == ([], True)
+
+
+def test_a_wrapped_handler_sees_registration_with_its_connection_and_startup_information(bare):
+    seen = []
+
+    async def refuse(register, comm, **worker):
+        seen.append((comm.peer_address, worker["extra"]["note"]))
+        await comm.write({"status": "error", "message": "not you", "time": time.time()})
+
+    internals.wrap(bare.scheduler.handlers, "register-worker", refuse)
+    with pytest.raises(RuntimeError) as raised:
+        bare.worker("a", startup_information={"note": lambda _: 7})
+    assert "not you" in str(raised.value.__cause__)
+    assert [note for _, note in seen] == [7]
+    assert not bare.scheduler.workers
+
+
+def test_wrapping_what_dask_has_renamed_fails_at_once(bare):
+    with pytest.raises(AttributeError):
+        internals.wrap(bare.scheduler, "no_such_method", print)
+
+
+def test_seceding_is_announced_with_the_key_and_the_worker(bare):
+    worker, seen = join(bare), []
+    internals.wrap(bare.scheduler.stream_handlers, "long-running", lambda _, **m: seen.append(m))
+    future = bare.client().submit(secede)
+    (message,) = wait_for(lambda: seen)
+    assert (message["key"], message["worker"]) == (future.key, worker.address)
+
+
+def test_a_departed_worker_is_not_dialled(bare):
+    worker = join(bare)
+    internals.refuse_dialling(bare.scheduler, lambda address: address == worker.address)
+    with pytest.raises(CommClosedError, match="has left"):
+        bare.run(bare.scheduler.rpc.connect, worker.address)
+
+
+def test_streams_can_be_made_prompt_and_forgetful(bare):
+    internals.tune_streams(bare.scheduler, 0.001)
+    worker, client = join(bare), bare.client()
+    client.submit(where).result()
+    for stream in (
+        bare.scheduler.stream_comms[worker.address],
+        bare.scheduler.client_comms[client.id],
+    ):
+        assert (stream.interval, len(stream.recent_message_log)) == (0.001, 0)
+        assert stream.message_count
+
+
+def test_a_clients_stream_can_be_dropped(bare):
+    client = bare.client()
+    assert not internals.is_shared(bare.scheduler)
+    future, _ = client.submit(where), bare.client()
+    wait_for(lambda: internals.is_shared(bare.scheduler))
+    bare.run(internals.drop_client, bare.scheduler, client.id)
+    assert future.key not in bare.scheduler.tasks
+
+
+def test_the_memory_manager_spares_the_replica_that_is_set_aside(bare):
+    store, other = join(bare), join(bare, "b")
+    internals.set_aside(bare.scheduler, lambda: store.address)
+    client = bare.client()
+    # The manager prefers to drop from the fullest worker.
+    _ballast = client.scatter(bytes(10**6), workers="a")
+    future = client.scatter(1, broadcast=True)
+    bare.run(bare.scheduler.extensions["amm"].run_once)
+    wait_for(lambda: future.key not in other.data)
+    assert future.key in store.data
+
+
+def test_a_scheduler_on_every_interface_takes_the_host_that_it_is_given():
+    assert "kwargs" in inspect.signature(Scheduler.listen).parameters
+    assert "default_host" in inspect.signature(TCPListener.__init__).parameters
+
+
+class Mark(WorkerPlugin):
+    name = "mark"
+
+    def setup(self, worker):
+        worker.marked = True
+
+
+def test_a_worker_plugin_reaches_present_and_future_workers(bare):
+    present = join(bare)
+    bare.run(internals.tell_workers, bare.scheduler, Mark())
+    assert join(bare, "future").marked
+    wait_for(lambda: hasattr(present, "marked"))
+
+
+def test_heartbeats_say_how_long_results_took_to_send(bare):
+    seen = []
+
+    def spy(heartbeat, **report):
+        seen.append(internals.sending_s(report["metrics"]))
+        return heartbeat(**report)
+
+    internals.wrap(bare.scheduler.handlers, "heartbeat_worker", spy)
+    join(bare)
+    bare.client().submit(bytes, 10**6).result()
+    wait_for(lambda: sum(seen) > 0)
+
+
+def test_only_routine_alarms_are_kept_from_the_log(bare, caplog):
+    worker, client = join(bare), bare.client()
+    _kept = client.scatter(1), (computed := client.submit(where))
+    computed.result()
+    logger = logging.getLogger("distributed.scheduler")
+    logger.addHandler(caplog.handler)
+    try:
+        bare.run(internals.cut_off, bare.scheduler, worker.address)
+    finally:
+        logger.removeHandler(caplog.handler)
+    alarms = {
+        r.levelname: internals.is_news(r) for r in caplog.records if "Removing worker " in r.msg
+    }
+    assert alarms == {"WARNING": False, "ERROR": True}
+
+
+def test_records_of_finished_tasks_can_be_forgotten(bare):
+    join(bare)
+    client = bare.client()
+    futures = [
+        client.submit(abs, i, key=f"single{chr(97 + i // 26)}{chr(97 + i % 26)}x")
+        for i in range(80)
+    ]
+    client.gather(futures)
+    client.cancel(futures)
+    wait_for(lambda: not bare.scheduler.tasks)
+    spans = list(bare.scheduler.extensions["spans"].spans.values())
+    kept = [*bare.scheduler.computations, *spans]
+    before = sum(len(keeper.groups) for keeper in kept)
+    bare.run(internals.forget_finished_groups, bare.scheduler)
+    assert sum(len(keeper.groups) for keeper in kept) < before
+
+
+def test_the_http_port_and_the_menu_of_the_dashboard_can_be_found(tmp_path, bare):
+    assert internals.http_address(bare.scheduler) is None
+    pytest.importorskip("bokeh")
+    with Lab(tmp_path, plugin=False, dashboard=True) as lab:
+        assert internals.http_address(lab.scheduler)[0] == "127.0.0.1"
+        assert "workers" in internals.dashboard_menu(lab.scheduler)["pages"]
