@@ -20,8 +20,8 @@ from gpugrid.bench.pinned import PinnedArrays, Timing
 from gpugrid.bench.report import Figure, check_close, gbps
 from gpugrid.client.grid import Grid
 from gpugrid.client.output_file import OutputFile
+from gpugrid.client.sizing import auto_chunk_bytes
 from gpugrid.errors import JobError
-from gpugrid.ops.fft.spec import AUTO_CHUNK_BYTES
 from gpugrid.pipeline.cuda import load_cupy
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.units import GIB, MIB
@@ -74,7 +74,7 @@ def sweep(passes: int, plot: OutputFile | None) -> Iterator[Figure | str]:
             "gpugrid, flat out": [measure(arrays.pipeline, size, passes) for size in _CHUNKS],
             "gpugrid, paced": [measure(arrays.pipeline, size, few, best.gbps) for size in _CHUNKS],
         }
-        auto = measure(arrays.pipeline, AUTO_CHUNK_BYTES, passes)
+        auto = measure(arrays.pipeline, auto_chunk_bytes(_ARRAY_BYTES), passes)
     yield f"One stream is paced at 90% of its own rate, gpugrid at its best, {best.gbps:.1f}."
     yield " " * 8 + "".join(f"{name:>24}" for name in curves)
     yield "chunk MB" + "    GB/s  p50 ms  p99 ms" * len(curves)

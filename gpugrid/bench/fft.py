@@ -23,8 +23,8 @@ from gpugrid.bench.pinned import FRAME_BYTES, SIZE, SPEC, PinnedArrays
 from gpugrid.bench.report import Figure, check_close, fill_with_noise, gbps, seconds
 from gpugrid.buffers import Memory
 from gpugrid.client.grid import Grid
+from gpugrid.client.sizing import auto_chunk_bytes
 from gpugrid.ops.context import Context
-from gpugrid.ops.fft.spec import AUTO_CHUNK_BYTES
 from gpugrid.ops.fft.task import FftTask
 from gpugrid.pipeline.cuda import load_cupy
 from gpugrid.pipeline.engine import Engine, EngineOptions
@@ -55,7 +55,7 @@ def pinned(size_bytes: int) -> Iterator[Figure | str]:
         yield f"{engine.device.model}, {psutil.cpu_count()} cores, {size_bytes / GIB:g} GiB"
         arrays, frames = PinnedArrays(engine, size_bytes), size_bytes // FRAME_BYTES
         source, sink = Memory(arrays.input), Memory(arrays.output)
-        chunk_frames = SPEC.chunk_frames(AUTO_CHUNK_BYTES)
+        chunk_frames = SPEC.chunk_frames(auto_chunk_bytes(size_bytes))
         task = FftTask(SPEC, source, 0, size_bytes, 0, frames, chunk_frames, sink, frames)
         task(Context(engine))
         last = arrays.input[-MIB:].view(np.complex64).reshape(-1, SIZE)
@@ -81,11 +81,15 @@ def in_memory(samples: NDArray[np.complex64]) -> Iterator[Figure]:
     with Grid("local", device="gpu") as grid:
         check_close("ours", grid.fft(samples, SIZE)[-step:], loop(samples[-step:]))
         ours = gbps(samples.nbytes, lambda: grid.fft(samples, SIZE), runs=5)
+        fresh = gbps(samples.nbytes, lambda: grid.fft(samples, SIZE, out=np.empty_like(samples)))
     by_loop = gbps(samples.nbytes, lambda: loop(samples))
     by_scipy = gbps(samples.nbytes, lambda: scipy.fft.fft(samples, workers=-1), runs=5)
     case = "Grid().fft, NumPy in and out"
     yield Figure(case, ours, "GB/s", "a CuPy loop", by_loop, at_least=6)
     yield Figure(case, ours, "GB/s", "SciPy on all cores", by_scipy, at_least=1.4)
+    case = "the same into new memory, as a first call"
+    yield Figure(case, fresh, "GB/s", "a CuPy loop", by_loop)
+    yield Figure(case, fresh, "GB/s", "SciPy on all cores", by_scipy)
 
 
 def files(recording: Path) -> Iterator[Figure | str]:

@@ -1,6 +1,6 @@
 """`gpugrid bench kernels`: the fused small transform against cuFFT with separate passes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -45,7 +45,7 @@ def _rates(spec: Spec, lane: Lane) -> tuple[float, float]:
         transform = partial(kernels.transform, lane, raw, host.nbytes, frames)
         results.append(lane.fetch(transform()[0][0, :4096]))
 
-        def repeat(transform: partial[object] = transform) -> None:
+        def repeat(transform: Callable[[], object] = transform) -> None:
             for _ in range(_REPEATS):
                 transform()
             lane.wait()

@@ -70,7 +70,6 @@ class PinnedArrays:
         chunk_bytes: int,
         passes: int,
         rate_gbps: float | None = None,
-        width: int | None = None,
     ) -> Timing:
         source, sink = Memory(self.input), Memory(self.output)
 
@@ -84,7 +83,7 @@ class PinnedArrays:
                 lane.download(rows, sink, start)
                 clock.latencies[index] = time.perf_counter() - arrived
 
-            self.engine.run(step, clock.indices, item_bytes=2 * chunk_bytes, width=width)
+            self.engine.run(step, clock.indices, item_bytes=2 * chunk_bytes)
             return clock.timing()
 
         return self._checked(run)

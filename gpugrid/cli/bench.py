@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from gpugrid.cli import bench_evict, bench_search
+from gpugrid.cli import bench_evict, bench_search, bench_streams
 from gpugrid.units import parse_size
 
 app = typer.Typer(help="Measure gpugrid beside its peers.", no_args_is_help=True)
-for other in (bench_evict, bench_search):
+for other in (bench_evict, bench_search, bench_streams):
     app.add_typer(other.app)
 
 Folder = Annotated[

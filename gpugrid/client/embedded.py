@@ -67,7 +67,9 @@ def start_embedded(settings: Settings, isolate: bool = False) -> Session:
         streamline(worker.batched_stream)
         closing = stack.pop_all()
         session = Session(client, closing.close, in_process, backend)
-        runtime.on_fault = partial(_move_out, session, closing, replace(settings, device="gpu"))
+        session.perform = lambda call, cancelled: runtime.perform(call, NAME, cancelled)
+        device = "gpu" if backend == "cuda" else "cpu"
+        runtime.on_fault = partial(_move_out, session, closing, replace(settings, device=device))
         return session
 
 

@@ -16,6 +16,7 @@ from gpugrid import connect
 from gpugrid.config import Settings
 from gpugrid.errors import InputError, JobError
 from gpugrid.messages import Backend
+from gpugrid.ops.context import Context, Outcome
 
 T = TypeVar("T")
 
@@ -34,6 +35,8 @@ class Session:
     backend: Backend | None = None  # of the embedded grid, which no other worker will join
     said: set[str] = field(default_factory=set)  # warnings that one job has given for all
     successor: "Session | None" = None  # for new jobs, once the worker has left this process
+    # Runs a task on the embedded grid's worker, and takes a test for whether it is cancelled.
+    perform: Callable[[Callable[[Context], Any], Callable[[], bool]], Outcome] | None = None
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Run `work` on the Dask client's event loop."""

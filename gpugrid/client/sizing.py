@@ -1,9 +1,20 @@
-"""How many chunks one task covers. Never from timings, so that reruns cut in the same places."""
+"""The size of chunks and tasks. Never from timings, so that reruns cut in the same places."""
 
 from gpugrid.client.session import Session
 from gpugrid.units import GIB, MIB
 
+SMALL_CHUNK_BYTES = 8 * MIB  # for data that travels with its task
+LARGE_CHUNK_BYTES = 64 * MIB
 _MOST_CHUNKS = 256
+
+
+def auto_chunk_bytes(total_bytes: int) -> int:
+    """For data that workers read and write in place.
+
+    A chunk costs up to half a millisecond of Python, in which the link moves 20 MiB.
+    """
+    sixteenth = 1 << max(0, (total_bytes // 16).bit_length() - 1)
+    return min(max(sixteenth, SMALL_CHUNK_BYTES), LARGE_CHUNK_BYTES)
 
 
 def chunks_per_task(session: Session, *, chunks: int, chunk_bytes: int, held_bytes: int) -> int:

@@ -1,6 +1,5 @@
 """What a task is given, and what it gives back."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -27,20 +26,17 @@ class Context:
         items: Sequence[T],
         *,
         item_bytes: int = 0,
-        width: int | None = None,
     ) -> list[R]:
         """Engine.run, which also stops when cancelled and notes where the time went."""
 
         def timed(lane: Lane, item: T) -> R:
-            start, read_s, write_s = time.perf_counter(), lane.read_s, lane.write_s
+            start, read_s, write_s = lane.clock_s(), lane.read_s, lane.write_s
             result = step(lane, item)
-            total_s = time.perf_counter() - start
+            total_s = lane.clock_s() - start
             self._spans.append((total_s, lane.read_s - read_s, lane.write_s - write_s))
             return result
 
-        return self.engine.run(
-            timed, items, item_bytes=item_bytes, width=width, cancelled=self.cancelled
-        )
+        return self.engine.run(timed, items, item_bytes=item_bytes, cancelled=self.cancelled)
 
     def shares(self) -> tuple[float, float]:
         """The parts of the lanes' time that went to reading the source and to writing the sink."""

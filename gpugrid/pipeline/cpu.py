@@ -32,11 +32,11 @@ class CpuStream:
     def mark(self) -> CpuEvent:
         return CpuEvent()
 
-    def upload(self, target: Any, host: Bytes) -> None:
-        target[:] = host
+    def upload(self, target: Any, host: Bytes, start: int = 0) -> None:
+        target[start : start + host.size] = host
 
-    def download(self, host: Bytes, array: Any) -> None:
-        host[:] = array
+    def download(self, host: Bytes, array: Any, start: int = 0) -> None:
+        host[:] = array[start : start + host.size]
 
     def wait(self) -> None:
         pass

@@ -50,8 +50,8 @@ def load_cupy() -> Any:
     except ImportError as error:
         if (major := driver_major()) is None:
             raise NoGpu("no NVIDIA driver is installed") from error
-        extra = "cuda13" if major >= 13 else "cuda12"
-        raise NoGpu(f"CuPy does not load; install gpugrid with its [{extra}] extra") from error
+        extra = "[cuda13] extra, or [cuda12] before Turing" if major >= 13 else "[cuda12] extra"
+        raise NoGpu(f"CuPy does not load; install gpugrid with its {extra}") from error
     return cupy
 
 
@@ -167,14 +167,15 @@ class CudaStream:
     def mark(self) -> CudaEvent:
         return CudaEvent(self._cuda, self.stream)
 
-    def upload(self, target: Any, host: Bytes) -> None:
-        self._driver.upload(target.data.ptr, address(host), host.size, self.stream.ptr)
+    def upload(self, target: Any, host: Bytes, start: int = 0) -> None:
+        self._driver.upload(target.data.ptr + start, address(host), host.size, self.stream.ptr)
 
-    def download(self, host: Bytes, array: Any) -> None:
-        self._driver.download(address(host), array.data.ptr, host.size, self.stream.ptr)
+    def download(self, host: Bytes, array: Any, start: int = 0) -> None:
+        self._driver.download(address(host), array.data.ptr + start, host.size, self.stream.ptr)
 
     def wait(self) -> None:
-        self.stream.synchronize()
+        if not self._driver.has_drained(self.stream.ptr):
+            self.stream.synchronize()
 
 
 class CudaDevice:

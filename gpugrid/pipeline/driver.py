@@ -24,6 +24,11 @@ class Driver:
         self.download = functools.partial(self._call, copy(("cuMemcpyDtoHAsync_v2", library)))
         self._launch = library.cuLaunchKernel
         self._launch.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
+        self._query = ctypes.PYFUNCTYPE(ctypes.c_int, c_void_p)(("cuStreamQuery", library))
+
+    def has_drained(self, stream: int) -> bool:
+        """False also on an error, which a wait then raises."""
+        return bool(self._query(stream) == 0)
 
     def launch(
         self, function: int, blocks: int, threads: int, stream: int, arguments: Sequence[bytes]

@@ -1,8 +1,8 @@
 """The engine: a ring of lanes that take chunks through read, upload, kernel and download.
 
 Each lane is a thread with its own stream and pinned buffer, and takes one chunk the whole
-way. The stages overlap because the lanes are at different points: while some copy on the CPU,
-others use the link in either direction.
+way. The stages overlap because the lanes are at different points. A lane copies a small chunk
+itself, and hands a large one to the copiers, which all lanes share.
 """
 
 import os
@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from gpugrid.messages import Backend
+from gpugrid.pipeline.copiers import Copiers
 from gpugrid.pipeline.cpu import CpuDevice
 from gpugrid.pipeline.cuda import CudaDevice
 from gpugrid.pipeline.device import Device
@@ -24,9 +25,12 @@ from gpugrid.units import GIB, MIB
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Together half of the 256 MiB of pinned memory that an eviction can release in time.
-STAGING_BYTES = 8 * MIB
+# One buffer for each lane and two for each copier make 192 MiB of pinned memory. An eviction can
+# release 256 MiB in time.
+STAGING_BYTES = 4 * MIB
 MAX_LANES = 16
+# Chunks of one run in flight on a GPU: one in each stage, and one more. Others would only queue.
+GPU_WIDTH = 4
 
 _IDLE_POOL_BYTES = 2 * GIB
 _KEPT = 3  # each may be large: a window of 2^24 points, or a table of patterns
@@ -51,9 +55,11 @@ class Engine:
             CudaDevice(options.vram_bytes) if options.backend == "cuda" else CpuDevice()
         )
         self.xp = self.device.xp
-        # A GPU needs a lane for each stage, however few the cores.
-        least = 1 if self.device.is_host else 4
-        self.lanes = min(options.threads or max(usable_cores(), least), MAX_LANES)
+        threads = min(options.threads or usable_cores(), MAX_LANES)
+        # A GPU's lanes mostly wait, so it has enough for two runs however few the cores.
+        self.lanes = threads if self.device.is_host else max(threads, 2 * GPU_WIDTH)
+        self._width = threads if self.device.is_host else GPU_WIDTH
+        self._copiers = Copiers(self.device, threads, STAGING_BYTES)
         self._lock = threading.Lock()
         self._queue: deque[tuple[Callable[[Lane], Any], Future[Any]]] = deque()
         self._resting: list[threading.Lock] = []  # a stack, so that light use keeps few lanes warm
@@ -81,7 +87,7 @@ class Engine:
             if self._resting:
                 self._resting.pop().release()
             elif len(self._threads) < self.lanes:
-                lane = Lane(self.device, len(self._threads), STAGING_BYTES)
+                lane = Lane(self.device, len(self._threads), self._copiers)
                 thread = threading.Thread(
                     target=self._serve, args=(lane,), name=f"gpugrid-lane-{lane.index}", daemon=True
                 )
@@ -108,7 +114,7 @@ class Engine:
         # Half, because a worker runs two tasks at a time.
         fit = max(1, self.device.memory_bytes // 2 // max(item_bytes, 1))
         drain = partial(self._drain, step, items, results, waiting, cancelled)
-        futures = [self.submit(drain) for _ in range(min(width or self.lanes, fit, len(items)))]
+        futures = [self.submit(drain) for _ in range(min(width or self._width, fit, len(items)))]
         try:
             wait(futures)
         finally:
@@ -141,7 +147,6 @@ class Engine:
                 raise
 
     def _serve(self, lane: Lane) -> None:
-        lane.stream.use()
         wake = threading.Lock()
         wake.acquire()
         while True:
@@ -164,6 +169,7 @@ class Engine:
                 self._resting.pop().release()
         for thread in self._threads:
             thread.join()
+        self._copiers.close()
         self._kept.clear()
         self.device.trim(0)
 
@@ -179,6 +185,7 @@ def _perform(lane: Lane, step: Callable[[Lane], R], future: Future[R]) -> None:
         return
     try:
         try:
+            lane.stream.use()
             result = step(lane)
         finally:
             lane.wait()

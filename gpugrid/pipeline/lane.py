@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.buffers import Bytes, Memory, Sink, Source
+from gpugrid.pipeline.copiers import Copiers, Transfer
 from gpugrid.pipeline.device import Device
 
 T = TypeVar("T")
@@ -19,13 +20,14 @@ _KEPT = 8
 class Lane:
     """Used by one thread at a time. Device arrays passed in are C-contiguous."""
 
-    def __init__(self, device: Device, index: int, staging_bytes: int) -> None:
+    def __init__(self, device: Device, index: int, copiers: Copiers) -> None:
         self.device = device
         self.index = index
         self.xp = device.xp
         self.stream = device.stream()
         self.read_s = self.write_s = 0.0  # spent in sources and sinks so far
-        self._staging_bytes = staging_bytes
+        self._helped_s = 0.0  # the copiers' time for this lane, less its wait for them
+        self._copiers = copiers
         self._staging: Bytes | None = None
         self._staging_in_use = False
         self._kept: OrderedDict[Hashable, Any] = OrderedDict()
@@ -45,14 +47,14 @@ class Lane:
             self._read(source, offset, target)
         elif (view := source.view(offset, size)) is not None and self.device.is_pinned(view):
             self.stream.upload(target, view)
-        else:
-            for start in range(0, size, self._staging_bytes):
-                if self._staging_in_use:
-                    self.wait()  # the last upload may still be reading the buffer
-                piece = self._stage(size - start)
-                self._read(source, offset + start, piece)
-                self.stream.upload(target[start : start + piece.size], piece)
-                self._staging_in_use = True
+        elif size > self._copiers.buffer_bytes:
+            self.read_s += self._hand_over(Transfer(target, offset, source=source))
+        elif size:
+            if self._staging_in_use:
+                self.wait()  # the last upload may still be reading the buffer
+            self._read(source, offset, staged := self._stage(size))
+            self.stream.upload(target, staged)
+            self._staging_in_use = True
 
     def download(self, array: Any, sink: Sink, offset: int) -> None:
         """Write a device array to `sink` once the kernels queued on this lane have run."""
@@ -63,13 +65,13 @@ class Lane:
         elif (view := sink.view(offset, size)) is not None and self.device.is_pinned(view):
             self.stream.download(view, data)
             self.wait()
-        else:
-            for start in range(0, size, self._staging_bytes):
-                # The stream orders this copy after any upload from the same buffer.
-                piece = self._stage(size - start)
-                self.stream.download(piece, data[start : start + piece.size])
-                self.wait()
-                self._write(sink, offset + start, piece)
+        elif size > self._copiers.buffer_bytes:
+            self.write_s += self._hand_over(Transfer(data, offset, sink=sink))
+        elif size:
+            # The stream orders this copy after any upload from the same buffer.
+            self.stream.download(staged := self._stage(size), data)
+            self.wait()
+            self._write(sink, offset, staged)
 
     def fetch(self, array: Any) -> NDArray[Any]:
         """A device array as a NumPy array."""
@@ -94,9 +96,18 @@ class Lane:
         value: T = self._kept[key]
         return value
 
-    def forget(self, key: Hashable) -> None:
-        self.wait()
-        del self._kept[key]
+    def clock_s(self) -> float:
+        """A clock that also counts the copiers' time, as read_s and write_s do."""
+        return time.perf_counter() + self._helped_s
+
+    def _hand_over(self, transfer: Transfer) -> float:
+        """Returns the seconds spent in the source or sink."""
+        self.wait()  # the copiers' streams know nothing of this one's kernels
+        began = time.perf_counter()
+        self._copiers.run(transfer)
+        host_s = sum(transfer.host_s)
+        self._helped_s += host_s + sum(transfer.link_s) - (time.perf_counter() - began)
+        return host_s
 
     def _read(self, source: Source, offset: int, out: Bytes) -> None:
         start = time.perf_counter()
@@ -110,5 +121,5 @@ class Lane:
 
     def _stage(self, size: int) -> Bytes:
         if self._staging is None:  # late: pinning is slow, and small jobs use few lanes
-            self._staging = self.device.pinned(self._staging_bytes)
+            self._staging = self.device.pinned(self._copiers.buffer_bytes)
         return self._staging[:size]

@@ -13,7 +13,7 @@ from gpugrid.client.fft.assembly import Assembly
 from gpugrid.client.fft.plan import Plan
 from gpugrid.client.fft.targets import Target
 from gpugrid.client.job import Job, Task
-from gpugrid.client.sizing import chunks_per_task
+from gpugrid.client.sizing import SMALL_CHUNK_BYTES, auto_chunk_bytes, chunks_per_task
 from gpugrid.ops.fft.task import FftTask
 from gpugrid.readers.files import NotVisible
 from gpugrid.readers.recording import Recording
@@ -65,6 +65,10 @@ def _tasks(
         sent = 0 if by_reference else spec.span(frames) * spec.stride_bytes
         return sent + (0 if target else whole.result_bytes(frames))
 
+    if plan.chunk_bytes is None:
+        larger = spec.chunk_frames(auto_chunk_bytes(limit - origin))
+        if held_bytes(larger) <= SMALL_CHUNK_BYTES // 2:
+            whole = replace(whole, chunk_frames=(chunk_frames := larger))
     step = chunk_frames * chunks_per_task(
         job.session,
         chunks=-(-total // chunk_frames),

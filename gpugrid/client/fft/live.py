@@ -18,10 +18,9 @@ from gpugrid.client.fft.plan import Plan
 from gpugrid.client.job import Flight, Job, Task
 from gpugrid.client.session import log
 from gpugrid.ops.fft.task import FftTask
-from gpugrid.units import MIB, format_time
+from gpugrid.units import format_time
 
 _DEFAULT_DELAY_S = 0.05
-_LEAST_PIECE_BYTES = 2 * MIB
 _HELD_UP_S = 0.25
 
 
@@ -131,7 +130,7 @@ class LiveRun:
                     if self._over:
                         return
                     self._cuts.append((cut, time.monotonic()))
-                    self._window.append(self._job.start(task))
+                    self._window.append(self._job.start(task, is_urgent=True))
                     self._changed.notify_all()
                     # Waiting here, before the next cut, lets that one grow meanwhile.
                     while not (self._over or self._job.has_room(self._window, task)):
@@ -143,9 +142,7 @@ class LiveRun:
 
     def _task(self, cut: Cut) -> Task:
         spec = self._plan.spec
-        # Several lanes share a run, which shortens its transit.
-        piece = max(spec.chunk_frames(_LEAST_PIECE_BYTES), -(-cut.frames // 4))
-        call = FftTask(spec, cut.data, 0, cut.data.size, cut.first, cut.frames, piece)
+        call = FftTask(spec, cut.data, 0, cut.data.size, cut.first, cut.frames, cut.frames)
         return Task(call, 1, cut.bytes_in, cut.data.data.size + call.result_bytes(cut.frames))
 
     def _warm_up(self) -> None:

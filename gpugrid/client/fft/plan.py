@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from gpugrid.client.fft import options as given
 from gpugrid.client.fft.options import FftOptions
+from gpugrid.client.sizing import SMALL_CHUNK_BYTES
 from gpugrid.errors import InputError
-from gpugrid.ops.fft.spec import AUTO_CHUNK_BYTES, Spec, taper
+from gpugrid.ops.fft.spec import Spec, taper
 from gpugrid.readers.formats import format_name
 from gpugrid.readers.recording import Layout
 from gpugrid.units import GIB, format_size
@@ -38,7 +39,7 @@ class Plan:
 
     @property
     def chunk_frames(self) -> int:
-        return self.spec.chunk_frames(self.chunk_bytes or AUTO_CHUNK_BYTES)
+        return self.spec.chunk_frames(self.chunk_bytes or SMALL_CHUNK_BYTES)
 
     def frames_of(self, samples: int) -> int:
         """The frames that the result includes, for so many samples."""

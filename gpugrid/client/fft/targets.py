@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugrid import recycling
 from gpugrid.buffers import Memory, Sink, as_bytes
 from gpugrid.client.fft.plan import Plan
 from gpugrid.client.output_file import NPY_HEADER_BYTES, OutputFile, npy_header, write_stream
@@ -37,7 +38,7 @@ class ArrayTarget(Target):
     def __init__(self, plan: Plan, out: NDArray[Any] | None) -> None:
         assert plan.rows is not None
         shape, dtype = plan.shape(plan.rows), plan.spec.dtype
-        self.array = np.empty(shape, dtype) if out is None else out
+        self.array = recycling.empty(shape, dtype) if out is None else out
         fits = (self.array.shape, self.array.dtype) == (shape, dtype)
         if not (fits and self.array.flags.c_contiguous and self.array.flags.writeable):
             raise InputError(f"out must be a writable C-contiguous {dtype} array of shape {shape}")

@@ -2,7 +2,6 @@
 
 import importlib
 import math
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ _SOURCE = Path(__file__).with_name("fft.cu")
 _KINDS = ("float", "int", "uint", "ulaw", "alaw")
 _THREADS = 256
 _SMALL_THREADS = 64
-_KEPT_PLAN_BYTES = 32 * MIB
+_KEPT_PLANS, _KEPT_PLAN_BYTES = 8, 512 * MIB  # for each lane
 
 _INPUT = np.dtype("u8,u8,i8,i8,i8,i8,i8,i8,i8,i8")
 _OUTPUT = np.dtype("u8,i8,i8,i8,f8,f8")
@@ -34,10 +33,10 @@ def is_fused(spec: Spec) -> bool:
 
 
 class CudaKernels:
-    piece_bytes: int | None = None
-
     def __init__(self, spec: Spec, lane: Lane, fused: bool | None = None) -> None:
         self.spec = spec
+        # A chunk may take 17 times its size on the device, and two tasks run at a time.
+        self.piece_bytes: int | None = lane.device.memory_bytes // 34
         self._fused = is_fused(spec) if fused is None else fused
         names = ["reduce_runs", "reduce_parts"] if spec.reduction else []
         names += ["small_rows"] if self._fused else ["make_frames", "make_rows"]
@@ -131,11 +130,10 @@ class CudaKernels:
             kind = cufft.CUFFT_D2Z if spec.format.is_double else cufft.CUFFT_R2C
             spectra = lane.xp.empty((batch, spec.bins), spec.complex_dtype)
         # A plan has one work area, so each stream needs its own.
-        key = (spec.size, kind, batch)
-        plan = lane.kept(key, partial(cufft.Plan1d, *key))
+        key, plans = (spec.size, kind, batch), lane.kept("FFT plans", dict[object, Any])
+        plan = plans[key] = plans.pop(key, None) or cufft.Plan1d(*key)
         plan.fft(framed, spectra, cufft.CUFFT_INVERSE if spec.inverse else cufft.CUFFT_FORWARD)
-        if plan.work_area.mem.size > min(_KEPT_PLAN_BYTES, lane.device.memory_bytes // 256):
-            lane.forget(key)
+        _trim(plans, lane)
         return spectra
 
     def _input(self, raw: Any, size: int, frames: int) -> NDArray[Any]:
@@ -148,6 +146,16 @@ class CudaKernels:
 
     def _launch(self, name: str, threads: int, *arguments: Any) -> None:
         self._kernels[name]((-(-threads // _THREADS),), (_THREADS,), arguments)
+
+
+def _trim(plans: dict[object, Any], lane: Lane) -> None:
+    """Drop the plans that were used longest ago."""
+    most_bytes = min(_KEPT_PLAN_BYTES, lane.device.memory_bytes // 32)
+    while (
+        len(plans) > _KEPT_PLANS or sum(p.work_area.mem.size for p in plans.values()) > most_bytes
+    ):
+        lane.wait()  # a queued transform may still use it
+        del plans[next(iter(plans))]
 
 
 def _batch(rows: int) -> int:

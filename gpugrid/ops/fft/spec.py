@@ -8,10 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.samples import SampleFormat
-from gpugrid.units import MIB
 
 MAX_SIZE = 2**24
-AUTO_CHUNK_BYTES = 8 * MIB
 # Decoding and overlap enlarge a chunk on the device: by this much at most.
 _GROWTH = 4
 

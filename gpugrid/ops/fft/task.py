@@ -64,7 +64,7 @@ class FftTask:
         pieces = frames // spec.group + -(-frames // self.chunk_frames)
         return pieces * spec.channels * (spec.bins + 1) * 8
 
-    def __call__(self, context: Context, width: int | None = None) -> Rows | Sums:
+    def __call__(self, context: Context) -> Rows | Sums:
         spec, engine = self.spec, context.engine
         self.source.attach()
         kernels = engine.kept(spec, lambda: _make_kernels(engine, spec))
@@ -82,7 +82,7 @@ class FftTask:
 
             need = self.extent(self.first, step)[1] + 4 * step * spec.frame_bytes
             starts = range(self.first, end, step)
-            return context.run(on_chunk, starts, item_bytes=need, width=width)
+            return context.run(on_chunk, starts, item_bytes=need)
 
         def reduce(lane: Lane, first: int, frames: int) -> Sums:
             extent, phase = self.extent(first, frames), first % spec.group
