@@ -60,14 +60,16 @@ def map_(
     program = make_program(script, dict(map(_argument, shared or ())))
     sizes = [check_npy(path, tolerant=keep_going) for path in inputs]
     folder = Folder(out, inputs, force, resume)
+    if trace is not None:
+        folder.protect(trace)
 
     from gpugrid.client.map.files import save_results
     from gpugrid.client.map.trace import Trace
 
     sys.path.append(script.folder)  # the embedded worker finds the script's packages there
     with contextlib.ExitStack() as stack:
-        folder.create()
         timeline = None if trace is None else stack.enter_context(Trace(trace, force or resume))
+        folder.create()
         total = sum(sizes[position] for position in folder.wanted)
         job = stack.enter_context(open_job(settings, "map", total, isolate=True))
         failed = save_results(job, program, inputs, folder, wanted, timeline, options.say)

@@ -1,17 +1,17 @@
 """Gets a job's function and common arguments to each worker, the large ones only once."""
 
-import contextlib
+import time
 from typing import Any
 
 from gpugrid.client.map.packing import seal
 from gpugrid.client.map.pickling import Pickler
 from gpugrid.client.session import Session
-from gpugrid.errors import JobError
 from gpugrid.ops.map.parcel import Sealed
 from gpugrid.ops.map.program import Program
 from gpugrid.units import KIB
 
 _SMALL_BYTES = 128 * KIB
+_RETRY_S = 60.0
 
 
 class Courier:
@@ -23,6 +23,7 @@ class Courier:
         self._is_large = bool(self.pickler) and code_bytes + program.shared.nbytes > _SMALL_BYTES
         self._is_missed = session.backend is not None
         self._scattered: Any = None
+        self._retry_at = 0.0
 
     def for_next_task(self) -> Program | str | None:
         if not self._is_large or self._is_missed:
@@ -30,11 +31,14 @@ class Courier:
             return self._program
         if self._session.backend:  # the embedded grid's one worker has had it
             return None
-        if not self._scattered or self._scattered.status != "finished":
+        if self._scattered and self._scattered.status != "finished":  # the scheduler restarted
             self._scattered = None
-            with contextlib.suppress(OSError, JobError):
+        if not self._scattered and time.monotonic() >= self._retry_at:
+            try:
                 client = self._session.client
                 [self._scattered] = client.scatter([self._program], hash=False, direct=False)
+            except Exception:  # whatever the cause, riding in each task works
+                self._retry_at = time.monotonic() + _RETRY_S
         return str(self._scattered.key) if self._scattered else self._program
 
     def was_missed(self) -> None:

@@ -24,18 +24,21 @@ class Folder:
         self._path, self._force = path, force
         self._stems = [os.path.join(path, stem) for stem in _stems(inputs)]
         self.wanted: list[int] = []  # the positions of the inputs that still need a result
-        sources = {os.path.realpath(name) for name in inputs}
+        self._inputs = {os.path.realpath(name) for name in inputs}
         for position, stem in enumerate(self._stems):
             found = [stem + suffix for suffix in _SUFFIXES if os.path.exists(stem + suffix)]
             for name in found:
-                if os.path.realpath(name) in sources:
-                    raise InputError(f"{name} is an input; choose another folder with -o")
+                self.protect(name)
                 if not (force or resume):
                     raise InputError(
                         f"{name} exists; pass --resume to keep it, or --force to replace it"
                     )
             if not (found and resume):
                 self.wanted.append(position)
+
+    def protect(self, output: str) -> None:
+        if os.path.realpath(output) in self._inputs:
+            raise InputError(f"{output} is an input; write somewhere else")
 
     def create(self) -> None:
         try:

@@ -82,7 +82,7 @@ def to_input(item: Item, by_value: bool, pickler: Pickler | None) -> Input:
 
 def make_program(function: Callable[..., Any] | Script, shared: Mapping[str, Any]) -> Program:
     before: tuple[Any, ...] = ()
-    if type(function) is functools.partial:
+    if isinstance(function, functools.partial):
         function, before, shared = function.func, function.args, {**function.keywords, **shared}
     if not isinstance(function, Script):
         if not callable(function):

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import io
+import marshal
 import os
 import site
 import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -42,13 +44,17 @@ def _dumps(value: Any) -> bytes:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is CodeType:  # cloudpickle would drop its file name, which a traceback needs
+            return marshal.loads, (marshal.dumps(value),)
         if kind is _CACHED and _travels_by_value(value.__module__):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if kind.__name__ in ("ElementwiseKernel", "ReductionKernel") and _is_cupys(kind):
             # Once it has been called, its caches hold compiled code, which does not pickle.
             make, arguments, state = value.__reduce__()
             options = getattr(value, "kwargs", None)
-            fresh = ({} if isinstance(x, dict) and x is not options else x for x in state)
+            fresh: Iterator[Any] = (
+                {} if isinstance(x, dict) and x is not options else x for x in state
+            )
             return make, arguments, tuple(fresh)
         return super().reducer_override(value)
 

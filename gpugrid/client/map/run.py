@@ -214,6 +214,7 @@ class MapRun:
         # The job has counted the whole batch.
         left = [item for item in batch.items if item.index not in answer.results]
         job.summary.count(replace(outcome, seconds=0.0), -len(left), -sum(x.size for x in left))
+        job.summary.workers = +job.summary.workers
         job.summary.details["planning_s"] += answer.planning_s
         sizes = [result.nbytes for result in answer.results.values() if isinstance(result, Parcel)]
         self._sizes.learn(answer, sum(sizes))

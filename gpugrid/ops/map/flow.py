@@ -5,11 +5,12 @@ stream, so its kernels keep their order and it need not be safe for threads. A d
 a lane only once its kernels have run, so it never holds up an upload.
 """
 
+import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -77,8 +78,8 @@ class Flow:
         self._input_bytes = self._result_bytes = 0  # on the device
         self._ahead: deque[Event] = deque()
         self._pending: list[Future[None]] = []
-        self._watcher = ThreadPoolExecutor(1, "gpugrid-watcher")
-        self._collecting: list[Future[None]] = []
+        self._called: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._error: BaseException | None = None  # the watcher's
         self._is_abandoned = False
         self._origin = self._stream.mark()
         if rules.spans is not None:
@@ -89,36 +90,43 @@ class Flow:
         groups = deque(_groups(calls))
         self._waiting.extend(groups)
         turn = threading.Event()
+        watcher = threading.Thread(target=self._watch, name="gpugrid-watcher", daemon=True)
         try:
             with self._program.joining:
                 earlier, self._program.last_turn = self._program.last_turn, turn
                 self._admit()
+            watcher.start()
             while not (self._engine.device.is_host or earlier.wait(POLL_S)):
                 self._check()
             with self._stream.using():
                 while groups:
                     self._feed(groups.popleft())
-            self._stream.wait()
-            turn.set()
-            for collection in self._collecting:
-                collection.result()
         except BaseException:
             self._is_abandoned = True
             raise
         finally:
+            self._called.put(None)
             try:  # nothing may still be using the memory that is about to be freed
-                self._stream.wait()
+                self._stream.mark().wait()
             finally:
                 turn.set()
-                self._watcher.shutdown()
+                if watcher.is_alive():
+                    watcher.join()
                 wait(self._pending)
         self._check()
 
     def _check(self) -> None:
         if self._rules.cancelled():
             raise CancelledError
-        while self._collecting and self._collecting[0].done():
-            self._collecting.pop(0).result()
+        if self._error:
+            raise self._error
+
+    def _watch(self) -> None:
+        try:
+            while collect := self._called.get():
+                collect()
+        except BaseException as error:
+            self._error, self._is_abandoned = error, True
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         with self._changed:
@@ -129,6 +137,9 @@ class Flow:
         # A third each for inputs, for results, and for what the function needs meanwhile.
         held = self._input_bytes
         return not held or held + group.size <= self._program.budget_bytes // 3
+
+    def _has_room_for_result(self) -> bool:
+        return self._result_bytes <= self._program.budget_bytes // 3
 
     def _admit(self) -> None:
         while self._waiting and self._fits(self._waiting[0]):
@@ -156,8 +167,8 @@ class Flow:
         arrays, called_bytes = iter(group.arrays), 0
         for call in group.calls:
             self._check()
-            if self._result_bytes > (most := self._program.budget_bytes // 3):
-                self._wait_until(lambda: self._result_bytes <= most)
+            if not self._has_room_for_result():
+                self._wait_until(self._has_room_for_result)
             self._start(call, [next(arrays) for _ in call.input.arrays])
             called.append(call)
             called_bytes += call.result_bytes
@@ -202,7 +213,7 @@ class Flow:
 
     def _hand_over(self, calls: list[Call], size: int, spent: _Group | None) -> None:
         self._count(results=size)
-        self._collecting.append(self._watcher.submit(self._collect, calls, size, spent))
+        self._called.put(partial(self._collect, calls, size, spent))
 
     def _collect(self, calls: list[Call], size: int, spent: _Group | None) -> None:
         """Wait for these calls' kernels, and start their downloads."""
@@ -224,7 +235,7 @@ class Flow:
             filled = iter(hosts)
             for call, result in made:
                 call.result = Parcel(result.frame, [next(filled) for _ in result.arrays])
-            self._pending.append(settled := Future())
+            self._pending.append(settled := Future[None]())
             transfer.add_done_callback(partial(self._downloaded, calls, size, settled))
         if spent:
             spent.arrays.clear()

@@ -1,5 +1,6 @@
 """Puts a batch in order, from hints and from what earlier calls took."""
 
+import contextlib
 import time
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -23,7 +24,7 @@ class Hint(NamedTuple):
 class Planner:
     def __init__(self, home: Residence, history: History) -> None:
         self._home, self._history = home, history
-        self.seconds = 0.0  # spent in choosing the order
+        self.seconds = 0.0  # spent in choosing the order, and in learning for the next
 
     def order(self, calls: list[Call], hints: Sequence[Hint | None], name: str) -> list[Call]:
         if name == "given" or len(calls) < 2:
@@ -40,7 +41,8 @@ class Planner:
                 self.seconds = time.perf_counter() - began
                 return calls
             else:
-                link = self._home.link(self._is_pinned(calls))  # measured once
+                with contextlib.suppress(MemoryError):
+                    link = self._home.link(self._is_pinned(calls))  # measured once
                 name, began = "organ-pipe", time.perf_counter()
         costs = self._costs(calls, sizes, hints)
         if link and costs:
@@ -51,11 +53,13 @@ class Planner:
         return [calls[position] for position in order]
 
     def learn(self, calls: Sequence[Call]) -> None:
+        began = time.perf_counter()
         for call in calls:
             if call.result:
                 self._history.learn(
                     _key(call), Cost(call.input_bytes, call.kernel_s, call.result_bytes)
                 )
+        self.seconds += time.perf_counter() - began
 
     def _costs(
         self, calls: list[Call], sizes: list[int], hints: Sequence[Hint | None]

@@ -116,7 +116,8 @@ class Residence:
 
     def history(self, function: Any) -> History:
         """It outlives the job. A stale one costs only a poorer order."""
-        key = getattr(function, "__code__", type(function)), str(getattr(function, "__name__", ""))
+        code: Any = getattr(function, "__code__", type(function))
+        key: Hashable = code, str(getattr(function, "__name__", ""))
         with self._changed:
             found = self._histories[key] = self._histories.pop(key, None) or History()
             if len(self._histories) > _MOST_HISTORIES:

@@ -4,6 +4,7 @@ import builtins
 import linecache
 import os
 import sys
+import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,12 +27,14 @@ class Script:
     def load(self) -> Callable[..., Any]:
         """Its modules are its own: no other job sees them, whatever their names."""
         modules: dict[str, ModuleType] = {}
+        importing = threading.RLock()
 
         def private(name: str) -> ModuleType:
-            if name not in modules:
-                module = modules[name] = ModuleType(f"{name}_{uuid.uuid4().hex[:8]}")
-                _run(module, *self.sources[name], {**vars(builtins), "__import__": import_})
-            return modules[name]
+            with importing:
+                if name not in modules:
+                    module = modules[name] = ModuleType(f"{name}_{uuid.uuid4().hex[:8]}")
+                    _run(module, *self.sources[name], {**vars(builtins), "__import__": import_})
+                return modules[name]
 
         def import_(name: str, *args: Any, **options: Any) -> ModuleType:
             is_neighbour = name in self.sources and name != self.module

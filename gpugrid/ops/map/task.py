@@ -64,8 +64,11 @@ class MapTask:
         home = Residence.of(context.engine)
         calls = [_call_for(each) for each in self.inputs]
         answer = Answer(width=context.engine.lanes if context.engine.device.is_host else 1)
-        if not (program := home.program(self.job, self._fetch)):
-            return Answer(lacks_program=True)
+        try:
+            if not (program := home.program(self.job, self._fetch)):
+                return Answer(lacks_program=True)
+        except MemoryError as error:  # the common arguments do not fit
+            return Answer(dict.fromkeys((call.index for call in calls), Failure.of(error)))
         planner = Planner(home, home.history(program.function))
         with home.running(self.job, False, context.cancelled):
             ordered = planner.order(calls, [each.hint for each in self.inputs], self.order)
