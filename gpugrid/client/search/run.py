@@ -17,15 +17,13 @@ from gpugrid.ops.search.task import Found, Hits, SearchTask, Span
 from gpugrid.readers.files import FileSource, NotVisible
 from gpugrid.readers.salvage import Snapshot, add_range
 from gpugrid.readers.views import SlicedArray
-from gpugrid.units import KIB, MIB
+from gpugrid.units import MIB
 
 # Of one task's hits; where they are denser, tasks get shorter. A pool has more tasks in flight.
 _LOCAL_RESULT_BYTES, _POOL_RESULT_BYTES = 16 * MIB, 4 * MIB
 _UNBOUNDED_HITS = 2**31
 _FIRST_TASK_BYTES = 16 * MIB
-# Sizes the tasks where workers choose their own chunks. With what a hit can reach past it, a
-# multiple of this fills whole pinned buffers.
-_NOMINAL_CHUNK_BYTES = 8 * MIB - 16 * KIB
+_NOMINAL_CHUNK_BYTES = 8 * MIB  # sizes the tasks, where workers choose their own chunks
 _MOST_EARLIER = MIB  # offsets in one task
 
 

@@ -45,7 +45,7 @@ def _index(candidates: Candidates) -> Any:
 
 
 class ValueScanner:
-    chunk_sizes = MIB, 4 * MIB
+    largest_chunk_bytes = 4 * MIB
 
     def __init__(self, query: Values) -> None:
         self._stored = np.dtype(query.stored)
@@ -111,7 +111,7 @@ class _Lowest:
 
 
 class PatternScanner:
-    chunk_sizes = MIB, 4 * MIB
+    largest_chunk_bytes = 4 * MIB
 
     def __init__(self, query: Patterns) -> None:
         import hyperscan

@@ -20,7 +20,7 @@ _COUNT_BYTES, _FEW_HITS = 8, 2047
 
 
 class CudaScanner:
-    chunk_sizes = 4 * MIB, 64 * MIB
+    largest_chunk_bytes = 64 * MIB
 
     def __init__(self, query: Query, lane: Lane) -> None:
         macros, table = for_device(query)

@@ -1,6 +1,5 @@
 """One search task: ranges of the input, taken through the pipeline chunk by chunk."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -23,8 +22,7 @@ _SLAB_CHUNKS, _SLAB_HITS = 32, 8 * MIB
 
 
 class Scanner(Protocol):
-    # The smallest chunk that is worth a lane's while, and the largest that it can take.
-    chunk_sizes: tuple[int, int]
+    largest_chunk_bytes: int  # and the best, since each chunk holds the GIL for a while
 
     def scan(
         self, lane: Lane, data: Any, candidates: Candidates, most: int
@@ -102,19 +100,10 @@ class SearchTask:
             for start in range(span.start, span.stop, size):
                 yield span.part(start, start + size, self.query.longest)
 
-    def _chunk_bytes(self, scanner: Scanner, lanes: int) -> int:
-        least, most = scanner.chunk_sizes
-        if self.chunk_bytes:
-            return min(self.chunk_bytes, most)
-        # Each chunk holds the GIL for a while, so make the fewest that load the lanes evenly.
-        total = sum(span.stop - span.start for span in self.spans)
-        count = lanes * math.ceil(total / (lanes * most))
-        return max(least, math.ceil(total / count))
-
     def __call__(self, context: Context) -> Found:
         self.source.attach()
         scanner = _scanner_for(context.engine, self.query)
-        size = self._chunk_bytes(scanner, context.engine.lanes)
+        size = min(self.chunk_bytes or scanner.largest_chunk_bytes, scanner.largest_chunk_bytes)
         chunks = list(self.chunks(size))
         whole = Found(self.spans[-1].stop)
         room = _Room(self.most_hits, self.query, self.spans[0].start, whole.stop)
