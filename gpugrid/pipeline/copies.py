@@ -1,4 +1,4 @@
-"""Whole arrays to and from a device, in order: large ones on many lanes, small ones together."""
+"""Whole arrays to and from a device, in order: large ones in pieces, small ones together."""
 
 import itertools
 import threading
@@ -17,7 +17,9 @@ from gpugrid.pipeline.engine import STAGING_BYTES, Engine
 from gpugrid.pipeline.lane import Lane
 from gpugrid.units import MIB
 
-BUNDLE_BYTES = 4 * MIB
+BUNDLE_BYTES = STAGING_BYTES
+# The copiers serve both directions in one queue, so neither may put much in it at a time.
+_PIECE_BYTES = 64 * MIB
 _ALIGN = 256  # as cudaMalloc gives, and kernels assume
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
@@ -82,7 +84,7 @@ def plan_download(
         ]
         if len(pairs) > 1:
             size = sum(host.size for _, host in pairs)
-            pieces.append(Piece(partial(_download_together, pairs), size, engine.lanes))
+            pieces.append(Piece(partial(_download_together, pairs), size, _width(engine, size)))
             continue
         for data, host in pairs:
             for first, last, width in _cut(engine, host.size, host, pinned_width=2):
@@ -94,7 +96,7 @@ def plan_download(
 def _bundles(arrays: Sequence[Any]) -> Iterator[slice]:
     first = size = 0
     for position, array in enumerate(arrays):
-        if position > first and size + array.nbytes > BUNDLE_BYTES:
+        if position > first and size + array.nbytes + _ALIGN > BUNDLE_BYTES:
             yield slice(first, position)
             first, size = position, 0
         size += array.nbytes + _ALIGN
@@ -108,8 +110,13 @@ def _cut(
     device = engine.device
     if size > BUNDLE_BYTES and host is not None and not device.is_host and device.is_pinned(host):
         return [(0, size, pinned_width)]
-    starts = range(0, size, STAGING_BYTES)
-    return [(start, min(start + STAGING_BYTES, size), engine.lanes) for start in starts]
+    edges = itertools.pairwise([*range(0, size, _PIECE_BYTES), size])
+    return [(first, last, _width(engine, min(size, _PIECE_BYTES))) for first, last in edges]
+
+
+def _width(engine: Engine, piece_bytes: int) -> int:
+    """Enough to keep every core copying, while half of the lanes stay free."""
+    return max(1, min(2 * _PIECE_BYTES // piece_bytes, engine.lanes // 2))
 
 
 class _Bundle(Source):

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from gpugrid.pipeline.copies import Copies, Piece, Stored, plan_download, plan_upload
-from gpugrid.pipeline.engine import STAGING_BYTES, Engine
+from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.ordering import Link
 from gpugrid.units import MIB
 
 _PINNED_BYTES = 32 * MIB
-_RUNS = 3  # the first also pins the lanes' buffers
+_STAGED_BYTES = 128 * MIB
+_RUNS = 3  # the first also pins the buffers
 
 
 def measure_link(engine: Engine, pinned: bool) -> Link:
-    """For arrays in pinned memory, or for those that the CPU copies through the lanes' buffers."""
-    size, repeats = (_PINNED_BYTES, 3) if pinned else (engine.lanes * STAGING_BYTES, 1)
+    """For arrays in pinned memory, or for those that the CPU copies through pinned buffers."""
+    size, repeats = (_PINNED_BYTES, 3) if pinned else (_STAGED_BYTES, 1)
     size = min(size, engine.device.memory_bytes // 16)
     allocate: Any = engine.device.pinned if pinned else lambda size: np.empty(size, np.uint8)
     sent, received = allocate(size), allocate(size)

@@ -2,6 +2,7 @@
 
 import statistics
 import tempfile
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -22,6 +23,7 @@ from gpugrid.pipeline.ordering import ORDERS
 
 # This process has used the GPU too.
 _SHARING = ALWAYS_IDLE + f'ignore = ["{psutil.Process().name()}"]\n'
+_RECYCLED_S = 2.0  # with the plain loop's time, until dropped results are no longer reused
 _FILES = 64
 _DASK_THREADS = (1, 8)  # its default, and what suits it best
 
@@ -42,9 +44,16 @@ def in_memory(samples: NDArray[np.float32], kernel_s: float) -> Iterator[Figure 
         times = {order: _median_ms(partial(ours, order)) for order in ORDERS}
         yield "NumPy in and out, ms: " + ", ".join(f"{x} {ms:.0f}" for x, ms in times.items())
         check(jobs, loop())
-        rates = [samples.nbytes / ms / 1e6 for ms in (times["auto"], _median_ms(loop))]
-        case = "Grid().map, NumPy in and out, r = 0.5"
-        yield Figure(case, rates[0], "GB/s", "a plain loop", rates[1], at_least=3)
+        by_loop = gbps(samples.nbytes, loop)
+        time.sleep(_RECYCLED_S)
+        for case, rate in (
+            (
+                "NumPy in and out, r = 0.5, new memory",
+                gbps(samples.nbytes, partial(ours, "auto"), 1),
+            ),
+            ("the same in a loop, which reuses memory", samples.nbytes / times["auto"] / 1e6),
+        ):
+            yield Figure(case, rate, "GB/s", "a plain loop", by_loop, at_least=3)
         many = [
             job for seed in range(8) for job in make_jobs(samples, kernel_s, seed, True, count=125)
         ]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import cloudpickle
-import numpy as np
 
+from gpugrid import recycling
 from gpugrid.ops.context import Context
 from gpugrid.ops.map.failure import Failure
 from gpugrid.ops.map.flow import Call, Flow, Rules, Span
@@ -58,7 +58,7 @@ class MapTask:
     most_result_bytes: int = 2**62
     traces: bool = False
     seals: bool = False  # its results leave the process
-    allocate: Allocate = np.empty
+    allocate: Allocate | None = None  # of the results, for a caller who has pinned memory
 
     def __call__(self, context: Context) -> Answer:
         home = Residence.of(context.engine)
@@ -96,7 +96,8 @@ class MapTask:
         """Returns when the first call began."""
         limits = _Limits(self.stops_on_error, self.most_result_bytes)
         spans = answer.spans if self.traces else None
-        rules = Rules(limits.allows, limits.note, context.cancelled, self.allocate, spans)
+        allocate = self.allocate or recycling.empty
+        rules = Rules(limits.allows, limits.note, context.cancelled, allocate, spans)
         Flow(Residence.of(context.engine), program, rules).run(calls)
         return limits.began or time.perf_counter()
 

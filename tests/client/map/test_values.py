@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from gpugrid import Grid, InputError, JobError, TaskError
-from gpugrid.pipeline.engine import MAX_LANES, STAGING_BYTES
 from gpugrid.pipeline.ordering import ORDERS
 from tests.pool import wait_for
 
@@ -101,7 +100,7 @@ def test_arrays_that_no_gpu_holds_stay_numpy_arrays(grid, tmp_path):
 
 
 def test_an_input_larger_than_all_pinned_buffers_streams_through_them(grid):
-    array = np.arange(MAX_LANES * STAGING_BYTES // 4 + 12345, dtype=np.int32)
+    array = np.arange(2**26 + 12345, dtype=np.int32)
     [result] = grid.map(lambda x: x, [array])
     assert np.array_equal(result, array)
 

@@ -26,11 +26,11 @@ class Stream(CpuStream):
     def __init__(self, card):
         self.card, self.queue = card, []
 
-    def upload(self, target, host):
-        self.queue.append((target, host, self.card.uploaded))
+    def upload(self, target, host, start=0):
+        self.queue.append((target[start : start + host.size], host, self.card.uploaded))
 
-    def download(self, host, array):
-        self.queue.append((host, array, self.card.downloaded))
+    def download(self, host, array, start=0):
+        self.queue.append((host, array[start : start + host.size], self.card.downloaded))
 
     def wait(self):
         while self.queue:
