@@ -5,6 +5,7 @@ stream, so its kernels keep their order and it need not be safe for threads. A d
 a lane only once its kernels have run, so it never holds up an upload.
 """
 
+import contextvars
 import queue
 import threading
 import time
@@ -179,8 +180,9 @@ class Flow:
 
     def _start(self, call: Call, arrays: list[Any]) -> None:
         if self._engine.device.is_host:  # where the lanes are the device
+            run = contextvars.copy_context().run  # so that Dask's get_worker() works there too
             call.on_lane = self._engine.submit(
-                lambda lane: self._call(call, arrays, lane.stream, f"lane {lane.index}")
+                lambda lane: run(self._call, call, arrays, lane.stream, f"lane {lane.index}")
             )
             self._pending.append(call.on_lane)
             return

@@ -14,6 +14,7 @@ import pytest
 
 from gpugrid import Grid, InputError, TaskError
 from tests.pool import Pool, wait_for
+from tests.scheduler_plugins.lab import Lab
 
 
 @pytest.fixture(scope="module")
@@ -132,3 +133,11 @@ def test_an_input_that_crashes_its_worker_fails_alone_and_another_job_goes_on(gr
     assert results == [0, 1, 2, 4, 5, 6, 7, 8, 9]
     assert others == [-x for x in range(len(others))]
     assert list(grid.map(abs, [-1])) == [1]
+
+
+def test_a_stock_dask_cluster_runs_a_map_too(tmp_path):
+    with Lab(tmp_path, plugin=False) as lab:
+        lab.worker("stock")
+        with Grid(lab.client()) as grid:
+            shared = {"table": np.arange(100_000)}
+            assert list(grid.map(lambda x, table: table[x], [3, 1], shared=shared)) == [3, 1]
