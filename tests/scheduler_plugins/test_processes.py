@@ -1,0 +1,137 @@
+"""A scheduler, agents and workers as processes; the quick versions of the benchmarks."""
+
+import ctypes
+import json
+import signal
+import sys
+
+import numpy as np
+import pytest
+from distributed import Client, KilledWorker
+
+from benchmarks.placement import chaos, scale, slow_reader
+from gpugrid import Grid
+from gpugrid.client.job import WINDOW_BYTES
+from tests.pool import DEADLINE_S, Pool, Process, wait_for
+
+LOOPBACK = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    tries = {"DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "1"}
+    with Pool(tmp_path_factory.mktemp("pool"), ["desk"], env=tries) as pool:
+        yield pool
+
+
+def test_a_plain_dask_worker_gets_no_tasks_and_its_log_says_why(pool):
+    command = "worker", pool.address, "--no-nanny", *LOOPBACK
+    with Process(pool.folder / "plain.log", *command, module="dask") as stranger:
+        stranger.wait_for_log("no gpugrid agent vouches for this worker")
+        assert len(pool.client().nthreads()) == 1
+
+
+def test_a_task_that_crashes_its_worker_fails_and_others_go_on(pool):
+    client = pool.client()
+    crash, others = client.submit(ctypes.string_at, 0), pool.client().map(abs, range(-20, 0))
+    error = crash.exception(DEADLINE_S)
+    assert isinstance(error, KilledWorker)
+    assert "crashed its worker 2 times (last on desk: signal 11" in error.__notes__[0]
+    assert [future.result(DEADLINE_S) for future in others] == list(range(20, 0, -1))
+
+
+def test_a_task_that_exits_is_not_tried_for_ever(pool):
+    assert pool.client().submit(sys.exit, 0).exception(DEADLINE_S)
+
+
+def test_a_task_outlives_more_evictions_than_it_is_allowed_crashes(pool):
+    result, starts = chaos.evict_one_task(pool, 3)
+    assert (result, starts) == ("finished", 4)
+
+
+@pytest.mark.parametrize("job", ["fft_stream", "map"])
+def test_a_slow_reader_holds_the_input_back(pool, job):
+    most = WINDOW_BYTES // slow_reader.BLOCK_BYTES
+    with Grid(pool.address) as grid:
+        ahead, _ = slow_reader.measure(pool, grid, job, blocks=20, pause_s=0.1)
+    assert 0 < max(ahead) <= most
+    client = pool.client()
+    wait_for(
+        lambda: (
+            not client.run_on_scheduler(
+                lambda dask_scheduler: [
+                    key for key in dask_scheduler.tasks if str(key).startswith("gpugrid-")
+                ]
+            )
+        )
+    )
+
+
+def test_a_waiting_submit_says_why_and_ctrl_c_cancels_its_tasks(pool, cli):
+    np.save(samples := pool.folder / "samples.npy", np.ones(4096, np.complex64))
+    command = "submit", "fft", samples, "--size", 32, "-o", pool.folder / "out.npy"
+    needs = "--scheduler", pool.address, "--require", "'lab2' in labels"
+    pool.agents["desk"].worker_pid()
+    with Process(pool.folder / "submit.log", *command, *needs) as submit:
+        submit.wait_for_log(r"desk: fails 'lab2' in labels \(labels is \[\]\)")
+        why = cli("why", "--scheduler", pool.address).stdout
+        assert "wait with no worker that matches\n  desk: fails 'lab2' in labels" in why
+        submit.popen.send_signal(signal.SIGINT)
+        assert submit.popen.wait(DEADLINE_S) == 130
+    wait_for(lambda: not pool.call("gpugrid_status")["waiting"])
+    assert cli("why", "--scheduler", pool.address).stdout == "Nothing is waiting.\n"
+
+
+def test_status_watch_follows_the_pool(pool):
+    command = "status", "--watch", "--scheduler", pool.address
+    agent = pool.agents["desk"]
+    agent.worker_pid()
+    with Process(pool.folder / "watch.log", *command) as watch:
+        watch.wait_for_log(r"NAME +DEVICE +STATE +SCORE +JOB +RATE +REASON *\ndesk .* idle +1\.0")
+        agent.pause()
+        watch.wait_for_log(r"desk .* busy .*pause")
+        agent.resume()
+
+
+def test_after_kill_9_the_history_is_whole_and_the_pool_finds_its_way_back(pool, cli):
+    agent = pool.agents["desk"]
+    before = agent.worker_pid()
+    pool.client().submit(abs, 1, pure=False).result(DEADLINE_S)
+    (told,) = pool.call("gpugrid_report")["machines"]
+    for client in pool._clients:
+        client.close()
+    pool.scheduler.kill()
+    (kept,) = json.loads(cli("report", "--state", pool.state, "--json").stdout)["machines"]
+    assert kept["tasks"] == told["tasks"] > 0
+    assert kept["evictions"] == told["evictions"]
+    pool.start_scheduler()
+    agent.worker_pid(other_than=before)
+    assert pool.client().submit(abs, -2).result(DEADLINE_S) == 2
+    assert pool.call("gpugrid_report")["machines"][0]["tasks"] == told["tasks"] + 1
+
+
+def test_the_plugin_loads_into_a_stock_scheduler(tmp_path):
+    command = "scheduler", "--preload", "gpugrid.scheduler_plugins", "--port", 0, *LOOPBACK
+    pool = Pool(tmp_path)
+    with Process(tmp_path / "stock.log", *command, module="dask") as stock:
+        pool.address = stock.wait_for_log(r"Scheduler at:\s+(\S+)\n")[1]
+        with Client(pool.address, set_as_default=False) as client:
+            future = client.submit(abs, client.scatter(-3))
+            wait_for(lambda: pool.call("gpugrid_status")["waiting"])
+            with pool.add_agent("desk", wait=False):
+                assert future.result(DEADLINE_S) == 3
+
+
+@pytest.mark.timeout(400)
+def test_outputs_are_identical_through_evictions_kills_and_cuts(tmp_path):
+    names = "fft_file", "fft_stream", "map", "graph"
+    blows = ["evict", "cut client", "stall", "kill agent", "kill worker", "cut", "evict", "evict"]
+    runs, wrong, lost = chaos.run(tmp_path, blows, seed=0, agents=2, samples=2**18, names=names)
+    assert runs.keys() == set(names)
+    assert not +wrong
+    assert lost
+
+
+def test_a_pool_of_simulated_workers_is_used_whole(tmp_path):
+    _, _, used = scale.measure(tmp_path, "own job", workers=30, tasks=300, task_s=0.05)
+    assert used == 30
