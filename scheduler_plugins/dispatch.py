@@ -5,7 +5,7 @@ ranking that is rebuilt only now and then.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 
 from gpugrid.scheduler_plugins import ranking
@@ -28,10 +28,20 @@ class _Ranking:
     ranks: dict[Worker, float]
     rivals_speed: float
 
-    def first(self, among: set[Worker], count: int) -> list[Worker]:
+    def first(self, among: set[Worker], task: Task) -> list[Worker]:
+        """The few best of `among` for `task`."""
+        found: Iterable[Worker]
         if len(among) > 8 * _OFFERS:
-            return list(itertools.islice(filter(among.__contains__, self.workers), count))
-        return sorted(filter(self.places.__contains__, among), key=self.places.__getitem__)[:count]
+            found = filter(among.__contains__, self.workers)
+        else:
+            found = sorted(filter(self.places.__contains__, among), key=self.places.__getitem__)
+        return list(itertools.islice(self.wanted(found, task), _OFFERS))
+
+    def wanted(self, workers: Iterable[Worker], task: Task) -> Iterable[Worker]:
+        avoid = task.avoid
+        if not avoid or all(worker.device.name in avoid for worker in self.workers):
+            return workers
+        return (worker for worker in workers if worker.device.name not in avoid)
 
 
 class Dispatcher:
@@ -114,7 +124,7 @@ class Dispatcher:
             task = worker.held[-1]
             if not task.work and len(worker.held) <= worker.threads:
                 continue
-            for spare in self._ranking(task).first(empty if task.work else roomy, _OFFERS):
+            for spare in self._ranking(task).first(empty if task.work else roomy, task):
                 if ranking.worth_moving(task, spare, self.rates, now):
                     empty.discard(spare)
                     roomy.discard(spare)
@@ -134,7 +144,7 @@ class Dispatcher:
                 self.rates.observe(task, worker, outlook.seconds, now)
         self.release(task, now)
         if task.work:
-            task.needs = task.needs._replace(avoid=(*task.needs.avoid, worker.device.name))
+            task.avoid |= {worker.device.name}
 
     def matching(self, needs: Needs) -> list[Worker]:
         workers: Collection[Worker] = self.workers.values()
@@ -161,24 +171,28 @@ class Dispatcher:
             return task, worker
         rivals = [
             rival
-            for rival in ranked.workers[:_RIVALS]
+            for rival in ranked.wanted(ranked.workers[:_RIVALS], task)
             if rival is not worker and ranked.ranks[rival] >= ranked.ranks[worker]
         ]
         if not rivals or needs.alone:
             return task, worker
         overtaken = ranking.overtakers(task, finish, rivals, self.rates, now)
         if overtaken >= len(line):
-            return None
+            # Never wait for a rival that is free now: nothing would come to end the wait.
+            idle = [rival for rival in rivals if not rival.held and rival not in reserved]
+            sooner = ranking.best(task, idle, ranked.ranks, self.rates, now)
+            return (task, sooner[0]) if sooner and sooner[1] < finish else None
         # A slow worker gets a task that is not needed before it can deliver.
-        if task.work and line[overtaken].priority[0] == task.priority[0]:
-            task = line[overtaken]
+        later: Task = line[overtaken]
+        if task.work and later.priority[0] == task.priority[0] and later.avoid <= task.avoid:
+            task = later
         return task, worker
 
     def _offers(
         self, task: Task, ranked: _Ranking, reserved: set[Worker], now: float
     ) -> list[Worker]:
         empty, free, full = self._tiers
-        offers = ranked.first(empty, _OFFERS) if empty else []
+        offers = ranked.first(empty, task) if empty else []
         if task.needs.alone:
             if not offers:  # let one worker run dry
                 reserved.update(
@@ -186,11 +200,11 @@ class Dispatcher:
                 )
             return offers
         if free:
-            offers += ranked.first(free, _OFFERS)
+            offers += ranked.first(free, task)
         if full and ranked.workers:
             quickest = self.rates.seconds(task, ranked.workers[0], now)
             if quickest is not None and quickest < ranking.PREFETCH_S:
-                offers += ranked.first(full, _OFFERS)
+                offers += ranked.first(full, task)
         for address in itertools.islice(task.nearby or (), _OFFERS):
             holder = self.workers.get(address)
             if holder and holder in ranked.places and any(holder in tier for tier in self._tiers):
@@ -198,17 +212,20 @@ class Dispatcher:
         return [worker for worker in offers if worker not in reserved] if reserved else offers
 
     def _ranking(self, task: Task) -> _Ranking:
-        needs = task.needs
-        if ranked := self._rankings.get(needs):
+        if ranked := self._rankings.get(task.needs):
             return ranked
+        needs = task.needs._replace(job="", alone=False, tries=None)  # many jobs can share one
+        ranked = self._rankings.get(needs) or self._rank(needs, task)
+        self._rankings[needs] = self._rankings[task.needs] = ranked
+        return ranked
+
+    def _rank(self, needs: Needs, task: Task) -> _Ranking:
         workers = self.matching(needs)
-        workers = [worker for worker in workers if worker.device.name not in needs.avoid] or workers
         ranks = {worker: preference(needs, worker.device) for worker in workers}
         workers.sort(key=lambda worker: (-ranks[worker], -self.rates.speed(task, worker)))
         speed = sum(rival.threads * self.rates.speed(task, rival) for rival in workers[:_RIVALS])
         places = {worker: place for place, worker in enumerate(workers)}
-        ranked = self._rankings[needs] = _Ranking(workers, places, ranks, speed)
-        return ranked
+        return _Ranking(workers, places, ranks, speed)
 
     def _assign(self, task: Task, worker: Worker, now: float) -> None:
         self.queues.remove(task)

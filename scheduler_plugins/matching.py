@@ -30,14 +30,19 @@ class Needs(NamedTuple):
     backend: str | None = None
     require: str | None = None
     rank: str | None = None
-    avoid: tuple[str, ...] = ()
     pin: Hashable = None  # Dask's own workers= and resources=
     alone: bool = False
     tries: int | None = None  # crashes after which to give up, if fewer than the scheduler allows
 
 
-def read_annotation(annotation: object, client: str, member: str | None) -> tuple[Needs, float]:
-    """A task's needs and its bytes of work. `member` is the name in the client's certificate."""
+class Request(NamedTuple):
+    needs: Needs = Needs()
+    work: float = 0.0  # bytes
+    avoid: frozenset[str] = frozenset()
+
+
+def read_annotation(annotation: object, client: str, member: str | None) -> Request:
+    """`member` is the name in the client's certificate."""
     if not isinstance(annotation, Mapping):
         raise InputError('the gpugrid annotation is a dict, such as {"require": "vram >= 8GiB"}')
     given: dict[str, Any] = {key: value for key, value in annotation.items() if value is not None}
@@ -57,14 +62,14 @@ def read_annotation(annotation: object, client: str, member: str | None) -> tupl
     if not isinstance(avoid, list | tuple):
         raise InputError("the gpugrid annotation's avoid is not a list of worker names")
     given["user"] = member or given.get("user")
-    needs = Needs(**{"job": client, **given}, avoid=tuple(map(str, avoid)), tries=tries)
+    needs = Needs(**{"job": client, **given}, tries=tries)
     if needs.backend not in (None, "cuda", "cpu"):
         raise InputError(f"backend {needs.backend!r} is not known; choose from cuda, cpu")
     if needs.require:
         check_require(needs.require)
     if needs.rank:
         check_rank(needs.rank)
-    return needs, work
+    return Request(needs, work, frozenset(map(str, avoid)))
 
 
 def score(scores: Scores | None, kind: str | None = None) -> float:

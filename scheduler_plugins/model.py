@@ -18,6 +18,7 @@ class Task:
     # Stating its work makes a task one of ours: it runs on the worker's one pipeline,
     # its duration measures the worker, and it is safe to start again.
     work: float = 0.0
+    avoid: frozenset[str] = frozenset()  # workers, by name, to use only if no other matches
     # Bytes of its inputs that each worker, by address, holds already; and of all of them.
     nearby: Mapping[str, float] | None = None
     input_bytes: float = 0.0

@@ -14,7 +14,7 @@ from tornado.ioloop import PeriodicCallback
 from gpugrid.errors import WorkerCrashed
 from gpugrid.messages import KEY
 from gpugrid.scheduler_plugins import internals
-from gpugrid.scheduler_plugins.matching import Needs, read_annotation
+from gpugrid.scheduler_plugins.matching import Request, read_annotation
 from gpugrid.scheduler_plugins.model import Task
 from gpugrid.scheduler_plugins.pool import Pool
 
@@ -33,7 +33,7 @@ class Placement(SchedulerPlugin):
         self._submitters: dict[Any, tuple[str, str | None, int]] = {}
         self._submissions = itertools.count()
         self._malformed: list[tuple[Any, Exception]] = []
-        self._last_read: tuple[object, tuple[Needs, float]] = None, (Needs(), 0.0)
+        self._last_read: tuple[object, Request] = None, Request()
         self._loop = asyncio.get_running_loop()
         self._awake = self._reviewing = False
         self._ticked_at = time.monotonic()
@@ -135,12 +135,12 @@ class Placement(SchedulerPlugin):
         source = ts.annotations.get(KEY, {}) if ts.annotations else {}, client, member
         if source != self._last_read[0]:
             self._last_read = source, read_annotation(*source)
-        needs, work = self._last_read[1]
+        needs, work, avoid = self._last_read[1]
         sort = (needs.job, needs.kind) if work else (needs.job, needs.kind, ts.prefix.name)
         assert ts.priority
         # Dask ranks calls submitted within 100 ms as equals; ordered output wants first come first.
         priority = (*ts.priority[:2], order, *ts.priority[2:])
-        return Task(ts.key, needs, sort, priority, work)
+        return Task(ts.key, needs, sort, priority, work, avoid)
 
     def _left_worker(self, task: Task, finish: str, details: dict[str, Any]) -> None:
         assert task.worker

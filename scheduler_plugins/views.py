@@ -24,7 +24,7 @@ def why(pool: Pool, job: str | None, now: float) -> dict[str, Any]:
     waiting: Counter[Needs] = Counter()
     for needs, line in pool.dispatcher.queues.lines.items():
         if job in (None, needs.job):
-            waiting[needs._replace(avoid=(), alone=False, tries=None)] += len(line)
+            waiting[needs._replace(alone=False, tries=None)] += len(line)
     if job is not None and not waiting:
         waiting[_needs(pool, job)] = 0
     jobs = [_explain(pool, *entry, now) for entry in waiting.most_common(_MAX_EXPLAINED)]

@@ -151,6 +151,26 @@ def test_a_slow_worker_gets_tasks_from_further_back_so_the_head_keeps_moving():
     assert sum(name == "slow" for _, _, name in world.done) >= 7
 
 
+def test_a_task_never_waits_for_a_faster_worker_that_is_free():
+    world = World({str(number): 1.0 if number < 8 else 0.1 for number in range(12)}, lanes=1)
+    for name in world.seconds:
+        world.dispatcher.add_worker(new_worker(name))
+    world.submit(new_tasks(12, work=1))
+    world.run(12, review_s=10)
+    # The ranking still dates from before the rates were seen.
+    world.submit([Task("last", Needs("job"), "job", (0,), work=1)])
+    (task,) = world.dispatcher.dispatch(world.now)
+    assert world.seconds[task.worker.address] == 0.1
+
+
+def test_a_worker_that_a_task_avoids_gets_it_only_if_no_other_matches():
+    for avoid, expected in (({"fast"}, "mid"), (set(SPEEDS), "fast")):
+        world, (task,) = unequal_world(SPEEDS, lanes=1), new_tasks(1, work=1)
+        task.avoid = frozenset(avoid)
+        world.submit([task])
+        assert [sent.worker.address for sent in world.dispatcher.dispatch(0)] == [expected]
+
+
 def test_which_part_of_the_calibration_counts_depends_on_the_kind():
     gamer, scientist = (
         Scores(12, 12, 10, 900, 10, 80e3, 1e3),
@@ -176,7 +196,7 @@ def test_every_task_finishes_once_on_a_matching_worker_whoever_comes_and_goes(se
     chance = random.Random(seed)
     world = World({}, lanes=chance.choice([1, 2]))
     workers = []
-    for number in range(chance.randint(1, 6)):
+    for number in range(chance.choice([1, 2, 3, 6, 24])):
         # The first matches everything and stays; scores may be quite wrong.
         labels = ("x", "y") if not number else tuple(chance.sample("xy", chance.randint(0, 2)))
         workers.append(worker := new_worker(str(number), chance.choice([1, 2, 50]), 2, labels))
