@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 _CONTEXT_BYTES = GIB
 _START_LIMIT_S = 300.0
 _LONGEST_RETRY_S = 120.0
+# A large graph stalls the scheduler, which must not cost every worker its results.
+_PATIENCE_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Lender:
         self._premises, self._device = premises, device
         self._lease: str | None = None  # None while the job is a calibration
         self._scheduler_id: str | None = None
-        self._started_at = self._retry_at = self._retry_s = 0.0
+        self._started_at = self._grid_seen_at = self._retry_at = self._retry_s = 0.0
         self._trouble: str | None = None
 
     def update(
@@ -56,6 +58,8 @@ class Lender:
         before, self._name, self.gpu = self.verdict, name, seen.gpu
         idle, baseline = self._premises.settings.idle, self.known.baseline or Baseline()
         self.verdict = decide(before, seen, now, idle, baseline)
+        if grid:
+            self._grid_seen_at = now
         if self.job:
             self._supervise(self.job, now, grid)
         ended = self._collect(now)
@@ -151,7 +155,8 @@ class Lender:
         elif self._is_due_for_measuring() or self.known.wrong:
             job.end("retired", "the device needs a self-test")
         elif not grid:
-            job.end("retired", "the scheduler is out of reach")
+            if "ready" not in job.said or now - self._grid_seen_at > _PATIENCE_S:
+                job.end("retired", "the scheduler is out of reach")
         elif "ready" not in job.said:
             self._scheduler_id = grid.scheduler_id
         elif grid.scheduler_id != self._scheduler_id or self._lease in grid.dropped:

@@ -62,10 +62,12 @@ def is_alive(pid):
     return processes.read(pid, "stat").rpartition(b")")[2].split()[:1] not in ([], [b"Z"])
 
 
-def test_pause_returns_when_nothing_is_left_though_the_scheduler_hangs(pool, agent, cli):
+def test_a_stalled_scheduler_neither_ends_a_worker_nor_holds_up_a_pause(pool, agent, cli):
     job = Job(pool, desk := agent(pool))
     pool.scheduler.popen.send_signal(signal.SIGSTOP)
     try:
+        desk.wait_for_log("does not answer")
+        assert desk.findings()["idle"] and is_alive(job.pid)
         paused = cli("pause", "--state", desk.state)
         assert not job.remains()
     finally:
