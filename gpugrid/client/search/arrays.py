@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugrid import recycling
 from gpugrid.buffers import as_bytes
 from gpugrid.client.output_file import NPY_HEADER_BYTES, OutputFile, npy_header
 from gpugrid.client.search.needles import Needles
@@ -15,13 +16,18 @@ from gpugrid.ops.search.task import Hits
 from gpugrid.pipeline.engine import MAX_LANES, usable_cores
 from gpugrid.units import MIB
 
-_HITS_PER_THREAD = MIB
+_PIECE_HITS = MIB
 
 
 def offsets_of(hits: list[Hits], needles: Needles) -> NDArray[np.int64]:
     """Shaped (hits,), or for a list of patterns, (hits, 2) with each one's place in the list."""
+    hits = [
+        Hits(base, keys[start : start + _PIECE_HITS])
+        for base, keys in hits
+        for start in range(0, keys.size, _PIECE_HITS)
+    ]
     edges = np.cumsum([0, *(piece.keys.size for piece in hits)])
-    table = np.empty(_shape(edges[-1], needles), np.int64)
+    table = recycling.empty(_shape(int(edges[-1]), needles), np.int64)
 
     def fill(indices: NDArray[np.int64]) -> None:
         for index in indices:
@@ -31,7 +37,7 @@ def offsets_of(hits: list[Hits], needles: Needles) -> NDArray[np.int64]:
             np.add(positions_of(keys), base, out=rows, dtype=np.int64, casting="unsafe")
 
     # One thread takes longer to touch this much fresh memory than a GPU takes to find the hits.
-    threads = min(usable_cores(), MAX_LANES, 1 + len(table) // _HITS_PER_THREAD)
+    threads = min(usable_cores(), MAX_LANES, 1 + len(table) // _PIECE_HITS)
     shares = np.array_split(np.arange(len(hits)), threads)
     list((_pool(os.getpid()).map if threads > 1 else map)(fill, shares))
     return table

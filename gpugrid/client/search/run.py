@@ -66,6 +66,8 @@ class SearchRun:
         waits_for_all = plan.max_count is None and (self._is_unbounded or plan.count_only)
         self._task_bytes = 2**63 if waits_for_all else _FIRST_TASK_BYTES
         self._fitting_bytes = 2**63
+        # Several tasks would only take the GIL from the pipeline, unless someone watches them.
+        self._is_whole = waits_for_all and in_process and self._by_reference and not job.on_progress
 
     def batches(self) -> Generator[Batch, None, None]:
         """Ascending hits. An empty batch comes now and then, as a chance to stop."""
@@ -150,6 +152,8 @@ class SearchRun:
             yield Part(part.source, tuple(spans))
 
     def _next_task_bytes(self) -> int:
+        if self._is_whole:
+            return self._fitting_bytes
         session, chunk_bytes = self._job.session, self._chunk_bytes
         # Hits take little room, so one worker gains nothing from having a small input in parts.
         size = 2**63 if session.in_process else self._plan.haystack.size or 2**63

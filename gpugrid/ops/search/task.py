@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugrid import recycling
 from gpugrid.buffers import Source
 from gpugrid.errors import JobError
 from gpugrid.ops.context import Context
@@ -18,7 +19,7 @@ from gpugrid.pipeline.lane import Lane
 from gpugrid.readers.salvage import is_unreadable, salvage
 from gpugrid.units import MIB
 
-_SLAB_CHUNKS, _SLAB_HITS = 32, 8 * MIB
+_SLAB_CHUNKS, _SLAB_HITS = 32, 16 * MIB
 
 
 class Scanner(Protocol):
@@ -79,8 +80,8 @@ class _Room:
                 self.horizon = min(self.horizon, start)
             if granted > self._slab.size:
                 # NumPy gives large arrays huge pages, which are far quicker to fill and to free.
-                size = max(granted, min(_SLAB_CHUNKS * granted, _SLAB_HITS))
-                self._slab = np.empty(size, self._slab.dtype)
+                size = max(granted, min(_SLAB_CHUNKS * granted, _SLAB_HITS, self._hits))
+                self._slab = recycling.empty((size,), self._slab.dtype)
             keys, self._slab = self._slab[:granted], self._slab[granted:]
             return keys
 
@@ -103,12 +104,15 @@ class SearchTask:
     def __call__(self, context: Context) -> Found:
         self.source.attach()
         scanner = _scanner_for(context.engine, self.query)
-        size = min(self.chunk_bytes or scanner.largest_chunk_bytes, scanner.largest_chunk_bytes)
+        device = context.engine.device
+        memory_per_byte = 3 if device.is_host else 6  # a chunk, and its hits
+        largest = min(scanner.largest_chunk_bytes, device.memory_bytes // (2 * memory_per_byte))
+        size = min(self.chunk_bytes or largest, largest)
         chunks = list(self.chunks(size))
         whole = Found(self.spans[-1].stop)
         room = _Room(self.most_hits, self.query, self.spans[0].start, whole.stop)
-        item_bytes = size * (3 if context.engine.device.is_host else 6)
-        results = context.run(partial(self._chunk, scanner, room), chunks, item_bytes=item_bytes)
+        step = partial(self._chunk, scanner, room)
+        results = context.run(step, chunks, item_bytes=memory_per_byte * size)
         for chunk, found in zip(chunks, results, strict=True):
             whole.count += found.count
             whole.hits += found.hits
