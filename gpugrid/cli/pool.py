@@ -152,7 +152,7 @@ def init(
     named = listen if listen and "0.0.0.0" not in listen and "[::]" not in listen else None
     public = membership.found(folder, address or named, listen)
     options.say(f"Founded a grid at {public}, in {folder}.")
-    options.say("Start it with `gpugrid install --scheduler` or `gpugrid scheduler`.")
+    options.say("Start it with `gpugrid install --head` or `gpugrid scheduler`.")
     options.say("Then run `gpugrid invite NAME` for each machine and each user.")
 
 

@@ -26,7 +26,7 @@ def draw(summary: Mapping[str, Rows], file: Path, force: bool) -> None:
     machines = sorted(summary["machines"], key=lambda row: -row["idle_s"])[:_MAX_BARS]
     users = sorted(summary["users"], key=lambda row: -row["harvested_s"])[:_MAX_BARS]
     heights = [len(machines) + 3, len(users) + 3]
-    figure = Figure(figsize=(12, 1 + 0.3 * sum(heights)), layout="constrained")
+    figure = Figure(figsize=(12, 1.6 + 0.3 * sum(heights)), layout="constrained")
     (use, spans), (work, evictions) = figure.subplots(
         2, 2, height_ratios=[heights[0], max(heights)]
     )
@@ -67,5 +67,11 @@ def _bars(axes: Axes, rows: Rows, title: str, parts: Mapping[str, tuple[str, lis
         left = left + lengths
     axes.set_yticks(places, [printable(row["name"])[:30] for row in rows], parse_math=False)
     axes.set(xlabel=unit, xlim=(0, None), ylim=(max(len(rows), 1) - 0.4, -0.6))
-    axes.set_title(title, loc="left")
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, fontsize="small")
+    axes.set_title(title, loc="left", pad=22)
+    above: dict[str, Any] = {
+        "loc": "lower left",
+        "bbox_to_anchor": (0, 1),
+        "borderpad": 0,
+        "handlelength": 1,
+    }
+    axes.legend(**above, ncols=4, columnspacing=1, frameon=False, fontsize="small")
