@@ -67,7 +67,8 @@ class SearchRun:
         self._task_bytes = 2**63 if waits_for_all else _FIRST_TASK_BYTES
         self._fitting_bytes = 2**63
         # Several tasks would only take the GIL from the pipeline, unless someone watches them.
-        self._is_whole = waits_for_all and in_process and self._by_reference and not job.on_progress
+        is_direct = in_process and self._by_reference and not plan.earlier
+        self._is_whole = is_direct and waits_for_all and not job.on_progress
 
     def batches(self) -> Generator[Batch, None, None]:
         """Ascending hits. An empty batch comes now and then, as a chance to stop."""
