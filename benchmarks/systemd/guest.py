@@ -20,7 +20,7 @@ from gpugrid.bench.local_pool import wait_for
 HOST = "10.9.0.1"
 ADDRESS = f"tls://{HOST}:8786"
 AGENT = "gpugrid-agent.service"
-LIMIT_S = 600  # emulation is slow
+LIMIT_S = 400  # emulation is slow
 SETTINGS = '[idle]\nafter = "3s"\nsettle = "1s"\ncpu_below = 100\nmemory_above = "64MiB"\n'
 # Stand-ins for NVIDIA's module and helper, which record that they ran with root's powers.
 NVIDIA = """
@@ -128,6 +128,9 @@ def set_up():
     pid = joins("two commands on the head and two on the desktop make a pool")
     doors = [line.split()[3] for line in sh(f"ss -Htlnp | grep pid={pid},").splitlines()]
     expect("the worker listens on one port, in its range", doors == [f"{HOST}:8790"])
+
+
+def examine():
     print(sh("gpugrid doctor"))
     for unit in ("agent", "input", "scheduler"):
         print(sh(f"systemd-analyze security gpugrid-{unit} | tail -1"))
@@ -185,22 +188,21 @@ def try_logind():
     expect("it tested itself after waking", "desk: calibrated" in after)
 
 
-def first_boot():
-    set_up()
-    run_a_job("/root")
-    try_the_sandbox()
-    try_failures()
-    try_logind()
+def pause():
     sh("runuser -u alice -- gpugrid pause 1h")
 
 
-def second_boot():
+def come_back():
+    states = sh(f"systemctl is-active gpugrid-scheduler {AGENT}", check=False).split()
+    expect("the services start at boot", set(states) <= {"active", "activating"})
     sh(f"systemctl start gpugrid-scheduler {AGENT}")  # only waits for them
     refuses("the pause outlasts a reboot", "paused")
     expect("nvidia-uvm is loaded before the sandbox closes", os.path.exists("/dev/nvidia-uvm"))
     sh("runuser -u alice -- gpugrid resume")
     joins("it rejoins after a reboot")
-    run_a_job("/srv/open")  # which the job can read, but not write
+
+
+def leave():
     sh("gpugrid revoke desk")
     until("revoking it ends its worker", lambda: not job_processes())
     sh("gpugrid uninstall")
@@ -209,14 +211,31 @@ def second_boot():
     expect("uninstall leaves no unit and no process", not left and not running)
 
 
-if __name__ == "__main__":
+def passes(step):
     try:
-        rebooted = os.path.exists("/etc/gpugrid/config.toml")
-        if rebooted:
-            states = sh(f"systemctl is-active gpugrid-scheduler {AGENT}", check=False).split()
-            expect("the services start at boot", set(states) <= {"active", "activating"})
-        sh(f"ip link add lab type dummy; ip address add {HOST}/24 dev lab; ip link set lab up")
-        (second_boot if rebooted else first_boot)()
-        print("PASSED")
+        step()
     except Exception:
-        print(traceback.format_exc(), sh("journalctl -b --no-pager -n 90 -o short-monotonic"))
+        print(traceback.format_exc(), sh("journalctl -b --no-pager -n 40 -o short-monotonic"))
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    sh(f"ip link add lab type dummy; ip address add {HOST}/24 dev lab; ip link set lab up")
+    if os.path.exists("/etc/gpugrid/config.toml"):
+        needed, steps = (
+            come_back,
+            (lambda: run_a_job("/srv/open"), leave),
+        )  # a job can only read there
+    else:
+        needed = set_up
+        steps = (
+            examine,
+            lambda: run_a_job("/root"),
+            try_the_sandbox,
+            try_failures,
+            try_logind,
+            pause,
+        )
+    if passes(needed) and all([passes(step) for step in steps]):  # noqa: C419
+        print("PASSED")

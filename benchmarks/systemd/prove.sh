@@ -37,8 +37,10 @@ Slice=proof.slice
 ExecStart=/opt/gpugrid/bin/python -u /opt/guest.py
 StandardOutput=file:/dev/ttyS1
 UNIT
-# Workers give way to everything else, and on one emulated core the proof itself would starve them.
-printf '[Slice]\nCPUWeight=5\n' >"$base/etc/systemd/system/proof.slice"
+# Workers give way to everything else, so on one emulated core the rest would starve them.
+for slice in proof system; do
+    printf '[Slice]\nCPUWeight=10\n' >"$base/etc/systemd/system/$slice.slice"
+done
 systemctl -q --root "$base" add-wants graphical.target proof.service 2>/dev/null
 
 rm -f "$work/disk.img"
@@ -48,8 +50,8 @@ for boot in first second; do
         -nic none -display none -monitor none -no-reboot \
         -serial "file:$work/$boot-console.log" -serial "file:$work/$boot.log" \
         -kernel "$base/vmlinuz" -initrd "$base/initrd.img" \
-        -append "root=/dev/vda rw console=ttyS0 mem_sleep_default=s2idle mitigations=off" \
+        -append "root=/dev/vda rw console=ttyS0 mem_sleep_default=s2idle mitigations=off tsc=reliable quiet" \
         -drive "file=$work/disk.img,format=raw,if=virtio"
     cat "$work/$boot.log"
-    grep -q "^PASSED" "$work/$boot.log"
 done
+[ "$(cat "$work"/{first,second}.log | grep -c ^PASSED)" = 2 ]
