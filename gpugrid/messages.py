@@ -18,6 +18,9 @@ KEY = "gpugrid"
 HEARTBEAT_INTERVAL_S = 1.0
 LEASE_S = 5.0
 
+# The detail of a crash that may as well have been someone's `kill -9`.
+KILLED = "signal 9 (SIGKILL)"
+
 Backend = Literal["cuda", "cpu"]
 State = Literal["idle", "working", "busy", "offline"]
 

@@ -29,6 +29,7 @@ class Task:
     started_at: float = 0.0
     moves: int = 0
     crashes: int = 0
+    kills: int = 0  # of its workers, by no one known
     silences: int = 0  # workers that stopped answering while they held it
     spent: tuple[str, float] | None = None  # where its result was made, and in how many seconds
 

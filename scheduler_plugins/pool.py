@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpugrid.messages import LEASE_S, Heartbeat, State, WorkerExit
+from gpugrid.messages import KILLED, LEASE_S, Heartbeat, State, WorkerExit
 from gpugrid.scheduler_plugins.admission import Device, Roster
 from gpugrid.scheduler_plugins.dispatch import Dispatcher
 from gpugrid.scheduler_plugins.ledger import Ledger
@@ -15,6 +15,7 @@ from gpugrid.scheduler_plugins.model import Task, Worker
 # A worker under a live lease may be silent for this long. A task that holds the GIL looks just
 # like a frozen worker, so each time that a task loses a worker this way, it gets three times more.
 SILENCE_S = 2 * LEASE_S
+_FORGIVEN_KILLS = 20
 _REMEMBER_S = 600.0
 _SHOWN_AS_WORKING_S = 1.0
 
@@ -130,7 +131,7 @@ class Pool:
         assert worker
         task.spent = worker.device.name, now - worker.progress_at
         self.ledger.ran(worker.device.name, task.needs.user, task.spent[1], task.work)
-        task.crashes = 0
+        task.crashes = task.kills = 0
         worker.finished += 1
         worker.finished_bytes += task.work
         worker.last, worker.last_at, worker.heard_at = task.needs, now, now
@@ -165,13 +166,18 @@ class Pool:
         self.ledger.exited(departure.name, exit_.cause, exit_.latency_s, wall)
         if exit_.cause != "crashed":
             return []
+        alone = len(tasks) == 1
+        if exit_.detail == KILLED:
+            for task in tasks:
+                task.kills += 1
+            tasks = [task for task in tasks if task.kills > _FORGIVEN_KILLS]
         # From now on each suspect runs alone, so that the next crash names the culprit.
         for task in tasks:
             task.crashes += 1
             if task.waiting:
                 self.dispatcher.queues.remove(task)
                 self.ready(task, now)
-        if len(tasks) == 1:
+        if alone and tasks:
             limit = min(tasks[0].needs.tries or math.inf, self._crashes_allowed + 1)
         else:  # one that waits for tasks of its own is never alone, yet must not loop for ever
             limit = 3 * self._crashes_allowed + 1

@@ -23,7 +23,7 @@ import psutil
 
 from gpugrid import Grid
 from tests.link import Link
-from tests.pool import Pool, wait_for
+from tests.pool import Agent, Pool, wait_for
 
 # Out of 20. The last two cost a lease or more each before the scheduler may act.
 BLOWS = {
@@ -173,7 +173,7 @@ def run(folder, blows, seed, agents=3, samples=2**21, names=Jobs.NAMES):
         return runs, wrong, sum(row["lost_tasks"] for row in pool.call("gpugrid_report")["users"])
 
 
-def evict_one_task(pool, times):
+def evict_one_task(pool, times, evict=Agent.evict):
     """The result of a task that is evicted `times` times, and how often it started."""
     starts, enough = pool.folder / "starts", pool.folder / "enough"
     starts.touch()
@@ -189,7 +189,7 @@ def evict_one_task(pool, times):
     for count in range(1, times + 1):
         wait_for(lambda n=count: starts.stat().st_size >= n or future.done(), "the task to start")
         holder = wait_for(lambda: [d for d in pool.status() if d["state"] == "working"])[0]
-        pool.agents[holder["name"]].evict()
+        evict(pool.agents[holder["name"]])
     enough.touch()
     return future.result(timeout=120), starts.stat().st_size
 

@@ -71,8 +71,8 @@ class Desk:
         self.lab.run(worker.close)
         return lease
 
-    def report(self, lease, cause, latency_s=None):
-        return self.beat(WorkerExit(lease, cause, "signal 11 (SIGSEGV)", latency_s))
+    def report(self, lease, cause, latency_s=None, detail="signal 11 (SIGSEGV)"):
+        return self.beat(WorkerExit(lease, cause, detail, latency_s))
 
     def beat(self, *exits):
         return self.lab.run(self.send, *exits)

@@ -6,13 +6,14 @@ import signal
 import sys
 
 import numpy as np
+import psutil
 import pytest
 from distributed import Client, KilledWorker
 
 from benchmarks.placement import chaos, scale, slow_reader
 from gpugrid import Grid
 from gpugrid.client.job import WINDOW_BYTES
-from tests.pool import DEADLINE_S, Pool, Process, wait_for
+from tests.pool import DEADLINE_S, Agent, Pool, Process, wait_for
 
 LOOPBACK = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"
 
@@ -44,9 +45,14 @@ def test_a_task_that_exits_is_not_tried_for_ever(pool):
     assert pool.client().submit(sys.exit, 0).exception(DEADLINE_S)
 
 
-def test_a_task_outlives_more_evictions_than_it_is_allowed_crashes(pool):
-    result, starts = chaos.evict_one_task(pool, 3)
-    assert (result, starts) == ("finished", 4)
+def kill_worker(agent):
+    family, pid = psutil.Process(agent.pid).children(recursive=True), agent.worker_pid()
+    next(process for process in family if process.pid == pid).kill()
+
+
+@pytest.mark.parametrize("blow", [Agent.evict, kill_worker])
+def test_a_task_outlives_more_blows_than_it_is_allowed_crashes(pool, blow):
+    assert chaos.evict_one_task(pool, 2, blow) == ("finished", 3)
 
 
 @pytest.mark.parametrize("job", ["fft_stream", "map"])

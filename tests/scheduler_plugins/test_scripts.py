@@ -10,6 +10,7 @@ import pytest
 from distributed import KilledWorker, Status, fire_and_forget, get_worker, worker_client
 
 from gpugrid.errors import WorkerCrashed
+from gpugrid.messages import KILLED
 from gpugrid.units import GIB
 from tests.pool import wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where
@@ -178,6 +179,16 @@ def test_reported_crashes_fail_a_task_with_their_cause(lab, annotation, error, c
         future.result(TIMEOUT_S)
     told = "".join(traceback.format_exception(raised.value))
     assert f"crashed its worker {crashes} times (last on desk: signal 11" in told
+
+
+def test_kill_9_is_forgiven_twenty_times_but_not_for_ever(lab):
+    desk = lab.lend("desk")
+    future = submit(lab.client(), 0, "never", tries=1)
+    for count in range(1, 22):
+        desk.lease or desk.start()
+        wait_for(lambda count=count: len(starts) == count)
+        desk.report(desk.vanish(), "crashed", detail=KILLED)
+    assert isinstance(future.exception(TIMEOUT_S), KilledWorker)
 
 
 def test_a_bystander_of_a_crash_runs_alone_and_finishes(lab):
