@@ -13,9 +13,6 @@ from gpugrid.client.search.needles import Needles, pattern_needles, value_needle
 from gpugrid.errors import InputError, suggestion
 from gpugrid.ops.search.query import Values
 from gpugrid.pipeline.engine import MAX_LANES, usable_cores
-from gpugrid.units import MIB
-
-_MAX_CHUNK_BYTES = 64 * MIB
 
 _GPU_START_S = 1.5  # importing CuPy, making a context and loading a kernel
 _PIPE_BYTES_PER_S = 2e9
@@ -86,7 +83,7 @@ def make_plan(input: Any, options: SearchOptions) -> Plan:
     natural = query.shortest if isinstance(query, Values) and not earlier else 1
     align = natural if options.align is None else whole("align", options.align)
     max_count = None if options.max_count is None else whole("max-count", options.max_count, 0)
-    chunk_bytes = min(chunk_bytes_of(options.chunk) or 0, _MAX_CHUNK_BYTES) or None
+    chunk_bytes = chunk_bytes_of(options.chunk)
     pid = None if options.pid is None else whole("pid", options.pid)
     haystack = open_haystack(input, pid)
     return Plan(haystack, needles, align, earlier, options.count, max_count, chunk_bytes)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpugrid.buffers import Bytes, Memory
-from gpugrid.ops.search.query import Candidates, Keys, Query
+from gpugrid.ops.search.query import Candidates, Keys, Patterns, Query
 from gpugrid.ops.search.tables import for_device
 from gpugrid.pipeline.cuda import kernel
 from gpugrid.pipeline.lane import Lane
@@ -16,13 +16,14 @@ from gpugrid.units import MIB
 
 _SOURCE = Path(__file__).with_name("search.cu")
 _WARP, _BLOCK_WARPS, _MAX_BLOCKS = 32, 8, 512
+_CHUNK_BYTES = 256 * MIB
+_MOST_STEPS = 2**36  # in one kernel, which a desktop's watchdog ends after a few seconds
 _COUNT_BYTES, _FEW_HITS = 8, 2047
 
 
 class CudaScanner:
-    largest_chunk_bytes = 64 * MIB
-
     def __init__(self, query: Query, lane: Lane) -> None:
+        self.largest_chunk_bytes = min(_CHUNK_BYTES, _MOST_STEPS // _worst_steps(query))
         macros, table = for_device(query)
         self._count = kernel(_SOURCE, "count_hits", macros)
         self._write = kernel(_SOURCE, "write_hits", macros)
@@ -61,6 +62,13 @@ class CudaScanner:
                 keys.sort()
 
         return int(landed.view(np.uint64)[0]), fill
+
+
+def _worst_steps(query: Query) -> int:
+    """Roughly, for one position. Patterns with wildcards may have to be tried one by one."""
+    if isinstance(query, Patterns):
+        return query.longest + 8 * min(len(query), query.masks.count(0))
+    return 8 * query.condition.size
 
 
 def _buffers(lane: Lane) -> tuple[Any, Any, Bytes]:

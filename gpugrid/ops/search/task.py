@@ -1,7 +1,7 @@
 """One search task: ranges of the input, taken through the pipeline chunk by chunk."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +20,7 @@ from gpugrid.readers.salvage import is_unreadable, salvage
 from gpugrid.units import MIB
 
 _SLAB_CHUNKS, _SLAB_HITS = 32, 16 * MIB
+_SALVAGE_BYTES = 4 * MIB  # read into host memory at a time, around what is unreadable
 
 
 class Scanner(Protocol):
@@ -41,6 +42,9 @@ class Span(NamedTuple):
     def part(self, start: int, stop: int, longest: int) -> "Span":
         stop = min(stop, self.stop)
         return Span(max(start, self.start), stop, min(stop + longest - 1, self.end))
+
+    def cut(self, size: int, longest: int) -> list["Span"]:
+        return [self.part(at, at + size, longest) for at in range(self.start, self.stop, size)]
 
 
 class Hits(NamedTuple):
@@ -96,31 +100,17 @@ class SearchTask:
     most_hits: int  # 0 to count only; otherwise more than one offset can have
     chunk_bytes: int | None  # None: as suits the back end
 
-    def chunks(self, size: int) -> Iterator[Span]:
-        for span in self.spans:
-            for start in range(span.start, span.stop, size):
-                yield span.part(start, start + size, self.query.longest)
-
     def __call__(self, context: Context) -> Found:
         self.source.attach()
         scanner = _scanner_for(context.engine, self.query)
         device = context.engine.device
         memory_per_byte = 3 if device.is_host else 6  # a chunk, and its hits
-        largest = min(scanner.largest_chunk_bytes, device.memory_bytes // (2 * memory_per_byte))
+        largest = min(scanner.largest_chunk_bytes, device.memory_bytes // (4 * memory_per_byte))
         size = min(self.chunk_bytes or largest, largest)
-        chunks = list(self.chunks(size))
-        whole = Found(self.spans[-1].stop)
-        room = _Room(self.most_hits, self.query, self.spans[0].start, whole.stop)
+        chunks = [chunk for span in self.spans for chunk in span.cut(size, self.query.longest)]
+        room = _Room(self.most_hits, self.query, self.spans[0].start, self.spans[-1].stop)
         step = partial(self._chunk, scanner, room)
-        results = context.run(step, chunks, item_bytes=memory_per_byte * size)
-        for chunk, found in zip(chunks, results, strict=True):
-            whole.count += found.count
-            whole.hits += found.hits
-            whole.unreadable += found.unreadable
-            if found.stop < chunk.stop:
-                whole.stop = found.stop
-                break
-        return whole
+        return _joined(chunks, context.run(step, chunks, item_bytes=memory_per_byte * size))
 
     def _chunk(self, scanner: Scanner, room: _Room, lane: Lane, chunk: Span) -> Found:
         if chunk.start > room.horizon:
@@ -131,6 +121,9 @@ class SearchTask:
         except JobError as error:
             if not is_unreadable(error):
                 raise
+            if chunk.stop - chunk.start > _SALVAGE_BYTES:
+                parts = chunk.cut(_SALVAGE_BYTES, self.query.longest)
+                return _joined(parts, (self._chunk(scanner, room, lane, part) for part in parts))
             runs, found.unreadable = salvage(self.source, chunk.start, chunk.end)
             for run in runs:
                 if run.base < found.stop:
@@ -166,6 +159,19 @@ class SearchTask:
             return range(-span.start % self.align, stop - span.start, self.align)
         low, high = np.searchsorted(self.within, (span.start, stop))
         return (self.within[low:high] - span.start).astype(np.uint32)
+
+
+def _joined(chunks: list[Span], results: Iterable[Found]) -> Found:
+    """The chunks' results, as far as the first that did not fit."""
+    whole = Found(chunks[-1].stop)
+    for chunk, found in zip(chunks, results, strict=True):
+        whole.count += found.count
+        whole.hits += found.hits
+        whole.unreadable += found.unreadable
+        if found.stop < chunk.stop:
+            whole.stop = found.stop
+            break
+    return whole
 
 
 def _scanner_for(engine: Engine, query: Query) -> Scanner:

@@ -194,6 +194,14 @@ def test_unreadable_ranges_are_listed_and_the_rest_is_searched(grid, tmp_path, b
     assert grid.summary["unreadable"] == [list(gap) for gap in gaps]
 
 
+def test_a_bad_sector_in_a_large_chunk(grid, tmp_path, bad_sectors):
+    (path := tmp_path / "disk").write_bytes(b"x".ljust(4096, b"\0") * 3000)
+    bad_sectors(path, (5 * MIB, 5 * MIB + 4096))
+    with pytest.raises(JobError, match="incomplete") as raised:
+        grid.search(path, b"x\0")
+    assert raised.value.result.tolist() == [4096 * n for n in range(3000) if n != 1280]
+
+
 @pytest.mark.parametrize(
     ("input", "options", "cause"),
     [
