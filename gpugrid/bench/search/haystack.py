@@ -37,12 +37,13 @@ class Haystack:
         def fill(start: int) -> None:
             data[start : start + _PERIOD_BYTES] = self._block[: size - start]
 
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(fill, range(0, size, _PERIOD_BYTES)))
-        with open(self.path, "ab") as file:
-            file.write(data[self.size :].data)
-            file.flush()
+        with open(self.path, "ab") as file, ThreadPoolExecutor() as pool:
+            filled = pool.map(fill, range(0, size, _PERIOD_BYTES))
+            while (at := file.tell()) < size:
+                file.write(self._block[at % _PERIOD_BYTES :][: size - at].data)
+                file.flush()
             os.fsync(file.fileno())  # or the writing would go on during the timings
+            list(filled)
         self.size = size
 
     def check(self, who: str, found: NDArray[np.int64], in_block: NDArray[np.int64]) -> None:

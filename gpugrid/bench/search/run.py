@@ -6,6 +6,7 @@ import shutil
 import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -29,13 +30,14 @@ from gpugrid.pipeline.engine import STAGING_BYTES, usable_cores
 _WORDS = 1000
 _TARGETS_FROM_BYTES = 400 * MB
 _MEMORY_PER_BYTE = 2.8  # the array, the cached file, and a fifth of the values as offsets
-_MOST_RUNS, _ENOUGH_S, _SLOW_S = 15, 0.5, 2.0
+_MOST_RUNS, _ENOUGH_S, _SLOW_S = 15, 0.3, 2.0
 
 
 class Peer(NamedTuple):
     name: str
     action: Callable[[], Any]  # returns offsets, or None if it does not search
     at_least: float | None = None
+    needs_warming: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,17 @@ def run(sizes: Sequence[int], folder: Path | None) -> Iterator[Figure | str]:
         sizes = sorted({max(size // MB, 1) * MB for size in sizes})
         for size in sizes:
             memory = psutil.virtual_memory().available + haystack.size
-            if size > min(memory / _MEMORY_PER_BYTE, shutil.disk_usage(scratch).free):
+            if size > min(
+                memory / _MEMORY_PER_BYTE, shutil.disk_usage(scratch).free + haystack.size
+            ):
                 yield f"{_label(size)}: left out, for lack of memory or of room in {scratch}"
                 continue
             haystack.grow_to(size)
             for case in cases:
-                ours = timer.gbps(case, Peer("gpugrid", partial(case.search, gpu)))
-                for peer in (*case.peers, Peer("our CPU back end", partial(case.search, cpu))):
+                on_device = Peer("gpugrid", partial(case.search, gpu), needs_warming=True)
+                ours = timer.gbps(case, on_device, least_runs=3)
+                on_host = Peer("our CPU back end", partial(case.search, cpu), needs_warming=True)
+                for peer in (*case.peers, on_host):
                     name, theirs = timer.capped(case, peer)
                     target = peer.at_least if size >= _TARGETS_FROM_BYTES else None
                     yield Figure(f"{case.name}, {_label(size)}", ours, "GB/s", name, theirs, target)
@@ -81,7 +87,7 @@ def _cases(
     path, words = haystack.path, haystack.words
     buffers = [device.pinned(STAGING_BYTES) for _ in range(usable_cores())]
     on_values = [
-        Peer("CuPy", lambda: peers.cupy_fifths(haystack.values), 3),
+        Peer("CuPy", lambda: peers.cupy_fifths(haystack.values), 3, needs_warming=True),
         Peer("NumPy", lambda: peers.numpy_fifths(haystack.values), 20),
     ]
     on_one = [Peer("reading alone", partial(peers.read_into, buffers, pool, path), 0.8)]
@@ -114,13 +120,16 @@ class _Timer:
         self._haystack = haystack
         self._last: dict[tuple[str, str], tuple[int, float]] = {}  # a peer's size and rate
 
-    def gbps(self, case: Case, peer: Peer) -> float:
-        """The median rate, after one run that warms up and is checked."""
-        if (found := peer.action()) is not None:
+    def gbps(self, case: Case, peer: Peer, least_runs: int = 1) -> float:
+        """The median rate. The first run is checked, and counts only where one is enough."""
+        began = time.perf_counter()
+        found = peer.action()
+        first_s = time.perf_counter() - began
+        if found is not None:
             self._haystack.check(peer.name, found, case.in_block)
         del found
-        times: list[float] = []
-        while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_S:
+        times = [first_s] if first_s > _SLOW_S / 2 and not peer.needs_warming else []
+        while len(times) < least_runs or (len(times) < _MOST_RUNS and sum(times) < _ENOUGH_S):
             times.append(seconds(peer.action))
         return self._haystack.size / statistics.median(times) / 1e9
 

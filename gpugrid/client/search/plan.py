@@ -14,7 +14,7 @@ from gpugrid.errors import InputError, suggestion
 from gpugrid.ops.search.query import Values
 from gpugrid.pipeline.engine import MAX_LANES, usable_cores
 
-_GPU_START_S = 1.5  # importing CuPy, making a context and loading a kernel
+_GPU_START_S = 1.0  # importing CuPy, making a context and loading a kernel
 _PIPE_BYTES_PER_S = 2e9
 
 
@@ -58,7 +58,7 @@ class Plan:
         else:
             rate = 3e9 if len(query) == 1 else 1e9 if len(query) <= 10_000 else 2e8
         seconds = _GPU_START_S - 7e-5 * len(query)  # less Hyperscan's time to compile
-        rate *= math.pow(min(usable_cores(), MAX_LANES), 0.75)
+        rate *= math.pow(min(usable_cores(), MAX_LANES), 0.4)  # the lanes share the GIL
         if self.haystack.size is None:
             return seconds > 0 and rate >= _PIPE_BYTES_PER_S
         return self.haystack.size < seconds * rate
