@@ -1,11 +1,18 @@
 """Where the pipeline's bytes come from and go to."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes: TypeAlias = NDArray[np.uint8]
+
+
+class Region(NamedTuple):
+    """A place in an open file."""
+
+    fd: int
+    offset: int
 
 
 class Source:
@@ -22,6 +29,10 @@ class Source:
 
     def view(self, offset: int, size: int) -> Bytes | None:
         """The bytes themselves, where they already lie in this process's memory."""
+        return None
+
+    def region(self, offset: int, size: int) -> Region | None:
+        """Where the bytes lie, if they are one run of a file."""
         return None
 
     def read(self, offset: int, size: int) -> Bytes:
@@ -65,6 +76,10 @@ class Memory(Source, Sink):
 
     def write(self, offset: int, data: Bytes) -> None:
         self.view(offset, data.size)[:] = data
+
+
+def address(host: NDArray[np.generic]) -> int:
+    return int(host.__array_interface__["data"][0])
 
 
 def as_bytes(array: NDArray[np.generic]) -> Bytes:

@@ -12,6 +12,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -29,7 +30,7 @@ from gpugrid.ops.runtime import Runtime
 from gpugrid.pipeline.cuda import fault, hush_destructors
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.scheduler_plugins.server import start_embedded as start_scheduler
-from gpugrid.workers.dask_worker import start_worker
+from gpugrid.workers.dask_worker import TASK_THREADS, start_worker
 
 T = TypeVar("T")
 
@@ -67,7 +68,9 @@ def start_embedded(settings: Settings, isolate: bool = False) -> Session:
         streamline(worker.batched_stream)
         closing = stack.pop_all()
         session = Session(client, closing.close, in_process, backend)
-        session.perform = lambda call, cancelled: runtime.perform(call, NAME, cancelled)
+        threads = ThreadPoolExecutor(TASK_THREADS, "gpugrid-task")
+        closing.callback(threads.shutdown, wait=False, cancel_futures=True)
+        session.shortcut = lambda call, stop: threads.submit(runtime.perform, call, NAME, stop)
         device = "gpu" if backend == "cuda" else "cpu"
         runtime.on_fault = partial(_move_out, session, closing, replace(settings, device=device))
         return session

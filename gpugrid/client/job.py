@@ -9,7 +9,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -104,8 +104,6 @@ class Job:
         self._flights: set[Flight] = set()
         self._blind: set[str] = set()  # workers that cannot see the job's files
         self._seconds_per_byte = 0.0  # the best seen, the network included
-        self._is_placed = False  # the scheduler has found this job a worker
-        self._shortcut = ThreadPoolExecutor(2, "gpugrid-task")
         self._watch = Watch(session, self._id, placement.wait_s, self.summary, self._flights)
 
     def __enter__(self) -> Self:
@@ -119,7 +117,6 @@ class Job:
         self._watching.cancel()
         for flight in list(self._flights):
             self.cancel(flight)
-        self._shortcut.shutdown(wait=False)
         if kind is None:
             self.summary.retried += self._watch.lost_runs()
 
@@ -146,16 +143,14 @@ class Job:
         return not window or (len(window) < most and held <= WINDOW_BYTES)
 
     def start(self, task: Task, is_urgent: bool = False) -> Flight:
-        """An urgent task skips the embedded grid's scheduler, once that has placed the job.
+        """An urgent task skips the embedded grid's scheduler, once that has met the same needs.
 
         There is no other worker to choose, and its messages would take milliseconds of the GIL.
         """
         flight = Flight(task)
         self._flights.add(flight)
-        if is_urgent and self._is_placed and self.session.perform:
-            flight.result = self._shortcut.submit(
-                self.session.perform, task.call, lambda: flight not in self._flights
-            )
+        if is_urgent and self.session.shortcut and self.placement in self.session.placed:
+            flight.result = self.session.shortcut(task.call, lambda: flight not in self._flights)
         else:
             flight.result = self.session.spawn(self._complete(flight))
         return flight
@@ -183,7 +178,7 @@ class Job:
 
     def rehearse(self, task: Task) -> None:
         """Run an urgent task that does not count: alone, then as many as may run together."""
-        for count in (1, 4) if self.session.perform else (1,):
+        for count in (1, 4) if self.session.shortcut else (1,):
             for flight in [self.start(task, is_urgent=True) for _ in range(count)]:
                 self._watch.wait_for(flight.result)
         self._flights.clear()
@@ -208,7 +203,7 @@ class Job:
                 for run in done:
                     outcome, avoided = run.result(), runs.pop(run).avoid
                     if not isinstance(outcome.error, NotVisible):
-                        self._is_placed = True
+                        self.session.placed.add(self.placement)
                         self._learn(flight.task, time.monotonic() - began)
                         return outcome
                     self._blind.add(outcome.worker)

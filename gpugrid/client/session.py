@@ -4,7 +4,7 @@ import asyncio
 import logging
 import warnings
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -35,8 +35,11 @@ class Session:
     backend: Backend | None = None  # of the embedded grid, which no other worker will join
     said: set[str] = field(default_factory=set)  # warnings that one job has given for all
     successor: "Session | None" = None  # for new jobs, once the worker has left this process
-    # Runs a task on the embedded grid's worker, and takes a test for whether it is cancelled.
-    perform: Callable[[Callable[[Context], Any], Callable[[], bool]], Outcome] | None = None
+    # Starts a task on the embedded grid's worker, and takes a test for whether it is cancelled.
+    shortcut: Callable[[Callable[[Context], Any], Callable[[], bool]], Future[Outcome]] | None = (
+        None
+    )
+    placed: set[Hashable] = field(default_factory=set)  # needs that a worker has been found for
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Run `work` on the Dask client's event loop."""

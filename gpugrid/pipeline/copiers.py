@@ -1,142 +1,131 @@
-"""Threads that move a large array between ordinary memory, or a file, and the device.
+"""Threads that move a large array between the device and ordinary memory or a file.
 
 The CPU must copy each byte through pinned memory, which takes many cores to keep up with the
-link. Python runs several times slower than usual after such a copy, its caches being cold, and
-on one thread at a time. So these threads do nothing else, in as few steps as can be.
+link. After such a copy a core's caches are cold, and the few lines of Python between two copies
+hold the GIL for 200 µs. That caps all threads together at less than half of the link. So their
+loop is in C, compiled at first use. Without a compiler, each lane makes its own copies.
 """
 
-import itertools
+import contextlib
+import ctypes
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
 import threading
-import time
-from queue import Empty, SimpleQueue
+from collections.abc import Callable
+from ctypes import c_double, c_int, c_int64, c_void_p
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpugrid.buffers import Bytes, Sink, Source
-from gpugrid.pipeline.device import Device
+from gpugrid.buffers import Bytes, Region, address
+from gpugrid.pipeline.device import Device, Stream
+from gpugrid.units import KIB, MIB
 
-_LEAST_PIECES = 4
-_PAGE = 4096
-
-
-class Transfer:
-    """A device array of bytes, filled from `source` or written to `sink`, from `offset` on."""
-
-    def __init__(
-        self, array: Any, offset: int, source: Source | None = None, sink: Sink | None = None
-    ) -> None:
-        self.array, self.offset, self.source, self.sink = array, offset, source, sink
-        self.error: BaseException | None = None
-        # One entry for each piece: seconds in the source or sink, and waiting for the link.
-        self.host_s: list[float] = []
-        self.link_s: list[float] = []
-        self.pieces = 0
-        self.ended = itertools.count(1)
-        self.running = threading.Lock()
+MAX_COPIERS = 14  # more than the link needs, and on 16 cores it leaves two for Python
+BUFFER_BYTES = 4 * MIB
+_LEAST_PIECE_BYTES = 512 * KIB
+_UP, _DOWN = 0, 1
+_SOURCE = Path(__file__).with_suffix(".c")
 
 
-class _Piece(NamedTuple):
-    transfer: Transfer
-    start: int
-    size: int
+class Spent(NamedTuple):
+    """Seconds, summed over the copiers."""
+
+    host_s: float
+    link_s: float
+
+
+class _Transfer(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("device", "host")),
+        *((name, c_int64) for name in ("fd", "offset", "size", "piece_size", "direction")),
+        *((name, c_int64) for name in ("taken", "ended", "failed")),
+        *((name, c_double) for name in ("host_s", "link_s")),
+        *((name, c_void_p) for name in ("next", "done")),
+    )
+
+
+@functools.cache
+def compiled() -> ctypes.CDLL | None:
+    """None where there is no working C compiler."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="gpugrid-") as folder:
+            built = Path(folder, "copiers.so")
+            command = ["cc", "-O1", "-shared", "-fPIC", "-pthread", "-o", str(built), str(_SOURCE)]
+            subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+            # Loaded from memory, since temporary folders are often mounted noexec.
+            os.write(fd := os.memfd_create("gpugrid-copiers"), built.read_bytes())
+        library = ctypes.CDLL(f"/proc/self/fd/{fd}")
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    library.pool_new.argtypes, library.pool_new.restype = [c_void_p] * 3, c_void_p
+    library.pool_serve.argtypes = [c_void_p, c_int, c_void_p, c_void_p, c_void_p]
+    library.pool_run.argtypes = [c_void_p, ctypes.POINTER(_Transfer)]
+    library.pool_close.argtypes = library.pool_free.argtypes = [c_void_p]
+    return library
 
 
 class Copiers:
-    """Each has two pinned buffers: the CPU works on one while the link works on the other."""
+    """Both copies return None if they were not made, or failed: the lane then tries by itself."""
 
-    def __init__(self, device: Device, count: int, buffer_bytes: int) -> None:
-        self.buffer_bytes = buffer_bytes
-        self._device, self._count = device, count
-        self._queue: SimpleQueue[_Piece | None] = SimpleQueue()
+    def __init__(self, device: Device, threads: int) -> None:
+        self._device, self._count = device, min(threads, MAX_COPIERS)
+        self.may_help = not device.is_host and shutil.which("cc") is not None
         self._lock = threading.Lock()
+        self._pool: int | None = None
         self._threads: list[threading.Thread] = []
 
-    def run(self, transfer: Transfer) -> None:
-        """Returns or raises once nothing touches the array or the sink any more."""
-        size = transfer.array.size
-        step = min(self.buffer_bytes, _PAGE * -(-size // (_LEAST_PIECES * _PAGE)))
-        starts = range(0, size, step)
-        transfer.pieces = len(starts)
-        self._grow(len(starts))
-        transfer.running.acquire()
-        for start in starts:
-            self._queue.put(_Piece(transfer, start, min(step, size - start)))
-        transfer.running.acquire()
-        if transfer.error:
-            raise transfer.error
+    def upload(self, target: Any, source: Bytes | Region) -> Spent | None:
+        if isinstance(source, Region):
+            return self._run(target, _Transfer(fd=source.fd, offset=source.offset, direction=_UP))
+        return self._run(target, _Transfer(host=address(source), direction=_UP))
+
+    def download(self, host: Bytes, array: Any) -> Spent | None:
+        return self._run(array, _Transfer(host=address(host), direction=_DOWN))
 
     def close(self) -> None:
-        for _ in self._threads:
-            self._queue.put(None)
-        for thread in self._threads:
-            thread.join()
+        if self._pool and (library := compiled()):
+            library.pool_close(self._pool)
+            for thread in self._threads:
+                thread.join()
+            library.pool_free(self._pool)
+        self._pool, self.may_help = None, False
 
-    def _grow(self, most: int) -> None:
+    def _run(self, array: Any, transfer: _Transfer) -> Spent | None:
+        if not (library := self._started()):
+            return None
+        transfer.device, transfer.size = self._device.address(array), array.size
+        pieces = -(-array.size // (self._count * _LEAST_PIECE_BYTES))
+        transfer.piece_size = min(pieces * _LEAST_PIECE_BYTES, BUFFER_BYTES)
+        library.pool_run(self._pool, transfer)
+        return None if transfer.failed else Spent(transfer.host_s, transfer.link_s)
+
+    def _started(self) -> ctypes.CDLL | None:
         with self._lock:
-            for _ in range(min(most, self._count - len(self._threads))):
-                copier = _Copier(self._device, self.buffer_bytes)
-                name = f"gpugrid-copier-{len(self._threads)}"
-                thread = threading.Thread(
-                    target=copier.serve, args=(self._queue,), name=name, daemon=True
-                )
-                thread.start()
-                self._threads.append(thread)
+            if not (library := compiled() if self.may_help else None):
+                self.may_help = False
+            elif not self._pool:
+                self._start(library)
+            return library
+
+    def _start(self, library: ctypes.CDLL) -> None:
+        buffers = self._device.pinned(self._count * 2 * BUFFER_BYTES).reshape(self._count, 2, -1)
+        streams = [self._device.stream() for _ in buffers]
+        if not (pool := library.pool_new(*self._device.copy_calls())):
+            raise MemoryError
+        for index, (stream, pair) in enumerate(zip(streams, buffers, strict=True)):
+            # Half of them prefer each direction, so that the link is used both ways at once.
+            serve = functools.partial(library.pool_serve, pool, index % 2)
+            name, arguments = f"gpugrid-copier-{index}", (serve, stream, pair)
+            thread = threading.Thread(target=_serve, args=arguments, name=name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+            self._pool = pool
 
 
-class _Copier:
-    def __init__(self, device: Device, buffer_bytes: int) -> None:
-        self._device, self._buffer_bytes = device, buffer_bytes
-        self._stream = device.stream()
-        self._buffers: list[Bytes] = []  # for the next piece, and for the one on the link
-
-    def serve(self, queue: SimpleQueue[_Piece | None]) -> None:
-        sent: _Piece | None = None
-        while True:
-            try:
-                if (piece := queue.get(block=sent is None)) is None:
-                    break
-            except Empty:
-                piece = None
-            self._step(sent, piece)
-            sent = piece
-        self._step(sent, None)
-
-    def _step(self, sent: _Piece | None, piece: _Piece | None) -> None:
-        stages = (self._read, piece), (self._wait, sent), (self._send, piece), (self._write, sent)
-        for stage, subject in stages:
-            if subject:
-                try:
-                    stage(*subject)
-                except BaseException as error:
-                    subject.transfer.error = subject.transfer.error or error
-        if sent and next(sent.transfer.ended) == sent.transfer.pieces:
-            sent.transfer.running.release()
-        self._buffers.reverse()
-
-    def _read(self, transfer: Transfer, start: int, size: int) -> None:
-        if not self._buffers:  # late, and here, where a failure has someone to go to
-            self._stream.use()
-            both = self._device.pinned(2 * self._buffer_bytes)
-            self._buffers = [both[: self._buffer_bytes], both[self._buffer_bytes :]]
-        if transfer.source and not transfer.error:
-            began = time.perf_counter()
-            transfer.source.read_into(transfer.offset + start, self._buffers[0][:size])
-            transfer.host_s.append(time.perf_counter() - began)
-
-    def _wait(self, transfer: Transfer, start: int, size: int) -> None:
-        began = time.perf_counter()
-        self._stream.wait()
-        transfer.link_s.append(time.perf_counter() - began)
-
-    def _send(self, transfer: Transfer, start: int, size: int) -> None:
-        if transfer.error:
-            return
-        if transfer.source:
-            self._stream.upload(transfer.array, self._buffers[0][:size], start)
-        else:
-            self._stream.download(self._buffers[0][:size], transfer.array, start)
-
-    def _write(self, transfer: Transfer, start: int, size: int) -> None:
-        if transfer.sink and not transfer.error:
-            began = time.perf_counter()
-            transfer.sink.write(transfer.offset + start, self._buffers[1][:size])
-            transfer.host_s.append(time.perf_counter() - began)
+def _serve(serve: Callable[..., None], stream: Stream, buffers: Bytes) -> None:
+    with contextlib.suppress(RuntimeError):  # a broken device fails each copy, which lanes report
+        stream.use()
+    serve(stream.handle, *map(address, buffers))

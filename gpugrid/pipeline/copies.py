@@ -43,6 +43,7 @@ class Piece(NamedTuple):
     copy: Callable[[Lane], object]
     size: int
     width: int  # it starts once fewer pieces than this are under way
+    pinned: tuple[Any, Bytes] | None = None  # of an upload that any stream can make by itself
 
 
 def plan_upload(engine: Engine, arrays: Sequence[Stored]) -> tuple[list[Any], list[Piece]]:
@@ -64,10 +65,11 @@ def plan_upload(engine: Engine, arrays: Sequence[Stored]) -> tuple[list[Any], li
             source, start, *_, size = parts[0]
         else:
             source, start = _Bundle(parts, starts), 0
-        # A pinned copy fills the link by itself, and a second would only delay it.
-        for first, last, width in _cut(engine, size, source.view(start, size), pinned_width=1):
+        view = source.view(start, size)
+        pinned = (data, view) if view is not None and _is_pinned(engine, view) else None
+        for first, last, width in _cut(engine, size, bool(pinned)):
             copy = partial(_upload, data[first:last], source, start + first)
-            pieces.append(Piece(copy, last - first, width))
+            pieces.append(Piece(copy, last - first, width, pinned))
     return targets, pieces
 
 
@@ -87,7 +89,7 @@ def plan_download(
             pieces.append(Piece(partial(_download_together, pairs), size, _width(engine, size)))
             continue
         for data, host in pairs:
-            for first, last, width in _cut(engine, host.size, host, pinned_width=2):
+            for first, last, width in _cut(engine, host.size, _is_pinned(engine, host)):
                 copy = partial(_download, data[first:last], host[first:last])
                 pieces.append(Piece(copy, last - first, width))
     return hosts, pieces
@@ -104,12 +106,13 @@ def _bundles(arrays: Sequence[Any]) -> Iterator[slice]:
         yield slice(first, len(arrays))
 
 
-def _cut(
-    engine: Engine, size: int, host: Bytes | None, pinned_width: int
-) -> list[tuple[int, int, int]]:
-    device = engine.device
-    if size > BUNDLE_BYTES and host is not None and not device.is_host and device.is_pinned(host):
-        return [(0, size, pinned_width)]
+def _is_pinned(engine: Engine, host: Bytes) -> bool:
+    return host.size > BUNDLE_BYTES and not engine.device.is_host and engine.device.is_pinned(host)
+
+
+def _cut(engine: Engine, size: int, is_pinned: bool) -> list[tuple[int, int, int]]:
+    if is_pinned:  # one fills the link, and a second closes the gap after it
+        return [(0, size, 2)]
     edges = itertools.pairwise([*range(0, size, _PIECE_BYTES), size])
     return [(first, last, _width(engine, min(size, _PIECE_BYTES))) for first, last in edges]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugrid.buffers import Bytes
+from gpugrid.buffers import Bytes, address
 from gpugrid.messages import Backend
 from gpugrid.units import MIB
 
@@ -23,6 +23,8 @@ class CpuEvent:
 
 
 class CpuStream:
+    handle = 0
+
     def use(self) -> None:
         pass
 
@@ -31,6 +33,9 @@ class CpuStream:
 
     def mark(self) -> CpuEvent:
         return CpuEvent()
+
+    def follow(self, event: CpuEvent) -> None:
+        pass
 
     def upload(self, target: Any, host: Bytes, start: int = 0) -> None:
         target[start : start + host.size] = host
@@ -60,6 +65,12 @@ class CpuDevice:
 
     def is_pinned(self, host: Bytes) -> bool:
         return True
+
+    def address(self, array: Any) -> int:
+        return address(array)
+
+    def copy_calls(self) -> tuple[int, ...]:
+        return ()  # nothing here needs copying
 
     def trim(self, keep_bytes: int) -> None:
         pass

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugrid.buffers import Bytes
+from gpugrid.buffers import Bytes, address
 from gpugrid.errors import JobError
 from gpugrid.messages import Backend
 from gpugrid.pipeline.driver import LIBRARY, Driver
@@ -88,13 +88,19 @@ def fault() -> str | None:
 @functools.cache
 def hush_destructors() -> None:
     """After a fault, each of CuPy's arrays, streams and events would print a traceback."""
-    report = sys.unraisablehook
+    report, show = sys.unraisablehook, sys.excepthook
 
-    def unless_cuda(event: Any) -> None:
+    def report_others(event: Any) -> None:
         if not event.exc_type.__module__.startswith("cupy"):
             report(event)
 
-    sys.unraisablehook = unless_cuda
+    # Cython also shows them as uncaught, with a traceback that starts in CuPy, not in a script.
+    def show_others(kind: Any, error: Any, frames: Any) -> None:
+        place = frames.tb_frame.f_code.co_filename if frames else "cupy"
+        if not (kind.__module__.startswith("cupy") and place.startswith("cupy")):
+            show(kind, error, frames)
+
+    sys.unraisablehook, sys.excepthook = report_others, show_others
 
 
 @functools.cache
@@ -140,20 +146,21 @@ def _module(source: Path, header: str) -> Any:
 class CudaEvent:
     def __init__(self, cuda: Any, stream: Any) -> None:
         self._elapsed_ms = cuda.get_elapsed_time
-        self._event = cuda.Event(block=True)
-        self._event.record(stream)
+        self.event = cuda.Event(block=True)
+        self.event.record(stream)
 
     def wait(self) -> None:
-        self._event.synchronize()
+        self.event.synchronize()
 
     def seconds_since(self, earlier: "CudaEvent") -> float:
-        return float(self._elapsed_ms(earlier._event, self._event)) / 1e3
+        return float(self._elapsed_ms(earlier.event, self.event)) / 1e3
 
 
 class CudaStream:
     def __init__(self, cupy: Any) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
+        self.handle: int = self.stream.ptr
         self._driver = _driver()
 
     def use(self) -> None:
@@ -167,14 +174,17 @@ class CudaStream:
     def mark(self) -> CudaEvent:
         return CudaEvent(self._cuda, self.stream)
 
+    def follow(self, event: CudaEvent) -> None:
+        self.stream.wait_event(event.event)
+
     def upload(self, target: Any, host: Bytes, start: int = 0) -> None:
-        self._driver.upload(target.data.ptr + start, address(host), host.size, self.stream.ptr)
+        self._driver.upload(target.data.ptr + start, address(host), host.size, self.handle)
 
     def download(self, host: Bytes, array: Any, start: int = 0) -> None:
-        self._driver.download(address(host), array.data.ptr + start, host.size, self.stream.ptr)
+        self._driver.download(address(host), array.data.ptr + start, host.size, self.handle)
 
     def wait(self) -> None:
-        if not self._driver.has_drained(self.stream.ptr):
+        if not self._driver.has_drained(self.handle):
             self.stream.synchronize()
 
 
@@ -218,6 +228,12 @@ class CudaDevice:
             return bool(runtime.pointerGetAttributes(address(host)).type == runtime.memoryTypeHost)
         return False
 
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def copy_calls(self) -> tuple[int, ...]:
+        return _driver().copy_calls
+
     def trim(self, keep_bytes: int) -> None:
         if self._pool.free_bytes() > keep_bytes and not fault():
             self._pool.free_all_blocks()
@@ -233,7 +249,3 @@ class CudaDevice:
 
     def fault(self) -> str | None:
         return fault()
-
-
-def address(host: Any) -> int:
-    return int(host.__array_interface__["data"][0])

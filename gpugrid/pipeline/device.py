@@ -20,6 +20,8 @@ class Event(Protocol):
 class Stream(Protocol):
     """An ordered queue of copies and kernels. Copies return before they have happened."""
 
+    handle: int  # for the device's copy_calls
+
     def use(self) -> None:
         """Send this thread's kernels and allocations here."""
 
@@ -27,6 +29,9 @@ class Stream(Protocol):
         """The same for the length of a block."""
 
     def mark(self) -> Event: ...
+
+    def follow(self, event: Any) -> None:
+        """What is queued from now on waits for another stream's event."""
 
     def upload(self, target: Any, host: Bytes, start: int = 0) -> None:
         """All of `host` into a device array of bytes, from `start` on."""
@@ -53,6 +58,11 @@ class Device(Protocol):
         """Host memory that copies can use without the CPU."""
 
     def is_pinned(self, host: Bytes) -> bool: ...
+
+    def address(self, array: Any) -> int: ...
+
+    def copy_calls(self) -> tuple[int, ...]:
+        """The addresses of C functions like cuMemcpyHtoDAsync, its twin and cuStreamSynchronize."""
 
     def trim(self, keep_bytes: int) -> None:
         """Give cached memory back, if more than `keep_bytes` of it lies unused."""

@@ -20,8 +20,10 @@ class Driver:
         self._error = error
         library = ctypes.PyDLL(LIBRARY)
         copy = ctypes.PYFUNCTYPE(ctypes.c_int, c_void_p, c_void_p, c_size_t, c_void_p)
-        self.upload = functools.partial(self._call, copy(("cuMemcpyHtoDAsync_v2", library)))
-        self.download = functools.partial(self._call, copy(("cuMemcpyDtoHAsync_v2", library)))
+        names = "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize"
+        self.copy_calls = tuple(ctypes.cast(library[name], c_void_p).value or 0 for name in names)
+        self.upload = functools.partial(self._call, copy(self.copy_calls[0]))
+        self.download = functools.partial(self._call, copy(self.copy_calls[1]))
         self._launch = library.cuLaunchKernel
         self._launch.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
         self._query = ctypes.PYFUNCTYPE(ctypes.c_int, c_void_p)(("cuStreamQuery", library))

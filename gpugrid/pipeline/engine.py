@@ -7,6 +7,7 @@ itself, and hands a large one to the copiers, which all lanes share.
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError, Future, wait
@@ -25,14 +26,14 @@ from gpugrid.units import GIB, MIB
 T = TypeVar("T")
 R = TypeVar("R")
 
-# One buffer for each lane and two for each copier make 192 MiB of pinned memory. An eviction can
-# release 256 MiB in time.
-STAGING_BYTES = 4 * MIB
+# With the copiers' buffers, 240 MiB of pinned memory at most. An eviction can release 256 in time.
+STAGING_BYTES = 8 * MIB
 MAX_LANES = 16
-# Chunks of one run in flight on a GPU: one in each stage, and one more. Others would only queue.
+# Chunks of one run in flight beside the copiers: one in each stage and one more. Others would queue.
 GPU_WIDTH = 4
 
 _IDLE_POOL_BYTES = 2 * GIB
+_CLOSING_S = 2.0
 _KEPT = 3  # each may be large: a window of 2^24 points, or a table of patterns
 
 
@@ -58,8 +59,7 @@ class Engine:
         threads = min(options.threads or usable_cores(), MAX_LANES)
         # A GPU's lanes mostly wait, so it has enough for two runs however few the cores.
         self.lanes = threads if self.device.is_host else max(threads, 2 * GPU_WIDTH)
-        self._width = threads if self.device.is_host else GPU_WIDTH
-        self._copiers = Copiers(self.device, threads, STAGING_BYTES)
+        self._copiers = Copiers(self.device, threads)
         self._lock = threading.Lock()
         self._queue: deque[tuple[Callable[[Lane], Any], Future[Any]]] = deque()
         self._resting: list[threading.Lock] = []  # a stack, so that light use keeps few lanes warm
@@ -87,7 +87,7 @@ class Engine:
             if self._resting:
                 self._resting.pop().release()
             elif len(self._threads) < self.lanes:
-                lane = Lane(self.device, len(self._threads), self._copiers)
+                lane = Lane(self.device, len(self._threads), STAGING_BYTES, self._copiers)
                 thread = threading.Thread(
                     target=self._serve, args=(lane,), name=f"gpugrid-lane-{lane.index}", daemon=True
                 )
@@ -113,8 +113,9 @@ class Engine:
         waiting = deque(range(len(items)))
         # Half, because a worker runs two tasks at a time.
         fit = max(1, self.device.memory_bytes // 2 // max(item_bytes, 1))
+        width = width or (GPU_WIDTH if self._copiers.may_help else self.lanes)
         drain = partial(self._drain, step, items, results, waiting, cancelled)
-        futures = [self.submit(drain) for _ in range(min(width or self._width, fit, len(items)))]
+        futures = [self.submit(drain) for _ in range(min(width, fit, len(items)))]
         try:
             wait(futures)
         finally:
@@ -167,8 +168,11 @@ class Engine:
             self._closed = True
             while self._resting:
                 self._resting.pop().release()
+        deadline = time.monotonic() + _CLOSING_S
         for thread in self._threads:
-            thread.join()
+            thread.join(max(0, deadline - time.monotonic()))
+        if any(thread.is_alive() for thread in self._threads):
+            return  # a user's function may never end; what it uses goes with the process
         self._copiers.close()
         self._kept.clear()
         self.device.trim(0)

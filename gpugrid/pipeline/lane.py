@@ -9,25 +9,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.buffers import Bytes, Memory, Sink, Source
-from gpugrid.pipeline.copiers import Copiers, Transfer
+from gpugrid.pipeline.copiers import Copiers, Spent
 from gpugrid.pipeline.device import Device
+from gpugrid.units import MIB
 
 T = TypeVar("T")
 
 _KEPT = 8
+_MOST_ALONE_BYTES = 4 * MIB  # less is not worth waking the copiers
 
 
 class Lane:
     """Used by one thread at a time. Device arrays passed in are C-contiguous."""
 
-    def __init__(self, device: Device, index: int, copiers: Copiers) -> None:
+    def __init__(self, device: Device, index: int, staging_bytes: int, copiers: Copiers) -> None:
         self.device = device
         self.index = index
         self.xp = device.xp
         self.stream = device.stream()
         self.read_s = self.write_s = 0.0  # spent in sources and sinks so far
         self._helped_s = 0.0  # the copiers' time for this lane, less its wait for them
-        self._copiers = copiers
+        self._staging_bytes, self._copiers = staging_bytes, copiers
         self._staging: Bytes | None = None
         self._staging_in_use = False
         self._kept: OrderedDict[Hashable, Any] = OrderedDict()
@@ -44,34 +46,41 @@ class Lane:
         """Fill a device array of bytes. Kernels queued on this lane afterwards see the data."""
         size = target.size
         if self.device.is_host:
-            self._read(source, offset, target)
-        elif (view := source.view(offset, size)) is not None and self.device.is_pinned(view):
-            self.stream.upload(target, view)
-        elif size > self._copiers.buffer_bytes:
-            self.read_s += self._hand_over(Transfer(target, offset, source=source))
-        elif size:
+            return self._read(source, offset, target)
+        if (view := source.view(offset, size)) is not None and self.device.is_pinned(view):
+            return self.stream.upload(target, view)
+        if size > _MOST_ALONE_BYTES:
+            place = source.region(offset, size) if view is None else view
+            if place is not None and (spent := self._helped(self._copiers.upload, target, place)):
+                self.read_s += spent.host_s
+                return None
+        for start in range(0, size, self._staging_bytes):
             if self._staging_in_use:
                 self.wait()  # the last upload may still be reading the buffer
-            self._read(source, offset, staged := self._stage(size))
-            self.stream.upload(target, staged)
+            self._read(source, offset + start, staged := self._stage(size - start))
+            self.stream.upload(target, staged, start)
             self._staging_in_use = True
+        return None
 
     def download(self, array: Any, sink: Sink, offset: int) -> None:
         """Write a device array to `sink` once the kernels queued on this lane have run."""
         data = array.reshape(-1).view(np.uint8)
         size = data.size
         if self.device.is_host:
-            self._write(sink, offset, data)
-        elif (view := sink.view(offset, size)) is not None and self.device.is_pinned(view):
+            return self._write(sink, offset, data)
+        if (view := sink.view(offset, size)) is not None and self.device.is_pinned(view):
             self.stream.download(view, data)
-            self.wait()
-        elif size > self._copiers.buffer_bytes:
-            self.write_s += self._hand_over(Transfer(data, offset, sink=sink))
-        elif size:
+            return self.wait()
+        is_large = size > _MOST_ALONE_BYTES and view is not None
+        if is_large and (spent := self._helped(self._copiers.download, view, data)):
+            self.write_s += spent.host_s
+            return None
+        for start in range(0, size, self._staging_bytes):
             # The stream orders this copy after any upload from the same buffer.
-            self.stream.download(staged := self._stage(size), data)
+            self.stream.download(staged := self._stage(size - start), data, start)
             self.wait()
-            self._write(sink, offset, staged)
+            self._write(sink, offset + start, staged)
+        return None
 
     def fetch(self, array: Any) -> NDArray[Any]:
         """A device array as a NumPy array."""
@@ -100,14 +109,12 @@ class Lane:
         """A clock that also counts the copiers' time, as read_s and write_s do."""
         return time.perf_counter() + self._helped_s
 
-    def _hand_over(self, transfer: Transfer) -> float:
-        """Returns the seconds spent in the source or sink."""
+    def _helped(self, copy: Callable[[Any, Any], Spent | None], *ends: Any) -> Spent | None:
         self.wait()  # the copiers' streams know nothing of this one's kernels
         began = time.perf_counter()
-        self._copiers.run(transfer)
-        host_s = sum(transfer.host_s)
-        self._helped_s += host_s + sum(transfer.link_s) - (time.perf_counter() - began)
-        return host_s
+        if spent := copy(*ends):
+            self._helped_s += sum(spent) - (time.perf_counter() - began)
+        return spent
 
     def _read(self, source: Source, offset: int, out: Bytes) -> None:
         start = time.perf_counter()
@@ -121,5 +128,5 @@ class Lane:
 
     def _stage(self, size: int) -> Bytes:
         if self._staging is None:  # late: pinning is slow, and small jobs use few lanes
-            self._staging = self.device.pinned(self._copiers.buffer_bytes)
+            self._staging = self.device.pinned(self._staging_bytes)
         return self._staging[:size]

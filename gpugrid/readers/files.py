@@ -6,7 +6,7 @@ import stat
 import weakref
 from typing import Any
 
-from gpugrid.buffers import Bytes, Source
+from gpugrid.buffers import Bytes, Region, Source
 from gpugrid.errors import InputError, JobError
 
 _SAMPLE_BYTES = 4096
@@ -57,6 +57,10 @@ class FileSource(Source):
         if not same:
             raise NotVisible(self.path)
         self._fd = fd
+
+    def region(self, offset: int, size: int) -> Region:
+        assert self._fd is not None, "attach() comes first"
+        return Region(self._fd, offset)
 
     def read_into(self, offset: int, out: Bytes) -> None:
         assert self._fd is not None, "attach() comes first"

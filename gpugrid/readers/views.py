@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.buffers import Bytes, Source, as_bytes
+from gpugrid.buffers import Bytes, Region, Source, as_bytes
 from gpugrid.units import KIB, MIB
 
 _TILE_BYTES = 4 * MIB
@@ -27,6 +27,12 @@ class Extents(Source):
 
     def attach(self) -> None:
         self.whole.attach()
+
+    def region(self, offset: int, size: int) -> Region | None:
+        index = bisect.bisect_right(self._ends, offset)
+        if (left := self._ends[index] - offset) < size:
+            return None
+        return self.whole.region(sum(self._ranges[index]) - left, size)
 
     def read_into(self, offset: int, out: Bytes) -> None:
         index = bisect.bisect_right(self._ends, offset)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.buffers import Memory, Source
+from gpugrid.buffers import Memory, Source, address
 from gpugrid.ops.fft.spec import Spec
 from gpugrid.pipeline import cuda
 from gpugrid.pipeline.lane import Lane
@@ -67,7 +67,7 @@ class CudaKernels:
         bad[0] = 0
         floor = np.finfo(spec.real_dtype).tiny if spec.db else 0
         doubled_below = (spec.size + 1) // 2 if spec.doubled else 0
-        out = (cuda.address(bad), spec.bins, spec.output_roll, doubled_below, spec.scale, floor)
+        out = (address(bad), spec.bins, spec.output_roll, doubled_below, spec.scale, floor)
         rows = lane.xp.empty((spec.channels, frames, spec.bins), spec.dtype)
         if self._fused:
             self._run_fused(raw, size, frames, out, rows)

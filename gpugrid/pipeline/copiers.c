@@ -1,0 +1,166 @@
+// The copiers' loop. copiers.py says why it is in C, and mirrors `struct transfer`.
+
+#define _FILE_OFFSET_BITS 64
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef int (*copy_call)(char* to, const char* from, size_t size, void* stream);
+typedef int (*wait_call)(void* stream);
+
+enum { UP, DOWN };
+
+struct transfer {
+    char* device;
+    char* host;  // null to read from `fd` at `offset`
+    int64_t fd, offset, size, piece_size, direction;
+    // The pool's lock guards the rest, which starts at zero.
+    int64_t taken, ended, failed;
+    double host_s, link_s;
+    struct transfer* next;
+    pthread_cond_t* done;
+};
+
+struct pool {
+    copy_call copy[2];
+    wait_call wait;
+    pthread_mutex_t lock;
+    pthread_cond_t work;
+    struct transfer* queue[2];  // those with pieces left, oldest first
+    int closing;
+};
+
+struct piece {
+    struct transfer* transfer;  // null for none
+    char* buffer;
+    int64_t start, size;
+    int failed;
+    double host_s, link_s;
+};
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+struct pool* pool_new(copy_call upload, copy_call download, wait_call wait) {
+    struct pool* pool = malloc(sizeof *pool);
+    if (pool) {
+        *pool = (struct pool){.copy = {upload, download}, .wait = wait};
+        pthread_mutex_init(&pool->lock, NULL);
+        pthread_cond_init(&pool->work, NULL);
+    }
+    return pool;
+}
+
+// Each pool_serve returns once the queues are empty. Then pool_free may follow.
+void pool_close(struct pool* pool) {
+    pthread_mutex_lock(&pool->lock);
+    pool->closing = 1;
+    pthread_cond_broadcast(&pool->work);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+void pool_free(struct pool* pool) { free(pool); }
+
+// Returns once no copier touches the transfer or its memory any more.
+void pool_run(struct pool* pool, struct transfer* transfer) {
+    pthread_cond_t done = PTHREAD_COND_INITIALIZER;
+    transfer->done = &done;
+    pthread_mutex_lock(&pool->lock);
+    struct transfer** end = &pool->queue[transfer->direction];
+    while (*end) end = &(*end)->next;
+    *end = transfer;
+    pthread_mutex_unlock(&pool->lock);
+    pthread_cond_broadcast(&pool->work);
+
+    pthread_mutex_lock(&pool->lock);
+    while (transfer->ended < transfer->size) pthread_cond_wait(&done, &pool->lock);
+    pthread_mutex_unlock(&pool->lock);
+    pthread_cond_destroy(&done);
+}
+
+static struct piece take(struct pool* pool, int preferred, int may_sleep, char* buffer) {
+    struct piece piece = {.buffer = buffer};
+    pthread_mutex_lock(&pool->lock);
+    while (may_sleep && !pool->queue[UP] && !pool->queue[DOWN] && !pool->closing)
+        pthread_cond_wait(&pool->work, &pool->lock);
+    struct transfer** queue = &pool->queue[pool->queue[preferred] ? preferred : !preferred];
+    struct transfer* transfer = piece.transfer = *queue;
+    if (transfer) {
+        int64_t left = transfer->size - transfer->taken;
+        piece.start = transfer->taken;
+        piece.size = left < transfer->piece_size ? left : transfer->piece_size;
+        piece.failed = transfer->failed != 0;
+        transfer->taken += piece.size;
+        if (piece.size == left) *queue = transfer->next;
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return piece;
+}
+
+static void fill(struct piece* piece) {
+    struct transfer* transfer = piece->transfer;
+    if (!transfer || piece->failed || transfer->direction != UP) return;
+    double began = now();
+    if (transfer->host) memcpy(piece->buffer, transfer->host + piece->start, piece->size);
+    for (int64_t done = 0; !transfer->host && !piece->failed && done < piece->size;) {
+        int64_t offset = transfer->offset + piece->start + done;
+        ssize_t count = pread(transfer->fd, piece->buffer + done, piece->size - done, offset);
+        piece->failed = count <= 0;
+        done += count;
+    }
+    piece->host_s = now() - began;
+}
+
+static void send(struct pool* pool, struct piece* piece, void* stream) {
+    if (!piece->transfer || piece->failed) return;
+    char* device = piece->transfer->device + piece->start;
+    if (piece->transfer->direction == UP)
+        piece->failed = pool->copy[UP](device, piece->buffer, piece->size, stream) != 0;
+    else
+        piece->failed = pool->copy[DOWN](piece->buffer, device, piece->size, stream) != 0;
+}
+
+static void land(struct pool* pool, struct piece* piece, void* stream) {
+    if (!piece->transfer) return;
+    double began = now();
+    piece->failed |= pool->wait(stream) != 0;
+    piece->link_s = now() - began;
+}
+
+static void finish(struct pool* pool, struct piece* piece) {
+    struct transfer* transfer = piece->transfer;
+    if (!transfer) return;
+    if (!piece->failed && transfer->direction == DOWN) {
+        double began = now();
+        memcpy(transfer->host + piece->start, piece->buffer, piece->size);
+        piece->host_s = now() - began;
+    }
+    pthread_mutex_lock(&pool->lock);
+    transfer->failed |= piece->failed;
+    transfer->host_s += piece->host_s;
+    transfer->link_s += piece->link_s;
+    transfer->ended += piece->size;
+    if (transfer->ended == transfer->size) pthread_cond_signal(transfer->done);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+// One copier. The CPU works on one of its buffers while the link works on the other.
+void pool_serve(struct pool* pool, int preferred, void* stream, char* buffer, char* other) {
+    struct piece sent = {.buffer = other};
+    for (;;) {
+        struct piece piece = take(pool, preferred, !sent.transfer, buffer);
+        if (!piece.transfer && !sent.transfer) return;
+        fill(&piece);
+        land(pool, &sent, stream);
+        send(pool, &piece, stream);
+        finish(pool, &sent);
+        buffer = sent.buffer;
+        sent = piece;
+    }
+}

@@ -1,0 +1,148 @@
+"""Copies through pinned buffers, by a lane or the copiers, on a device that does them late."""
+
+import contextlib
+import ctypes
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from gpugrid.buffers import Memory, address
+from gpugrid.errors import JobError
+from gpugrid.pipeline import copiers
+from gpugrid.pipeline.cpu import CpuDevice
+from gpugrid.pipeline.engine import MAX_LANES, Engine, EngineOptions
+from gpugrid.pipeline.lane import Lane
+from gpugrid.readers.files import FileSource
+from gpugrid.readers.views import Extents
+from gpugrid.units import MIB
+from tests.pipeline.test_engine import copy_through
+
+Copy = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)
+Wait = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)
+
+
+class LateStream:
+    """Like a CUDA stream at its worst: no copy happens until someone waits."""
+
+    def __init__(self, handle):
+        self.handle, self.queue = handle, []
+
+    def use(self):
+        pass
+
+    def upload(self, target, host, start=0):
+        self.queue.append((address(target) + start, address(host), host.size))
+
+    def download(self, host, array, start=0):
+        self.queue.append((address(host), address(array) + start, host.size))
+
+    def wait(self):
+        while self.queue:
+            ctypes.memmove(*self.queue.pop(0))
+
+
+class LateDevice(CpuDevice):
+    is_host = False
+
+    def __init__(self):
+        self.streams, self.pinned_bytes, self.copied_natively, self.statuses = {}, 0, [], []
+        self._calls = Copy(self._copy), Copy(self._copy), Wait(self._wait)
+
+    def stream(self):
+        stream = LateStream(id(key := object()))
+        self.streams[stream.handle], stream.key = stream, key
+        return stream
+
+    def pinned(self, size):
+        self.pinned_bytes += size
+        return super().pinned(size)
+
+    def is_pinned(self, host):
+        return False
+
+    def copy_calls(self):
+        return tuple(ctypes.cast(call, ctypes.c_void_p).value for call in self._calls)
+
+    def _copy(self, to, start, size, handle):
+        with contextlib.suppress(IndexError):
+            return self.statuses.pop()
+        self.streams[handle].queue.append((to, start, size))
+        self.copied_natively.append(size)
+        return 0
+
+    def _wait(self, handle):
+        self.streams[handle].wait()
+        return 0
+
+
+@pytest.fixture
+def late():
+    if not copiers.compiled():
+        pytest.skip("no C compiler")
+    return LateDevice()
+
+
+def random_bytes(size):
+    return np.frombuffer(np.random.default_rng(0).bytes(size), np.uint8)
+
+
+def test_a_lanes_buffer_is_not_refilled_before_its_copy_has_ended():
+    device, sent = LateDevice(), random_bytes(100)
+    lane = Lane(device, 0, 7, copiers.Copiers(device, 1))
+    arrays = [lane.upload(Memory(sent), start, 20) for start in range(0, 100, 20)]
+    assert np.array_equal(np.concatenate([lane.fetch(array) for array in arrays]), sent)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 500])
+@pytest.mark.parametrize("chunk", [5 * MIB + 1, 20 * MIB])
+def test_the_copiers_move_every_byte_once_each_way(late, threads, chunk):
+    with Engine(EngineOptions(threads=threads), late) as engine:
+        assert copy_through(engine, 4 * chunk, chunk)
+    assert sum(late.copied_natively) == 8 * chunk
+
+
+def test_the_copiers_read_files_and_leave_the_rest_to_the_lane(late, tmp_path):
+    (stored := random_bytes(24 * MIB)).tofile(tmp_path / "file")
+    source = Extents(FileSource(tmp_path / "file"), [(3, 12 * MIB), (13 * MIB, 11 * MIB)])
+    expected = np.concatenate([stored[3 : 3 + 12 * MIB], stored[13 * MIB :]])
+    with Engine(EngineOptions(), late) as engine:
+        starts = 1, 8 * MIB, 14 * MIB  # the second spans the gap
+        arrays = engine.run(lambda lane, start: lane.upload(source, start, 9 * MIB), starts)
+        for start, array in zip(starts, arrays, strict=True):
+            assert np.array_equal(array, expected[start : start + 9 * MIB])
+        assert sum(late.copied_natively) == 18 * MIB
+        os.truncate(tmp_path / "file", 7 * MIB)
+        with pytest.raises(JobError, match="shrank"):
+            engine.run(lambda lane, _: lane.upload(source, 0, 9 * MIB), [0])
+
+
+def test_a_copy_that_fails_is_never_taken_for_done(late):
+    late.statuses = [700] * 3
+    with Engine(EngineOptions(), late) as engine:
+        assert copy_through(engine, 30 * MIB, 10 * MIB)
+    assert late.statuses == []
+
+
+def test_without_a_working_compiler_the_lanes_copy(monkeypatch, tmp_path):
+    (tmp_path / "cc").symlink_to("/bin/false")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(copiers, "compiled", copiers.compiled.__wrapped__)  # not the cached one
+    with Engine(EngineOptions(), device := LateDevice()) as engine:
+        assert copy_through(engine, 30 * MIB, 10 * MIB)
+    assert device.copied_natively == []
+
+
+def test_pinned_memory_is_reused_and_bounded_whatever_the_core_count(late):
+    source, together = Memory(random_bytes(8)), threading.Barrier(MAX_LANES, timeout=60)
+
+    def step(lane, _):
+        lane.upload(source, 0, 8)
+        together.wait()
+
+    with Engine(EngineOptions(threads=500), late) as engine:
+        for _ in range(2):
+            engine.run(step, range(MAX_LANES), width=500)
+            assert copy_through(engine, 20 * MIB, 10 * MIB)
+    assert late.pinned_bytes == 240 * MIB
