@@ -10,7 +10,6 @@ import time
 import traceback
 
 import attempts
-import cloudpickle
 import numpy as np
 from distributed import Client
 
@@ -39,6 +38,8 @@ cat /home/alice/notes /srv/people/bob/notes; touch /srv/open/mine
 unshare -Ur true; /opt/setuid-id -u
 """
 
+unmet = []
+
 
 def sh(command, check=True):
     done = subprocess.run(command, shell=True, capture_output=True, text=True, cwd="/root")
@@ -48,7 +49,8 @@ def sh(command, check=True):
 
 def expect(what, holds):
     print("ok " if holds else "NO ", what)
-    assert holds, what
+    if not holds:
+        unmet.append(what)
 
 
 def until(what, condition):
@@ -137,7 +139,6 @@ def examine():
 
 
 def try_the_sandbox():
-    cloudpickle.register_pickle_by_value(attempts)
     sh("ls /dev/input/event0 /etc/gpugrid/config.key.pem")
     control = sh(f"runuser -u nobody -- sh -ec '{OUTSIDE}'").split()
     expect("outside the sandbox, any user can do some of this", control == ["private"] * 2 + ["0"])
@@ -237,5 +238,5 @@ if __name__ == "__main__":
             try_logind,
             pause,
         )
-    if passes(needed) and all([passes(step) for step in steps]):  # noqa: C419
+    if passes(needed) and all([passes(step) for step in steps]) and not unmet:  # noqa: C419
         print("PASSED")

@@ -26,7 +26,8 @@ pip=(env -i "$(command -v chroot)" "$base" /opt/gpugrid/bin/pip -q)
 "${pip[@]}" install --no-index --find-links /wheels gpugrid
 
 echo head >"$base/etc/hostname"
-cp "$here/guest.py" "$here/attempts.py" "$base/opt/"
+cp "$here/guest.py" "$base/opt/"
+cp "$here/attempts.py" "$base"/opt/gpugrid/lib/python3.11/site-packages/
 cat >"$base/etc/systemd/system/proof.service" <<UNIT
 [Unit]
 After=multi-user.target

@@ -5,15 +5,12 @@ import signal
 import sys
 from pathlib import Path
 
-import cloudpickle
 import psutil
 import pytest
 
 from gpugrid.workers import control, processes
 from tests.pool import Pool, wait_for
 from tests.workers.conftest import worker_pid
-
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 def dig_in():
