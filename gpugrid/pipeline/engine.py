@@ -29,7 +29,7 @@ R = TypeVar("R")
 # With the copiers' buffers, 240 MiB of pinned memory at most. An eviction can release 256 in time.
 STAGING_BYTES = 8 * MIB
 MAX_LANES = 16
-# Chunks of one run in flight beside the copiers: one in each stage and one more. Others would queue.
+# Chunks of one run in flight beside the copiers: one in each stage, and one more.
 GPU_WIDTH = 4
 
 _IDLE_POOL_BYTES = 2 * GIB

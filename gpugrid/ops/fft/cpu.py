@@ -102,7 +102,5 @@ def _g711_table(law: str) -> NDArray[Any]:
     code = np.arange(256) ^ (0xFF if law == "ulaw" else 0x55)
     exponent, mantissa, top_bit = (code >> 4) & 7, code & 15, code >> 7
     biased = (8 * mantissa + 132) << exponent
-    if law == "ulaw":
-        return np.where(top_bit, 132 - biased, biased - 132)
-    magnitude = np.where(exponent, biased, 16 * mantissa + 8)
-    return np.where(top_bit, magnitude, -magnitude)
+    magnitude = 132 - biased if law == "ulaw" else np.where(exponent, biased, 16 * mantissa + 8)
+    return np.asarray(np.where(top_bit, magnitude, -magnitude))
