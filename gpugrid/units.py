@@ -65,6 +65,6 @@ def format_size(size_bytes: float) -> str:
 
 def format_time(seconds: float) -> str:
     for unit, scale in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= scale:
-            return f"{seconds / scale:.3g} {unit}"
+        if seconds >= 0.9995 * scale:  # or three digits would make 1e+03 ms
+            return f"{seconds / scale:.{3 if seconds < 999 * scale else 6}g} {unit}"
     return f"{seconds * 1e3:.3g} ms"

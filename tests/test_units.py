@@ -34,4 +34,5 @@ def test_what_is_no_quantity_is_refused_with_an_example(parse, text):
 
 def test_quantities_and_strange_text_print_plainly():
     assert (format_size(2.1 * 2**30), format_time(0.0125)) == ("2.1 GiB", "12.5 ms")
+    assert format_time(0.9999) == "1 s"
     assert printable("ímynd\n\x1b[2J") == "ímynd\\n\\x1b[2J"

@@ -1,6 +1,7 @@
 """Every command. Each imports what it needs when it runs."""
 
 import logging
+from typing import Annotated
 
 import typer
 
@@ -21,6 +22,23 @@ app.add_typer(submit, name="submit")
 for group in (demo, pool, owner, admin):
     app.add_typer(group.app)
 app.add_typer(bench.app, name="bench")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata  # late: it is slow to load
+
+        print(f"gpugrid {metadata.version('gpugrid')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 class _Notes(logging.Handler):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -12,6 +13,10 @@ def test_help_and_pause_load_neither_dask_nor_numpy(words, tmp_path):
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "gpugrid.cli" in loaded
     assert not loaded & {"numpy", "dask", "distributed"}
+
+
+def test_the_version_is_the_installed_one(cli):
+    assert cli("--version").stdout == f"gpugrid {metadata.version('gpugrid')}\n"
 
 
 def test_the_demo_checks_its_result_and_replaces_no_picture(cli, device, tmp_path):

@@ -79,6 +79,7 @@ def test_insisting_on_a_gpu_that_is_not_there_fails(cli):
         ("in.cf32 --size 8 -o folder.cf32", "folder"),
         ("in.cf32 --size 8 -o nowhere/out.npy", "No such file"),
         ("in.cf32 --size 8 -o a.png --plot a.png", "same name"),
+        ("in.cf32 --size 8 -o a.png", "--plot"),
         ("in.cf32 --size 8 -o out.csv --output power", "one spectrum"),
         ("in.cf32 --size 8 --require vrma>1", "'vram'"),
         ("in.cf32 --size 8 --wait soon", "--wait"),

@@ -113,6 +113,8 @@ class Destination:
 
     def _open_file(self, path: str, recording: Recording | LiveRecording) -> None:
         plan, resume = self._plan, self._outputs.resume
+        if path.lower().endswith(".png"):
+            raise InputError(f"-o writes numbers; for a picture, pass --plot {path}")
         file = self._main = self._file(path, resume)
         if isinstance(recording, Recording) and recording.files:
             self._checkpoints = Checkpoints(file, plan, recording.fingerprint)
