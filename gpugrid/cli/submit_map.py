@@ -24,7 +24,8 @@ def map_(
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT.npy...", help="One for each call.")],
     out: Annotated[str, _option("DIR", "Gets a result named after each input.", "-o", "--out")],
     order: Annotated[
-        str, _option("ORDER", "auto (the default), organ-pipe, ascending, descending or given.")
+        str,
+        _option("ORDER", "auto (default), organ-pipe, ascending, descending or given.", "--order"),
     ] = "auto",
     shared: Annotated[
         list[str] | None,

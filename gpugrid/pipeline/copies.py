@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.buffers import Bytes, Memory, Source, as_bytes
+from gpugrid.pipeline.copiers import compiled
 from gpugrid.pipeline.engine import STAGING_BYTES, Engine
 from gpugrid.pipeline.lane import Lane
 from gpugrid.units import MIB
 
-BUNDLE_BYTES = STAGING_BYTES
-# The copiers serve both directions in one queue, so neither may put much in it at a time.
+BUNDLE_BYTES = min(4 * MIB, STAGING_BYTES)
 _PIECE_BYTES = 64 * MIB
 _ALIGN = 256  # as cudaMalloc gives, and kernels assume
 
@@ -119,7 +119,10 @@ def _cut(engine: Engine, size: int, is_pinned: bool) -> list[tuple[int, int, int
 
 def _width(engine: Engine, piece_bytes: int) -> int:
     """Enough to keep every core copying, while half of the lanes stay free."""
-    return max(1, min(2 * _PIECE_BYTES // piece_bytes, engine.lanes // 2))
+    most = max(1, engine.lanes // 2)
+    if piece_bytes > BUNDLE_BYTES and not engine.device.is_host and compiled():
+        return min(2 * _PIECE_BYTES // piece_bytes, most)  # each is spread over all the copiers
+    return most
 
 
 class _Bundle(Source):

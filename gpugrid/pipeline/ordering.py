@@ -14,6 +14,7 @@ ORDERS = ("auto", "organ-pipe", "ascending", "descending", "given")
 # The search may take this part of the predicted run time. It counts steps, not time, so that
 # the same costs give the same order.
 _SEARCH_SHARE = 0.006
+_LONG = 16  # with more tasks, moving one gains little, and the search takes half as much
 _STEP_S = 1e-6  # to simulate one task
 _MOST_STEPS = 2_000_000
 _GOOD_ENOUGH = 1.003  # times the lower bound
@@ -83,9 +84,10 @@ def makespan(costs: Sequence[Cost], link: Link) -> float:
 def best_order(costs: Sequence[Cost], link: Link) -> list[int]:
     """The fastest order that a search finds in a small part of the time that the tasks take."""
     bound = lower_bound(costs, link)
-    tries = int(min(_SEARCH_SHARE * bound / _STEP_S, _MOST_STEPS) / len(costs))
+    share = _SEARCH_SHARE if len(costs) <= _LONG else _SEARCH_SHARE / 2
+    tries = int(min(share * bound / _STEP_S, _MOST_STEPS) / len(costs))
     search = _Search(costs, link)
-    for order in itertools.islice(search.candidates(), max(tries, 1)):
+    for order in itertools.islice(search.candidates(), max(tries, 2)):
         search.consider(order)
         if search.seconds <= _GOOD_ENOUGH * bound:
             break

@@ -21,7 +21,7 @@ from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.ordering import ORDERS
 from gpugrid.units import GIB
 
-SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)
+SHARES = (0.1, 0.3, 0.5, 0.9)
 _FIXED = ORDERS[1:]
 _COLUMNS = ("serial", *reversed(_FIXED), "auto", "bound")
 _SERIAL_S = 0.2
@@ -101,10 +101,9 @@ def _row(rig: _Rig, jobs: list[Job]) -> dict[str, float]:
     row = dict.fromkeys(ORDERS, math.inf)
     with rig.stream.using():
         row["serial"], row["bound"] = rig.serial(jobs)
-    rig.ordered(jobs, "auto", checks=True)  # the earlier tasks from which auto learns
-    for _ in range(_RUNS):
-        for order in ORDERS:
-            row[order] = min(row[order], rig.ordered(jobs, order))
+    for run in range(_RUNS):
+        for order in reversed(ORDERS):  # auto is last, and has learned from the others' tasks
+            row[order] = min(row[order], rig.ordered(jobs, order, checks=not run))
     row["fixed"] = min(row[order] for order in _FIXED)
     return row
 

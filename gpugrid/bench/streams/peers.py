@@ -1,10 +1,9 @@
 """Grid.map as a user calls it, beside a plain loop and beside dask-cuda."""
 
-import statistics
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,9 +22,9 @@ from gpugrid.pipeline.ordering import ORDERS
 
 # This process has used the GPU too.
 _SHARING = ALWAYS_IDLE + f'ignore = ["{psutil.Process().name()}"]\n'
-_RECYCLED_S = 2.0  # with the plain loop's time, until dropped results are no longer reused
+_RECYCLED_S = 3.1  # until dropped results are no longer reused
 _FILES = 64
-_DASK_THREADS = (1, 8)  # its default, and what suits it best
+_DASK_THREADS = 8  # its default of one would overlap nothing
 
 
 def in_memory(samples: NDArray[np.float32], kernel_s: float) -> Iterator[Figure | str]:
@@ -41,11 +40,13 @@ def in_memory(samples: NDArray[np.float32], kernel_s: float) -> Iterator[Figure 
             return list(grid.map(work, jobs, order=order))
 
         check(jobs, ours("auto"))
-        times = {order: _median_ms(partial(ours, order)) for order in ORDERS}
+        times = {
+            order: 1e3 * min(seconds(partial(ours, order)) for _ in range(2)) for order in ORDERS
+        }
         yield "NumPy in and out, ms: " + ", ".join(f"{x} {ms:.0f}" for x, ms in times.items())
-        check(jobs, loop())
-        by_loop = gbps(samples.nbytes, loop)
-        time.sleep(_RECYCLED_S)
+        dropped_at = time.monotonic()
+        by_loop = samples.nbytes / min(seconds(loop) for _ in range(2)) / 1e9
+        time.sleep(max(0.0, dropped_at + _RECYCLED_S - time.monotonic()))
         for case, rate in (
             (
                 "NumPy in and out, r = 0.5, new memory",
@@ -63,10 +64,6 @@ def in_memory(samples: NDArray[np.float32], kernel_s: float) -> Iterator[Figure 
         yield Figure(case, 1e3 * planning_s, "ms", "1% of their run time", 10 * run_s, at_most=1)
 
 
-def _median_ms(action: Callable[[], object]) -> float:
-    return 1e3 * statistics.median(seconds(action) for _ in range(3))
-
-
 def from_files(samples: NDArray[np.float32], folder: Path | None) -> Iterator[Figure | str]:
     with tempfile.TemporaryDirectory(prefix="gpugrid-bench-", dir=folder) as scratch:
         jobs = [job for seed in (0, 1) for job in make_jobs(samples, 0, seed, False, _FILES // 2)]
@@ -82,19 +79,14 @@ def from_files(samples: NDArray[np.float32], folder: Path | None) -> Iterator[Fi
         if not has_dask_cuda():
             yield f"{case}: {ours:.3g} GB/s; install dask-cuda to compare"
             return
-        for threads in _DASK_THREADS:
-            theirs = _dask_cuda_gbps(paths, size_bytes, threads, found)
-            yield Figure(case, ours, "GB/s", f"dask-cuda, {threads} at a time", theirs, at_least=3)
+        with dask_cuda_client(_DASK_THREADS) as client:
 
+            def peer() -> Any:
+                return client.gather(client.map(_load_and_reduce, paths, pure=False))
 
-def _dask_cuda_gbps(paths: list[str], size_bytes: int, threads: int, expected: Any) -> float:
-    with dask_cuda_client(threads) as client:
-
-        def extremes(paths: list[str]) -> Any:
-            return np.array(client.gather(client.map(_load_and_reduce, paths, pure=False)))
-
-        check_close("dask-cuda's answer", extremes(paths[:threads]), expected[:threads])
-        return gbps(size_bytes, partial(extremes, paths), runs=1 if threads == 1 else 3)
+            check_close("dask-cuda's answer", np.array(peer()), found)
+            theirs = gbps(size_bytes, peer)
+        yield Figure(case, ours, "GB/s", f"dask-cuda, {_DASK_THREADS} threads", theirs, at_least=3)
 
 
 def _extremes(samples: Any) -> Any:

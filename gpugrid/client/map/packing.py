@@ -17,7 +17,7 @@ from gpugrid.buffers import Memory
 from gpugrid.client.map.pickling import Pickler
 from gpugrid.errors import InputError
 from gpugrid.ops.map.failure import Failure
-from gpugrid.ops.map.parcel import DEVICE_TYPES, Parcel, Sealed, take_apart
+from gpugrid.ops.map.parcel import DEVICE_TYPES, SCALARS, Parcel, Sealed, take_apart
 from gpugrid.ops.map.planning import Hint
 from gpugrid.ops.map.program import Program
 from gpugrid.ops.map.script import Script
@@ -41,6 +41,7 @@ class Item:
     index: int
     parcel: Parcel = _NOTHING
     hint: Hint | None = None
+    likeness: int = 0  # equal for inputs of the same shapes and parameters
     size: int = 0
     file_bytes: int = 0  # the part of `size` that a worker may read for itself
     files: tuple[str, ...] = ()
@@ -50,7 +51,7 @@ class Item:
 
 def pack(index: int, value: Any, hints: Callable[[Any], Any] | None, copies: bool) -> Item:
     """With `copies`, the item does not change when the caller refills its arrays."""
-    item = Item(index)
+    item, scalars = Item(index), []
 
     def convert(leaf: Any) -> tuple[bool, Any]:
         if _is_npy_path(leaf):
@@ -58,11 +59,15 @@ def pack(index: int, value: Any, hints: Callable[[Any], Any] | None, copies: boo
             if isinstance(leaf := _open_npy(leaf), Stored):
                 item.file_bytes += leaf.nbytes
                 return True, leaf
+        elif isinstance(leaf, SCALARS):
+            scalars.append(leaf)
+            return False, leaf
         return _convert(leaf, copies)
 
     try:
         item.parcel = take_apart(value, convert)
         item.size = item.parcel.nbytes
+        item.likeness = hash((*scalars, *((x.shape, x.dtype) for x in item.parcel.arrays)))
         item.hint = _hint(hints(value)) if hints else None
     except Exception as error:
         item.failure = Failure.of(error)
@@ -75,9 +80,10 @@ def to_input(item: Item, by_value: bool, pickler: Pickler | None) -> Input:
     if by_value and item.file_bytes:
         parcel = Parcel(parcel.frame, [_read(array) for array in parcel.arrays])
     try:
-        return Input(item.index, parcel.sealed(pickler.dumps) if pickler else parcel, item.hint)
+        parcel = parcel.sealed(pickler.dumps) if pickler else parcel
     except Exception as error:
         raise InputError(f"it cannot be sent ({error}); give arrays and plain values") from None
+    return Input(item.index, parcel, item.likeness, item.hint)
 
 
 def make_program(function: Callable[..., Any] | Script, shared: Mapping[str, Any]) -> Program:

@@ -1,8 +1,8 @@
 """Takes a batch of inputs through upload, the user's function and download, in a given order.
 
 The lanes make the copies. On a GPU the function is called from the task's own thread, on one
-stream, so its kernels keep their order and it need not be safe for threads. A download goes to
-a lane only once its kernels have run, so it never holds up an upload.
+stream, so its kernels keep their order and it need not be safe for threads. A download is issued
+only once its kernels have run, so it never holds up an upload.
 """
 
 import contextvars
@@ -41,6 +41,7 @@ class Call:
     index: int
     input: Parcel
     input_bytes: int
+    likeness: int  # equal for inputs of the same shapes and parameters
     # Neither is set for a call that was never made.
     result: Parcel | None = None
     failure: Failure | None = None
@@ -59,12 +60,14 @@ class _Group:
     size: int
     arrays: list[Any] = field(default_factory=list)
     uploaded: Future[None] = field(default_factory=Future)
+    queued: list[tuple[Event, Event, int]] = field(default_factory=list)  # pinned: marks, bytes
 
 
 @dataclass(frozen=True)
 class Rules:
     is_wanted: Callable[[Call], bool]  # asked just before each call
     called: Callable[[Call, float], None]  # told of each call, and when it began
+    timed: Callable[[Call], None]  # and again once its kernels have run
     cancelled: Callable[[], bool]
     allocate: Allocate
     spans: list[Span] | None
@@ -81,7 +84,7 @@ class Flow:
         self._pending: list[Future[None]] = []
         self._called: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._error: BaseException | None = None  # the watcher's
-        self._is_abandoned = False
+        self._is_abandoned = self._has_queued = False
         self._origin = self._stream.mark()
         if rules.spans is not None:
             self._origin.wait()
@@ -101,7 +104,7 @@ class Flow:
                 self._check()
             with self._stream.using():
                 while groups:
-                    self._feed(groups.popleft())
+                    self._feed(groups.popleft(), is_last=not groups)
         except BaseException:
             self._is_abandoned = True
             raise
@@ -109,6 +112,8 @@ class Flow:
             self._called.put(None)
             try:  # nothing may still be using the memory that is about to be freed
                 self._stream.mark().wait()
+                if self._has_queued and self._is_abandoned:
+                    self._home.input_stream.wait()
             finally:
                 turn.set()
                 if watcher.is_alive():
@@ -154,16 +159,28 @@ class Flow:
             except MemoryError as error:
                 group.uploaded.set_exception(error)
             else:
-                group.uploaded = self._program.uploads.add(self._own("upload", pieces, group.calls))
-                self._pending.append(group.uploaded)
+                self._upload(group, pieces)
 
-    def _feed(self, group: _Group) -> None:
+    def _upload(self, group: _Group, pieces: list[Piece]) -> None:
+        stream = self._home.input_stream
+        for piece in pieces:
+            if piece.pinned:  # it needs no lane, and the GPU itself can start the kernels after it
+                self._has_queued, began = True, stream.mark()
+                stream.upload(*piece.pinned)
+                group.queued.append((began, stream.mark(), piece.size))
+        staged = self._own("upload", [piece for piece in pieces if not piece.pinned], group.calls)
+        group.uploaded = self._program.uploads.add(staged)
+        self._pending.append(group.uploaded)
+
+    def _feed(self, group: _Group, is_last: bool) -> None:
         if self._waiting and self._waiting[0] is group:
             self._wait_until(partial(self._fits, group))
         self._admit()
         if error := group.uploaded.exception():
             self._fail(group.calls, error)
             group.calls = []
+        if group.queued:
+            self._stream.follow(group.queued[-1][1])
         called: list[Call] = []
         arrays, called_bytes = iter(group.arrays), 0
         for call in group.calls:
@@ -174,9 +191,9 @@ class Flow:
             called.append(call)
             called_bytes += call.result_bytes
             if called_bytes >= BUNDLE_BYTES and call is not group.calls[-1]:
-                self._hand_over(called, called_bytes, None)
+                self._hand_over(called, called_bytes, None, False)
                 called, called_bytes = [], 0
-        self._hand_over(called, called_bytes, group)
+        self._hand_over(called, called_bytes, group, is_last)
 
     def _start(self, call: Call, arrays: list[Any]) -> None:
         if self._engine.device.is_host:  # where the lanes are the device
@@ -213,40 +230,57 @@ class Flow:
             return False, value
         return True, value if value.flags.c_contiguous else value.copy("C")
 
-    def _hand_over(self, calls: list[Call], size: int, spent: _Group | None) -> None:
+    def _hand_over(self, calls: list[Call], size: int, spent: _Group | None, is_last: bool) -> None:
         self._count(results=size)
-        self._called.put(partial(self._collect, calls, size, spent))
+        self._called.put(partial(self._collect, calls, size, spent, is_last))
 
-    def _collect(self, calls: list[Call], size: int, spent: _Group | None) -> None:
+    def _collect(self, calls: list[Call], size: int, spent: _Group | None, is_last: bool) -> None:
         """Wait for these calls' kernels, and start their downloads."""
         for call in calls:
             if call.on_lane:
                 call.on_lane.result()
         marked = [(call, call.marks) for call in calls if call.marks]
-        if marked:
-            marked[-1][1][-1].wait()
-        made = [(call, call.result) for call in calls if call.result]
-        arrays = [array for _, result in made for array in result.arrays]
+        ended = marked[-1][1][-1] if marked else None
         try:
-            hosts, pieces = plan_download(self._engine, arrays, self._rules.allocate)
+            self._download(calls, size, ended, is_last)
         except MemoryError as error:
             self._fail(calls, error)
             self._count(results=-size)
-        else:
-            transfer = self._program.downloads.add(self._own("download", pieces, calls))
-            filled = iter(hosts)
-            for call, result in made:
-                call.result = Parcel(result.frame, [next(filled) for _ in result.arrays])
-            self._pending.append(settled := Future[None]())
-            transfer.add_done_callback(partial(self._downloaded, calls, size, settled))
+        if ended:
+            ended.wait()
         if spent:
+            for began, uploaded, size_bytes in spent.queued:
+                uploaded.wait()
+                self._trace("upload", "pinned inputs", began, uploaded, spent.calls, size_bytes)
             spent.arrays.clear()
             self._count(inputs=-spent.size)
         for call, (name, began, ended) in marked:
             call.kernel_s, call.marks = ended.seconds_since(began), None
-            if self._rules.spans is not None:
-                start = self._origin_at + began.seconds_since(self._origin)
-                self._rules.spans.append(Span("kernel", name, start, call.kernel_s, (call.index,)))
+            self._rules.timed(call)
+            self._trace("kernel", name, began, ended, [call])
+
+    def _download(self, calls: list[Call], size: int, ended: Event | None, is_last: bool) -> None:
+        made = [(call, call.result) for call in calls if call.result]
+        arrays = [array for _, result in made for array in result.arrays]
+        hosts, pieces = plan_download(self._engine, arrays, self._rules.allocate)
+        filled = iter(hosts)
+        for call, result in made:
+            call.result = Parcel(result.frame, [next(filled) for _ in result.arrays])
+        # Nothing hides the last download, so its lane does the waiting, which saves two wake-ups.
+        after = self._stream if is_last and len(pieces) == 1 else None
+        if ended and not after:
+            ended.wait()
+        transfer = self._program.downloads.add(self._own("download", pieces, calls, after))
+        self._pending.append(settled := Future[None]())
+        transfer.add_done_callback(partial(self._downloaded, calls, size, settled))
+
+    def _trace(
+        self, stage: str, stream: str, began: Event, ended: Event, calls: list[Call], size: int = 0
+    ) -> None:
+        if self._rules.spans is not None:
+            start = self._origin_at + began.seconds_since(self._origin)
+            inputs, seconds = tuple(call.index for call in calls), ended.seconds_since(began)
+            self._rules.spans.append(Span(stage, stream, start, seconds, inputs, size))
 
     def _downloaded(
         self, calls: list[Call], size: int, settled: Future[None], transfer: Future[None]
@@ -256,13 +290,17 @@ class Flow:
         self._count(results=-size)
         settled.set_result(None)
 
-    def _own(self, stage: str, pieces: list[Piece], calls: list[Call]) -> list[Piece]:
+    def _own(
+        self, stage: str, pieces: list[Piece], calls: list[Call], after: Stream | None = None
+    ) -> list[Piece]:
         """The same pieces, which are now traced, and skipped once the batch is given up."""
         inputs, spans = tuple(call.index for call in calls), self._rules.spans
 
         def copy(piece: Piece, lane: Lane) -> None:
             if self._is_abandoned:
                 return
+            if after:
+                after.wait()
             start = time.time()
             piece.copy(lane)
             if spans is not None:

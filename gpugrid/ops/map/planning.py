@@ -2,12 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpugrid.ops.map.flow import Call
 from gpugrid.ops.map.history import History
-from gpugrid.ops.map.parcel import SCALARS, Sealed, rebuild
 from gpugrid.ops.map.residence import Residence
 from gpugrid.pipeline.ordering import Cost, best_order, fixed_order
 from gpugrid.units import MIB
@@ -52,19 +51,17 @@ class Planner:
         self.seconds = time.perf_counter() - began
         return [calls[position] for position in order]
 
-    def learn(self, calls: Sequence[Call]) -> None:
+    def learn(self, call: Call) -> None:
         began = time.perf_counter()
-        for call in calls:
-            if call.result:
-                self._history.learn(
-                    _key(call), Cost(call.input_bytes, call.kernel_s, call.result_bytes)
-                )
+        if call.result:
+            cost = Cost(call.input_bytes, call.kernel_s, call.result_bytes)
+            self._history.learn(call.likeness, cost)
         self.seconds += time.perf_counter() - began
 
     def _costs(
         self, calls: list[Call], sizes: list[int], hints: Sequence[Hint | None]
     ) -> list[Cost] | None:
-        costs = self._history.predict([_key(call) for call in calls], sizes)
+        costs = self._history.predict([call.likeness for call in calls], sizes)
         if not any(hints):
             return costs
         costs = costs or [Cost(size, 0.0, size) for size in sizes]
@@ -81,13 +78,3 @@ class Planner:
             return False
         view = largest.source.view(largest.start, largest.nbytes)
         return view is not None and self._home.engine.device.is_pinned(view)
-
-
-def _key(call: Call) -> Hashable:
-    """Calls with the same shapes and parameters take the same time."""
-    frame, arrays = call.input
-    parts: list[Hashable] = [(array.shape, array.dtype) for array in arrays]
-    if isinstance(frame, Sealed):
-        return hash((*parts, frame.data))
-    rebuild(frame, lambda leaf: parts.append(leaf) if isinstance(leaf, SCALARS) else None)
-    return hash(tuple(parts))

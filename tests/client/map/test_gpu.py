@@ -90,6 +90,17 @@ def test_transforms_of_one_size_in_many_batches_do_not_share_a_work_area():
         assert all(np.allclose(x / (i + 1), expected) for i, x in enumerate(results))
 
 
+def test_pinned_inputs_are_whole_before_their_kernels_start():
+    import cupyx
+
+    arrays = [cupyx.empty_pinned(2_000_000 + 999_999 * i, np.int32) for i in range(6)]
+    for number, array in enumerate(arrays):
+        array[:] = number
+    with Grid(device="gpu") as grid:
+        results = grid.map(lambda x: (x[-1] + 0, x.min(), x.max()), arrays * 3)
+        assert list(results) == [(number,) * 3 for number in range(6)] * 3
+
+
 def test_unseeded_noise_on_the_gpu_differs_for_equal_inputs():
     import cupy
 

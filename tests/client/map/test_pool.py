@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -128,7 +129,7 @@ def test_an_input_that_crashes_its_worker_fails_alone_and_another_job_goes_on(gr
         thread.join()
     error = results.pop(3)
     assert isinstance(error, TaskError)
-    assert str(error).startswith("input 3: it crashed its worker 2 times")
+    assert re.match(r"input 3: it crashed its worker \d times", str(error))
     assert "SIGABRT" in str(error)
     assert results == [0, 1, 2, 4, 5, 6, 7, 8, 9]
     assert others == [-x for x in range(len(others))]

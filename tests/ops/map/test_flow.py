@@ -1,5 +1,6 @@
 """A batch on a device that is not the host: a stand-in whose kernels end when the test says."""
 
+import shutil
 import threading
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -41,11 +42,15 @@ class Stream(CpuStream):
     def mark(self):
         event = CpuEvent()
         event.wait = lambda: self.card.kernels_may_end.wait(60)
+        event.stream = self
         return event
+
+    def follow(self, event):
+        event.stream.wait()  # its kernels are NumPy's, which run at once
 
 
 class Card(CpuDevice):
-    is_host = False
+    is_host = is_all_pinned = False
     ndarray, concatenate = np.ndarray, staticmethod(np.concatenate)
 
     def __init__(self, memory_bytes=1024 * MIB):
@@ -68,7 +73,7 @@ class Card(CpuDevice):
         return Stream(self)
 
     def is_pinned(self, host):
-        return False
+        return self.is_all_pinned
 
     def fault(self):
         return self.error
@@ -78,6 +83,12 @@ def run(engine, function, values, hints=None, cancelled=bool, job="job", **optio
     inputs = [to_input(pack(*each, hints, False), False, None) for each in enumerate(values)]
     task = MapTask(job, make_program(function, {}), inputs, **{"order": "given", **options})
     return task(Context(engine, cancelled)).results
+
+
+@pytest.fixture(autouse=True)
+def no_compiler(monkeypatch):
+    """So the lanes make their own copies, through the stand-in's streams."""
+    monkeypatch.setattr(shutil, "which", lambda name: None)
 
 
 @pytest.fixture
@@ -95,8 +106,9 @@ def filled(sizes_mib):
     return [np.full(int(size * MIB), number, np.uint8) for number, size in enumerate(sizes_mib)]
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
-def test_large_and_small_arrays_come_back_whole_with_any_number_of_lanes(card, lanes):
+@pytest.mark.parametrize(("lanes", "pinned"), [(1, False), (4, False), (4, True)])
+def test_large_and_small_arrays_come_back_whole(card, lanes, pinned):
+    card.is_all_pinned = pinned
     random = np.random.default_rng(0)
     values = [
         tuple(
