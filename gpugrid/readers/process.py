@@ -7,7 +7,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpugrid.buffers import Bytes, Source
+from gpugrid.buffers import Bytes, Region, Source
 from gpugrid.errors import InputError, JobError
 from gpugrid.readers.salvage import add_range
 
@@ -61,6 +61,9 @@ class ProcessMemory(Source):
 
     def mapping_at(self, address: int) -> Mapping:
         return self.mappings[bisect.bisect_right(self.mappings, address, key=lambda m: m.stop)]
+
+    def region(self, offset: int, size: int) -> Region:
+        return Region(self._fd, offset)
 
     def read_into(self, offset: int, out: Bytes) -> None:
         while out.size:

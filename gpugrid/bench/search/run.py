@@ -24,8 +24,9 @@ from gpugrid.bench.search import peers
 from gpugrid.bench.search.haystack import MB, Haystack
 from gpugrid.client.grid import Grid
 from gpugrid.errors import JobError
+from gpugrid.pipeline.copiers import BUFFER_BYTES
 from gpugrid.pipeline.cuda import CudaDevice
-from gpugrid.pipeline.engine import STAGING_BYTES, usable_cores
+from gpugrid.pipeline.engine import usable_cores
 
 _WORDS = 1000
 _TARGETS_FROM_BYTES = 400 * MB
@@ -85,7 +86,7 @@ def _cases(
 ) -> Generator[str, None, list[Case]]:
     """Yields a line for each peer that is not installed."""
     path, words = haystack.path, haystack.words
-    buffers = [device.pinned(STAGING_BYTES) for _ in range(usable_cores())]
+    buffers = [device.pinned(BUFFER_BYTES) for _ in range(usable_cores())]
     on_values = [
         Peer("CuPy", lambda: peers.cupy_fifths(haystack.values), 3, needs_warming=True),
         Peer("NumPy", lambda: peers.numpy_fifths(haystack.values), 20),

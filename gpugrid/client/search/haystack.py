@@ -107,8 +107,11 @@ class _Borrowed(Source):
     def __init__(self, memory: bytearray | mmap.mmap) -> None:
         self._memory, self.size = memory, len(memory)
 
+    def view(self, offset: int, size: int) -> Bytes:
+        return np.frombuffer(self._memory, np.uint8, size, offset)
+
     def read_into(self, offset: int, out: Bytes) -> None:
-        out[:] = np.frombuffer(self._memory, np.uint8, out.size, offset)
+        out[:] = self.view(offset, out.size)
 
 
 def open_haystack(input: Any, pid: int | None) -> Stored | Stream:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import pytest
 
+from gpugrid.buffers import Region
 from gpugrid.cli.search import app
 from gpugrid.errors import GridError
+from gpugrid.readers.files import FileSource
 
 CHILD = r"""
 import ctypes, mmap, sys, tempfile
@@ -78,6 +80,8 @@ def bad_sectors(monkeypatch):
             return preadv(fd, [buffers[0][: ahead[0] - offset]], offset)
 
         monkeypatch.setattr(os, "preadv", read)
+        # The copiers read in C, so make theirs fail another way.
+        monkeypatch.setattr(FileSource, "region", lambda *_: Region(2**30, 0))
 
     return damage
 
