@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from dataclasses import asdict
 from typing import Any
 
 from distributed.comm.core import Comm
@@ -60,7 +59,7 @@ class Door:
             reply = await self._renew(from_wire(Heartbeat, heartbeat))
         except InputError as error:
             reply = HeartbeatReply(self.scheduler.id, error=str(error))
-        return asdict(reply)
+        return vars(reply)
 
     async def _renew(self, heartbeat: Heartbeat) -> HeartbeatReply:
         pool, name, now = self._pool, heartbeat.name, time.monotonic()

@@ -16,6 +16,7 @@ from typing import Any
 
 from distributed import Scheduler
 from distributed.comm.core import CommClosedError
+from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import TaskState, WorkerState
 
 STIMULUS = "gpugrid"
@@ -62,6 +63,15 @@ def on_given_back(scheduler: Scheduler, handler: Callable[[Any, str], None]) -> 
             handler(key, worker)
 
     scheduler.stream_handlers["steal-response"] = response
+
+
+def wrap_tasks(scheduler: Scheduler, envelope: Callable[[Any], object]) -> None:
+    """Pickle `envelope(task)` for a worker in place of each task."""
+
+    def message(original: Any, ts: TaskState) -> Any:
+        return original(ts) | {"run_spec": ToPickle(envelope(ts.run_spec))}
+
+    wrap(scheduler, "_task_to_msg", message)
 
 
 def fail(scheduler: Scheduler, key: Any, error: Exception) -> None:

@@ -18,6 +18,7 @@ from gpugrid.scheduler_plugins.page import add_page
 from gpugrid.scheduler_plugins.plugin import TICK_S, Placement
 from gpugrid.scheduler_plugins.queries import answer_queries
 from gpugrid.scheduler_plugins.recorder import Recorder
+from gpugrid.scheduler_plugins.sealed import Sealed
 from gpugrid.scheduler_plugins.storage import Storage
 
 logger = logging.getLogger("gpugrid.scheduler")
@@ -32,6 +33,7 @@ class Services(SchedulerPlugin):
         """`public_host` and `port` are where other machines reach the storage worker."""
         placement = Placement(scheduler)
         door = Door(placement, stream_interval_s=0.001)
+        internals.wrap_tasks(scheduler, Sealed)
         self._storage = Storage(door, public_host, port)
         self._recorder = Recorder(placement.pool.ledger, history)
         self._collector = PoolCollector(placement.pool)

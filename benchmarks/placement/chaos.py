@@ -175,7 +175,8 @@ def run(folder, blows, seed, agents=3, samples=2**21, names=Jobs.NAMES):
 
 def evict_one_task(pool, times, evict=Agent.evict):
     """The result of a task that is evicted `times` times, and how often it started."""
-    starts, enough = pool.folder / "starts", pool.folder / "enough"
+    folder = Path(tempfile.mkdtemp(dir=pool.folder))
+    starts, enough = folder / "starts", folder / "enough"
     starts.touch()
 
     def task():

@@ -93,7 +93,8 @@ def test_every_port_greets_members_and_no_one_else(pool):
     expired = signed(pool, certificates.Identity.parse(*pair), "expired", timedelta(hours=-1))
     good, revoked = member(pool, "good").tls, member(pool, "revoked").tls
     membership.revoke(pool.state, "revoked")
-    assert len(listening := ports(pool)) == 3
+    listening = ports(pool)
+    assert len(listening) == 3
     for port in listening:
         wait_for(lambda port=port: not greets(port, revoked), "the revocation")
         assert greets(port, good)

@@ -147,6 +147,12 @@ def test_fail_reaches_the_client_and_the_tasks_dependents(bare, state):
     assert "desk" in str(dependent.exception(60))
 
 
+def test_a_task_can_travel_in_an_envelope(bare):
+    join(bare)
+    internals.wrap_tasks(bare.scheduler, lambda task: type(task)(task.key, str, "opened"))
+    assert bare.client().submit(where).result() == "opened"
+
+
 def test_a_pin_keeps_names_and_resources_and_is_resolved_anew(bare):
     take_over(bare)
     first = join(bare, resources={"GPU": 1})

@@ -1,6 +1,7 @@
 """A scheduler, agents and workers as processes; the quick versions of the benchmarks."""
 
 import ctypes
+import importlib
 import json
 import signal
 import sys
@@ -39,6 +40,22 @@ def test_a_task_that_crashes_its_worker_fails_and_others_go_on(pool):
     assert isinstance(error, KilledWorker)
     assert "crashed its worker 2 times (last on desk: signal 11" in error.__notes__[0]
     assert [future.result(DEADLINE_S) for future in others] == list(range(20, 0, -1))
+
+
+def test_a_task_that_needs_a_module_which_the_worker_lacks_fails_alone(pool, tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("def work():\n    pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    client, pid = pool.client(), pool.agents["desk"].worker_pid()
+    client.run_on_scheduler(lambda folder=str(tmp_path): sys.path.append(folder))
+    with pytest.raises(ModuleNotFoundError, match="only_here") as raised:
+        client.submit(importlib.import_module("only_here").work).result(DEADLINE_S)
+    assert "install the same packages" in raised.value.__notes__[0]
+    assert pool.agents["desk"].worker_pid() == pid
+
+
+def test_arrays_in_a_task_arrive_whole_and_writable(pool):
+    doubled = pool.client().submit(lambda x: np.add(x, x, out=x), np.arange(10**5))
+    assert np.array_equal(doubled.result(DEADLINE_S), 2 * np.arange(10**5))
 
 
 def test_a_task_that_exits_is_not_tried_for_ever(pool):
