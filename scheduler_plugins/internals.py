@@ -74,6 +74,24 @@ def wrap_tasks(scheduler: Scheduler, envelope: Callable[[Any], object]) -> None:
     wrap(scheduler, "_task_to_msg", message)
 
 
+def fail_on_bad_inputs(scheduler: Scheduler) -> None:
+    """A task would wait for ever on a worker that cannot unpickle one of its inputs."""
+
+    def erred(original: Any, key: Any, worker: str, **error: Any) -> None:
+        original(key=key, worker=worker, **error)
+        ts = scheduler.tasks.get(key)
+        if ts and ts.state == "memory" and not error.get("startstops"):  # fetched, not computed
+            # The failure leaves its connection out of step. This makes the worker drop it.
+            for holder in ts.who_has or ():
+                drop = {"op": "remove-worker", "worker": holder.address, "stimulus_id": STIMULUS}
+                scheduler.worker_send(worker, drop)
+            for waiter in list(ts.waiters or ()):
+                if waiter.processing_on and waiter.processing_on.address == worker:
+                    original(key=waiter.key, worker=worker, **error | {"run_id": waiter.run_id})
+
+    wrap(scheduler.stream_handlers, "task-erred", erred)
+
+
 def fail(scheduler: Scheduler, key: Any, error: Exception) -> None:
     if (ts := scheduler.tasks.get(key)) and ts.state in ("no-worker", "processing"):
         text, pickled = repr(error), pickle.dumps(error)

@@ -34,6 +34,7 @@ class Services(SchedulerPlugin):
         placement = Placement(scheduler)
         door = Door(placement, stream_interval_s=0.001)
         internals.wrap_tasks(scheduler, Sealed)
+        internals.fail_on_bad_inputs(scheduler)
         self._storage = Storage(door, public_host, port)
         self._recorder = Recorder(placement.pool.ledger, history)
         self._collector = PoolCollector(placement.pool)

@@ -254,6 +254,21 @@ def test_scattered_data_survives_the_loss_of_every_worker(lab, options):
     assert client.submit(np.max, data).result(TIMEOUT_S) == 999
 
 
+class Unloadable:
+    def __reduce__(self):
+        return __import__, ("no_such_module",)
+
+
+def test_scattered_data_that_a_worker_cannot_load_fails_the_tasks_that_need_it(lab):
+    lab.lend("desk")
+    client = lab.client()
+    data = client.scatter(Unloadable(), hash=False)
+    for function in (str, repr):
+        with pytest.raises(ModuleNotFoundError, match="no_such_module"):
+            client.submit(function, data).result(TIMEOUT_S)
+    assert client.submit(where).result(TIMEOUT_S) == "desk"
+
+
 def test_data_that_a_task_scatters_survives_too(lab):
     def scatter():
         with worker_client() as inner:
