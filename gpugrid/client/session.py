@@ -15,7 +15,7 @@ from distributed.versions import VersionMismatchWarning
 from gpugrid import connect
 from gpugrid.config import Settings
 from gpugrid.errors import InputError, JobError
-from gpugrid.messages import Backend
+from gpugrid.messages import KEY, Backend
 from gpugrid.ops.context import Context, Outcome
 
 T = TypeVar("T")
@@ -58,8 +58,14 @@ def streamline(stream: Any) -> None:
     stream.recent_message_log = deque(maxlen=0)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Dask warns when a result went with its worker. Our jobs count that as a retry."""
+    return not (str(record.msg).startswith("Couldn't gather") and f"{KEY}-" in str(record.args))
+
+
 def open_session(target: str | Client | None, settings: Settings, isolate: bool = False) -> Session:
     """With `isolate`, an embedded grid runs its tasks in a child process."""
+    logging.getLogger("distributed.client").addFilter(_is_news)
     if isinstance(target, Client):
         if target.asynchronous:
             raise InputError("Grid needs a blocking Dask client; leave out asynchronous=True")
