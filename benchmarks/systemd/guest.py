@@ -181,7 +181,8 @@ def try_logind():
     sh("systemctl stop film desktop")
     pid = joins("it is lent after the film")
     expect("the agent holds a delay lock", "gpugrid" in sh("systemd-inhibit --list"))
-    sh("echo +40 >/sys/class/rtc/rtc0/wakealarm; systemctl suspend")
+    # Nothing would wake this machine, so the kernel's test mode turns back once all is frozen.
+    sh("echo freezer >/sys/power/pm_test; systemctl suspend")
     joins("it is lent after a suspend", other_than=pid)
     log = sh("journalctl -b -o cat")
     before, _, after = log.partition("Entering sleep state")

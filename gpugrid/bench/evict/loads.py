@@ -18,12 +18,12 @@ _SIZE = 32
 
 
 def fft(mark: Path, hold_bytes: int, context: Context) -> None:
-    """Host to host through the pipeline, on every lane, with `hold_bytes` more on the device."""
+    """Host to host through the pipeline, with `hold_bytes` more on the device."""
     engine = context.engine
     _fft_task(MIB)(context)
     first_task_at = time.monotonic()
     held = engine.xp.empty(hold_bytes, np.uint8)
-    task = _fft_task((16 if engine.device.is_host else 128) * MIB)
+    task = _fft_task((16 if engine.device.is_host else 256) * MIB)
     task(context)
     _mark(mark, first_task_at)
     while held is not None:
@@ -47,7 +47,7 @@ def _fft_task(size_bytes: int) -> FftTask:
     spec = Spec(_SIZE, _SIZE, SampleFormat("float", 4, is_complex=True))
     samples = np.full(size_bytes // 8, 1 + 2j, np.complex64)
     frames, spectra = samples.size // _SIZE, Memory(np.empty_like(samples))
-    chunk_frames = spec.chunk_frames(8 * MIB)
+    chunk_frames = spec.chunk_frames(32 * MIB)
     return FftTask(spec, Memory(samples), 0, size_bytes, 0, frames, chunk_frames, spectra, frames)
 
 
