@@ -15,6 +15,7 @@ from distributed import Client
 
 from gpugrid import config, connect
 from gpugrid.bench.local_pool import wait_for
+from gpugrid.errors import JobError
 
 HOST = "10.9.0.1"
 ADDRESS = f"tls://{HOST}:8786"
@@ -65,7 +66,10 @@ def scheduler():
 
 
 def device():
-    devices = scheduler().call("gpugrid_status", 60)["devices"]
+    try:
+        devices = scheduler().call("gpugrid_status", 60)["devices"]
+    except JobError:  # it is still starting
+        devices = []
     return devices[0] if devices else {"pid": None, "reasons": []}
 
 
@@ -148,14 +152,14 @@ def try_the_sandbox():
     joins("it rejoins after a keyboard is plugged in", other_than=pid)
     expect("which counted as use", "keyboard or mouse" in last_eviction())
     litter, file_systems = on_worker(attempts.dig_in)
-    expect("all that a job can write to is memory", set(file_systems) == {"tmpfs"})
+    expect(f"a job's folders are in memory: {file_systems}", set(file_systems) == {"tmpfs"})
     before = set(job_processes())
     keyboard.press()
     until("a key ends the worker and its daemon", lambda: not before & set(job_processes()))
     sh("runuser -u alice -- gpugrid pause")
     expect("an owner pauses without root", len(before) > 1 and not job_processes())
     left = [path for path in litter if os.path.exists(f"/proc/{agent_pid()}/root{path}")]
-    expect("no litter is left", not left and "0x" not in sh(f"nsenter -it {agent_pid()} ipcs"))
+    expect("no litter is left", not left and "0x" not in sh(f"nsenter -i -t {agent_pid()} ipcs"))
     sh("runuser -u alice -- gpugrid resume")
 
 
@@ -197,7 +201,6 @@ def pause():
 def come_back():
     states = sh(f"systemctl is-active gpugrid-scheduler {AGENT}", check=False).split()
     expect("the services start at boot", set(states) <= {"active", "activating"})
-    sh(f"systemctl start gpugrid-scheduler {AGENT}")  # only waits for them
     refuses("the pause outlasts a reboot", "paused")
     expect("nvidia-uvm is loaded before the sandbox closes", os.path.exists("/dev/nvidia-uvm"))
     sh("runuser -u alice -- gpugrid resume")
