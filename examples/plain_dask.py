@@ -1,4 +1,4 @@
-"""A plain Dask client and dask.array on the grid. Nothing here imports gpugrid.
+"""A plain Dask client and dask.array on the grid. gpugrid only supplies the certificate.
 
 python examples/plain_dask.py ADDRESS [--require 'vram >= 8GiB']
 """
@@ -9,6 +9,8 @@ import dask
 import dask.array as da
 import numpy as np
 from distributed import Client
+
+from gpugrid import config, connect
 
 
 def power_spectra(block):
@@ -26,7 +28,8 @@ def main():
     parser.add_argument("address", help="the scheduler's")
     parser.add_argument("--require", help="what a worker must have")
     options = parser.parse_args()
-    with Client(options.address) as client:
+    security = connect.security_for(options.address, config.load())
+    with Client(options.address, security=security) as client:
         print("squares:", client.gather(client.map(pow, range(5), [2] * 5)))
 
         noise = da.random.default_rng(0).standard_normal((4096, 1024), chunks=(512, 1024))

@@ -89,7 +89,8 @@ def to_input(item: Item, by_value: bool, pickler: Pickler | None) -> Input:
 def make_program(function: Callable[..., Any] | Script, shared: Mapping[str, Any]) -> Program:
     before: tuple[Any, ...] = ()
     if isinstance(function, functools.partial):
-        function, before, shared = function.func, function.args, {**function.keywords, **shared}
+        before, shared = function.args, {**function.keywords, **shared}
+        function = function.func
     if not isinstance(function, Script):
         if not callable(function):
             raise InputError(f"a {type(function).__name__} is not a function; pass one first")

@@ -119,7 +119,8 @@ class Residence:
         code: Any = getattr(function, "__code__", type(function))
         key: Hashable = code, str(getattr(function, "__name__", ""))
         with self._changed:
-            found = self._histories[key] = self._histories.pop(key, None) or History()
+            found = self._histories.pop(key) if key in self._histories else History()
+            self._histories[key] = found
             if len(self._histories) > _MOST_HISTORIES:
                 del self._histories[next(iter(self._histories))]
             return found
