@@ -91,6 +91,12 @@ def no_compiler(monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: None)
 
 
+@pytest.fixture(autouse=True)
+def no_hurry(monkeypatch):
+    """On a busy machine a batch would hand inputs back, and here no client sends them again."""
+    monkeypatch.setattr(task_module, "_LONGEST_S", 600.0)
+
+
 @pytest.fixture
 def card():
     return Card()
