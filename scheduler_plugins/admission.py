@@ -8,7 +8,7 @@ from gpugrid.messages import HEARTBEAT_INTERVAL_S, LEASE_S, PROTOCOL, DeviceRepo
 MAX_NAME_CHARACTERS = 255
 # A machine that has been silent this long leaves the status table.
 FORGET_AFTER_S = 7 * 86400
-_HEARTBEATS_PER_S = 100
+_HEARTBEATS_PER_S = 20
 
 
 @dataclass(frozen=True)

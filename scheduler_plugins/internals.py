@@ -192,6 +192,12 @@ def tune_streams(scheduler: Scheduler, interval_s: float) -> None:
     wrap(scheduler, "handle_stream", handle)
 
 
+def pace_clients(scheduler: Scheduler, interval_s: float) -> None:
+    """Send each client its news at most this often. News after a quiet spell goes at once."""
+    for stream in scheduler.client_comms.values():
+        stream.interval = interval_s
+
+
 def set_aside(scheduler: Scheduler, store: Callable[[], str | None]) -> None:
     """Keep the replicas of the worker at `store()`, its address as written, and shuffles off it."""
 

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 from dask.task_spec import Task
 from distributed.protocol import pickle
 
+from gpugrid.units import KIB
+
 
 class Sealed:
     """Unpickles as `task`, or else as a task that raises what went wrong."""
@@ -20,7 +22,9 @@ class Sealed:
     def __reduce__(self) -> tuple[Any, ...]:
         buffers: list[PickleBuffer] = []
         header = pickle.dumps(self._task, buffer_callback=buffers.append)
-        return _unseal, (self._task.key, PickleBuffer(header), buffers)
+        # A frame of its own saves a copy, but costs more than copying a small one.
+        packed = PickleBuffer(header) if len(header) > 64 * KIB else header
+        return _unseal, (self._task.key, packed, buffers)
 
 
 def _unseal(key: Any, header: Any, buffers: list[Any]) -> Any:

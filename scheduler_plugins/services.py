@@ -23,6 +23,8 @@ from gpugrid.scheduler_plugins.storage import Storage
 
 logger = logging.getLogger("gpugrid.scheduler")
 
+_STREAM_INTERVAL_S = 0.001
+
 
 class Services(SchedulerPlugin):
     name = f"{KEY}-services"
@@ -32,7 +34,8 @@ class Services(SchedulerPlugin):
     ) -> None:
         """`public_host` and `port` are where other machines reach the storage worker."""
         placement = Placement(scheduler)
-        door = Door(placement, stream_interval_s=0.001)
+        self._scheduler, self._pool = scheduler, placement.pool
+        door = Door(placement, _STREAM_INTERVAL_S)
         internals.wrap_tasks(scheduler, Sealed)
         internals.fail_on_bad_inputs(scheduler)
         self._storage = Storage(door, public_host, port)
@@ -46,9 +49,17 @@ class Services(SchedulerPlugin):
         self._timers = {
             f"{KEY}-leases": PeriodicCallback(door.expel_the_silent, CHECK_S * 1000),
             f"{KEY}-history": PeriodicCallback(self._recorder.flush, TICK_S * 1000),
+            f"{KEY}-pace": PeriodicCallback(self._pace, TICK_S * 1000),
         }
         scheduler.periodic_callbacks.update(self._timers)
         scheduler.add_plugin(self)
+
+    def _pace(self) -> None:
+        """In a big pool, do the chores less often and tell clients of more results at a time."""
+        size = len(self._pool.workers)
+        internals.pace_clients(self._scheduler, _STREAM_INTERVAL_S * min(max(size / 5, 1), 50))
+        for chore in (self._scheduler.periodic_callbacks[KEY], self._timers[f"{KEY}-history"]):
+            chore.callback_time = TICK_S * 1000 * max(size / 200, 1)
 
     async def before_close(self) -> None:
         for timer in self._timers.values():

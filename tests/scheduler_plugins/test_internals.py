@@ -226,6 +226,8 @@ def test_streams_can_be_made_prompt_and_forgetful(bare):
     ):
         assert (stream.interval, len(stream.recent_message_log)) == (0.001, 0)
         assert stream.message_count
+    internals.pace_clients(bare.scheduler, 0.05)
+    assert stream.interval == 0.05
 
 
 def test_a_clients_stream_can_be_dropped(bare):
