@@ -8,9 +8,8 @@ import argparse
 import dask
 import dask.array as da
 import numpy as np
-from distributed import Client
 
-from gpugrid import config, connect
+import gpugrid
 
 
 def power_spectra(block):
@@ -28,8 +27,7 @@ def main():
     parser.add_argument("address", help="the scheduler's")
     parser.add_argument("--require", help="what a worker must have")
     options = parser.parse_args()
-    security = connect.security_for(options.address, config.load())
-    with Client(options.address, security=security) as client:
+    with gpugrid.dask_client(options.address) as client:  # a distributed.Client
         print("squares:", client.gather(client.map(pow, range(5), [2] * 5)))
 
         noise = da.random.default_rng(0).standard_normal((4096, 1024), chunks=(512, 1024))

@@ -3,6 +3,7 @@
 The names in ``__all__`` are the public interface. Submodules are internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from gpugrid.errors import GridError, InputError, JobError
@@ -10,18 +11,15 @@ from gpugrid.errors import GridError, InputError, JobError
 if TYPE_CHECKING:
     from gpugrid.client.grid import Grid
     from gpugrid.client.map.task_error import TaskError
+    from gpugrid.client.session import dask_client
 
-__all__ = ["Grid", "GridError", "InputError", "JobError", "TaskError"]
+__all__ = ["Grid", "GridError", "InputError", "JobError", "TaskError", "dask_client"]
+
+# Loaded late, so that `gpugrid pause` loads neither Dask nor NumPy.
+_MODULES = {"Grid": "grid", "TaskError": "map.task_error", "dask_client": "session"}
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that `gpugrid pause` loads neither Dask nor NumPy.
-    if name == "Grid":
-        from gpugrid.client.grid import Grid
-
-        return Grid
-    if name == "TaskError":
-        from gpugrid.client.map.task_error import TaskError
-
-        return TaskError
-    raise AttributeError(f"module 'gpugrid' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'gpugrid' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"gpugrid.client.{_MODULES[name]}"), name)

@@ -32,7 +32,7 @@ from gpugrid.units import GIB, MIB
 
 _PEER_CHUNK_BYTES = 32 * MIB
 # This process has used the GPU too.
-_SHARING = ALWAYS_IDLE + f'ignore = ["{psutil.Process().name()}"]\n'
+SHARING = ALWAYS_IDLE + f'ignore = ["{psutil.Process().name()}"]\n'
 _DASK_THREADS = (4, 8, 16)
 
 
@@ -100,7 +100,7 @@ def files(recording: Path) -> Iterator[Figure | str]:
         output.unlink()
         return size_bytes / elapsed / 1e9
 
-    with local_pool("gpu", _SHARING) as pool, Grid(pool.address) as grid:
+    with local_pool("gpu", SHARING) as pool, Grid(pool.address) as grid:
         mean = grid.fft(recording, SIZE, output="mean")
         reducing = gbps(size_bytes, lambda: grid.fft(recording, SIZE, output="mean"), runs=5)
         grid.fft(recording, SIZE, duration=MIB)

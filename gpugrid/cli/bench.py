@@ -28,7 +28,7 @@ def show(lines: Iterable[object]) -> None:
 
 @app.command()
 def fft(
-    size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Of the input.")] = "8GiB",
+    size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Of the input.")] = "4GiB",
     folder: Folder = None,
 ) -> None:
     """32-point FFTs against the link, CuPy, SciPy, dask-cuda and a file copy."""

@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from distributed import Client
 from distributed.versions import VersionMismatchWarning
 
-from gpugrid import connect
+from gpugrid import config, connect
 from gpugrid.config import Settings
 from gpugrid.errors import InputError, JobError
 from gpugrid.messages import KEY, Backend
@@ -26,6 +28,9 @@ LOCAL = "local"  # the address of the embedded grid, for when another is configu
 RECONNECT_S = 30.0
 BACKENDS: dict[str, Backend] = {"gpu": "cuda", "cpu": "cpu"}
 
+# Starts a task on the embedded grid's worker, given a test for whether it is cancelled.
+Shortcut = Callable[[Callable[[Context], Any], Callable[[], bool]], Future[Outcome]]
+
 
 @dataclass
 class Session:
@@ -35,10 +40,7 @@ class Session:
     backend: Backend | None = None  # of the embedded grid, which no other worker will join
     said: set[str] = field(default_factory=set)  # warnings that one job has given for all
     successor: "Session | None" = None  # for new jobs, once the worker has left this process
-    # Starts a task on the embedded grid's worker, and takes a test for whether it is cancelled.
-    shortcut: Callable[[Callable[[Context], Any], Callable[[], bool]], Future[Outcome]] | None = (
-        None
-    )
+    shortcut: Shortcut | None = None
     placed: set[Hashable] = field(default_factory=set)  # needs that a worker has been found for
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -74,13 +76,32 @@ def open_session(target: str | Client | None, settings: Settings, isolate: bool 
         from gpugrid.client.embedded import start_embedded
 
         return start_embedded(settings, isolate)
-    address = str(connect.parse_address(target))
-    connect.call(address, "gpugrid_versions", settings, timeout_s=4)  # fails fast, with the cause
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", VersionMismatchWarning)  # each job says what matters
-        security = connect.security_for(address, settings)
-        try:
-            client = Client(address, security=security, timeout=RECONNECT_S, set_as_default=False)
-        except (ImportError, OSError) as error:  # the first is how Dask passes on a refusal
-            raise JobError(str(error)) from None
+        client = _connect(target, settings, timeout=RECONNECT_S, set_as_default=False)
     return Session(client, close=lambda: client.close(timeout=3))
+
+
+def dask_client(
+    scheduler: str | None = None,
+    *,
+    config_file: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Client:
+    """A plain Dask client of `scheduler` or the configured grid, with your certificate.
+
+    `options` go to `distributed.Client`.
+    """
+    settings = config.load(Path(config_file) if config_file else None, scheduler=scheduler)
+    if settings.scheduler is None or settings.scheduler == LOCAL:
+        raise InputError("no scheduler is set; pass its address, or run `gpugrid join`")
+    return _connect(settings.scheduler, settings, **options)
+
+
+def _connect(target: str, settings: Settings, **options: Any) -> Client:
+    address = str(connect.parse_address(target))
+    connect.call(address, "gpugrid_versions", settings, timeout_s=4)  # fails fast, with the cause
+    try:
+        return Client(address, security=connect.security_for(address, settings), **options)
+    except (ImportError, OSError) as error:  # the first is how Dask passes on a refusal
+        raise JobError(str(error)) from None

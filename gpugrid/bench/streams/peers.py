@@ -9,19 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from gpugrid.bench.dask_cuda_peer import dask_cuda_client, has_dask_cuda
-from gpugrid.bench.local_pool import ALWAYS_IDLE, local_pool
+from gpugrid.bench.fft import SHARING
+from gpugrid.bench.local_pool import local_pool
 from gpugrid.bench.report import Figure, check_close, gbps, seconds
 from gpugrid.bench.streams.workload import check, make_jobs, work
 from gpugrid.client.grid import Grid
 from gpugrid.pipeline.cuda import load_cupy
 from gpugrid.pipeline.ordering import ORDERS
 
-# This process has used the GPU too.
-_SHARING = ALWAYS_IDLE + f'ignore = ["{psutil.Process().name()}"]\n'
 _RECYCLED_S = 3.1  # until dropped results are no longer reused
 _FILES = 64
 _DASK_THREADS = 8  # its default of one would overlap nothing
@@ -71,7 +69,7 @@ def from_files(samples: NDArray[np.float32], folder: Path | None) -> Iterator[Fi
         for path, job in zip(paths, jobs, strict=True):
             np.save(path, job.samples)
         size_bytes = sum(job.samples.nbytes for job in jobs)
-        with local_pool("gpu", _SHARING) as pool, Grid(pool.address) as grid:
+        with local_pool("gpu", SHARING) as pool, Grid(pool.address) as grid:
             found = np.array(list(grid.map(_extremes, paths)))
             check_close("ours", found[-1], _extremes(jobs[-1].samples))
             ours = gbps(size_bytes, lambda: list(grid.map(_extremes, paths)), runs=5)
