@@ -67,7 +67,7 @@ class SearchRun:
         self._task_bytes = 2**63 if waits_for_all else _FIRST_TASK_BYTES
         self._fitting_bytes = 2**63
         # Several tasks would only take the GIL from the pipeline, unless someone watches them.
-        is_direct = in_process and self._by_reference and not plan.earlier
+        is_direct = in_process and self._by_reference and source is not None and not plan.earlier
         self._is_whole = is_direct and waits_for_all and not job.on_progress
 
     def batches(self) -> Generator[Batch, None, None]:
@@ -113,7 +113,8 @@ class SearchRun:
 
     def _search(self, parts: Iterable[Part]) -> Iterator[tuple[Source, Found]]:
         tasks = (self._task(piece) for part in parts for piece in self._cut(part))
-        for task, found in self._job.ordered(tasks):
+        alone = ((task, self._job.finish(self._job.start(task, is_urgent=True))) for task in tasks)
+        for task, found in alone if self._is_whole else self._job.ordered(tasks):
             assert isinstance(task, _PartTask)
             rest = task.part.after(found.stop)
             self._job.summary.bytes_in -= _size(rest.spans)

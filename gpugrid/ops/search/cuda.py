@@ -16,7 +16,7 @@ from gpugrid.units import MIB
 
 _SOURCE = Path(__file__).with_name("search.cu")
 _WARP, _BLOCK_WARPS, _MAX_BLOCKS = 32, 8, 512
-_CHUNK_BYTES = 128 * MIB
+_CHUNK_BYTES = 64 * MIB
 _MOST_STEPS = 2**36  # in one kernel, which a desktop's watchdog ends after a few seconds
 _COUNT_BYTES, _FEW_HITS = 8, 2047
 
