@@ -23,6 +23,7 @@ from gpugrid.workers import state as stored
 from gpugrid.workers.readings import Failure, Gpu, Snapshot
 from gpugrid.workers.sensors.openers import UVM
 
+_PATIENCE_S = 60.0  # a slow sensor is not a broken one
 _RENEW_DAYS = 14
 _CLOCK_LIMIT_S = 5.0
 _PACKAGES = ("gpugrid", "dask", "distributed", "numpy")
@@ -49,7 +50,7 @@ class Finding:
 def examine(settings: Settings) -> Iterator[Finding]:
     if settings.scheduler:
         parse_address(settings.scheduler)
-    snapshots = list(inspection.look(settings).values())
+    snapshots = list(inspection.look(settings, _PATIENCE_S).values())
     gpus = [snapshot.gpu for snapshot in snapshots if snapshot.gpu]
     yield from _driver(gpus)
     if any(not gpu.problem for gpu in gpus):

@@ -19,26 +19,28 @@ from gpugrid.workers.policy import Verdict, decide
 from gpugrid.workers.programs import DESKTOP, is_listed
 from gpugrid.workers.readings import Baseline, Gpu, Snapshot
 from gpugrid.workers.sandbox import JOB_USER, Sandbox, uid_of
-from gpugrid.workers.sensors.machine import CPU, Machine
+from gpugrid.workers.sensors.machine import CPU, FIRST_READINGS_S, Machine
 
 _BASELINE_S = 3.0
 _QUIET_LOAD_PERCENT = 30
 
 
 @contextlib.contextmanager
-def _watching(settings: Settings, state: Path) -> Iterator[tuple[Loop, Machine]]:
+def _watching(
+    settings: Settings, state: Path, limit_s: float = FIRST_READINGS_S
+) -> Iterator[tuple[Loop, Machine]]:
     ours = [os.getpid(), *filter(None, [control.agent_pid(state)])]
     with (
         contextlib.closing(Loop()) as loop,
         contextlib.closing(Machine(loop, settings, ours, uid_of(JOB_USER))) as machine,
     ):
-        machine.await_first_readings()
+        machine.await_first_readings(limit_s)
         yield loop, machine
 
 
-def look(settings: Settings) -> dict[str, Snapshot]:
+def look(settings: Settings, limit_s: float = FIRST_READINGS_S) -> dict[str, Snapshot]:
     state = stored.folder(settings.state)
-    with _watching(settings, state) as (_, machine):
+    with _watching(settings, state, limit_s) as (_, machine):
         return machine.snapshots(time.monotonic(), stored.paused_until(state))
 
 

@@ -20,8 +20,8 @@ _HUNG_AFTER_S = 30.0
 class Latest(Generic[T]):
     """A sensor's last reading. One thread may put while another gets."""
 
-    def __init__(self, what: str, max_age_s: float) -> None:
-        self._silent = Failure(f"the {what} sensor does not answer")
+    def __init__(self, what: str, max_age_s: float, fix: str = "restart the agent") -> None:
+        self._silent = Failure(f"the {what} sensor does not answer; {fix}")
         self._max_age_s = max_age_s
         self._entry: tuple[float, T | Failure] | None = None
 

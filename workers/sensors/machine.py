@@ -20,7 +20,7 @@ from gpugrid.workers.sensors.logind import Logind
 from gpugrid.workers.sensors.terminals import Terminals
 
 CPU = "cpu"
-_FIRST_READINGS_S = 10.0
+FIRST_READINGS_S = 10.0
 _UNKNOWN_GPU = Gpu("gpu", 0)
 
 
@@ -35,7 +35,7 @@ class Machine:
         self._host = poll("host", HostSensor(ours, settings.idle.block).sample, self._stop)
         self.logind = Logind(loop.wake, self._stop)
         self._terminals = Terminals(job_uid)
-        self._gpus: Latest[list[Gpu]] = Latest("GPU", max_age_s=3.0)
+        self._gpus: Latest[list[Gpu]] = Latest("GPU", 3.0, "if `nvidia-smi` hangs too, reboot")
         self._known_gpus: list[Gpu] = []
         self._nvml = self._desktop = None
         self._desktop_answered = False
@@ -52,9 +52,9 @@ class Machine:
         for probe in filter(None, (self._nvml, self._desktop)):
             probe.tend(now, fast)
 
-    def await_first_readings(self) -> None:
+    def await_first_readings(self, limit_s: float = FIRST_READINGS_S) -> None:
         """Gives up on a sensor that hangs, which then reads as a Failure."""
-        deadline = time.monotonic() + _FIRST_READINGS_S
+        deadline = time.monotonic() + limit_s
         self.tend(time.monotonic(), fast=False)
         while not self._has_answered() and time.monotonic() < deadline:
             self._loop.run(0.05)
