@@ -1,20 +1,17 @@
 """`gpugrid submit fft`."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from gpugrid import config
 from gpugrid.cli import options
+from gpugrid.cli.options import option
 from gpugrid.cli.submitting import open_job, report
 from gpugrid.errors import JobError
 
 app = typer.Typer()
-
-
-def _option(metavar: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
 @app.command()
@@ -22,33 +19,33 @@ def fft(
     input: Annotated[
         str, typer.Argument(metavar="INPUT", help=".npy, WAV, SigMF or raw samples; - or a FIFO.")
     ],
-    size: Annotated[int, _option("N", "Samples in each transform, 1 to 2^24.")],
+    size: Annotated[int, option("N", "Samples in each transform, 1 to 2^24.")],
     out: Annotated[
         str | None,
-        _option("FILE", "A .npy or .csv file, or - for bare rows as they finish.", "-o", "--out"),
+        option("FILE", "A .npy or .csv file, or - for bare rows as they finish.", "-o", "--out"),
     ] = None,
     output: Annotated[
-        str | None, _option("KIND", "complex (the default), power, or its mean or max.")
+        str | None, option("KIND", "complex (the default), power, or its mean or max.")
     ] = None,
-    format: Annotated[str | None, _option("TYPE", "Raw samples: cf32, ci16, cu8, f32, ...")] = None,
-    rate: Annotated[str | None, _option("HZ", "The sample rate, such as 2.4M.")] = None,
-    center: Annotated[str | None, _option("HZ", "The centre frequency.")] = None,
-    channel: Annotated[int | None, _option("K", "Only this channel, from 0.")] = None,
+    format: Annotated[str | None, option("TYPE", "Raw samples: cf32, ci16, cu8, f32, ...")] = None,
+    rate: Annotated[str | None, option("HZ", "The sample rate, such as 2.4M.")] = None,
+    center: Annotated[str | None, option("HZ", "The centre frequency.")] = None,
+    channel: Annotated[int | None, option("K", "Only this channel, from 0.")] = None,
     iq: Annotated[bool, typer.Option("--iq", help="Two channels are I and Q.")] = False,
-    hop: Annotated[int | None, _option("H", "Samples between frames; by default the size.")] = None,
-    window: Annotated[str | None, _option("NAME", "One of SciPy's: hann, or kaiser,8.")] = None,
-    tail: Annotated[str, _option("drop|pad", "What to do with a part-filled end.")] = "drop",
+    hop: Annotated[int | None, option("H", "Samples between frames; by default the size.")] = None,
+    window: Annotated[str | None, option("NAME", "One of SciPy's: hann, or kaiser,8.")] = None,
+    tail: Annotated[str, option("drop|pad", "What to do with a part-filled end.")] = "drop",
     inverse: Annotated[bool, typer.Option("--inverse", help="The inverse transform.")] = False,
     shift: Annotated[bool, typer.Option("--shift", help="Frequencies in ascending order.")] = False,
     db: Annotated[bool, typer.Option("--db", help="Power in decibels.")] = False,
-    scaling: Annotated[str, _option("KIND", "raw, or spectrum or density as in Welch's.")] = "raw",
-    average: Annotated[int | None, _option("K", "One row for each K frames.")] = None,
-    start: Annotated[str | None, _option("AT", "A time (1.5s) or a count of samples.")] = None,
-    duration: Annotated[str | None, _option("SPAN", "A time or a count of samples.")] = None,
-    chunk: Annotated[str, _option("auto|SIZE", "Input bytes in each chunk.")] = "auto",
-    latency: Annotated[str | None, _option("TIME", "For a stream: each row's deadline.")] = None,
-    plot: Annotated[str | None, _option("OUT.png", "Draw the spectrum or waterfall.")] = None,
-    axes: Annotated[str | None, _option("OUT.json", "Write the axes and settings.")] = None,
+    scaling: Annotated[str, option("KIND", "raw, or spectrum or density as in Welch's.")] = "raw",
+    average: Annotated[int | None, option("K", "One row for each K frames.")] = None,
+    start: Annotated[str | None, option("AT", "A time (1.5s) or a count of samples.")] = None,
+    duration: Annotated[str | None, option("SPAN", "A time or a count of samples.")] = None,
+    chunk: Annotated[str, option("auto|SIZE", "Input bytes in each chunk.")] = "auto",
+    latency: Annotated[str | None, option("TIME", "For a stream: each row's deadline.")] = None,
+    plot: Annotated[str | None, option("OUT.png", "Draw the spectrum or waterfall.")] = None,
+    axes: Annotated[str | None, option("OUT.json", "Write the axes and settings.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with an unfinished -o.")] = False,
     force: options.Force = False,
     scheduler: options.Scheduler = None,

@@ -9,7 +9,7 @@ import typer
 
 from gpugrid import config
 from gpugrid.cli import options
-from gpugrid.cli.fft import _option
+from gpugrid.cli.options import option
 from gpugrid.cli.submitting import open_job, report
 from gpugrid.errors import InputError
 
@@ -26,27 +26,25 @@ def search(
     input: Annotated[
         str | None, typer.Argument(metavar="[INPUT]", help="A file or block device; - or a FIFO.")
     ] = None,
-    pid: Annotated[int | None, _option("PID", "Search this process's memory.", "--pid")] = None,
-    text: Annotated[list[str] | None, _option("S", "Text to find. May be repeated.")] = None,
+    pid: Annotated[int | None, option("PID", "Search this process's memory.", "--pid")] = None,
+    text: Annotated[list[str] | None, option("S", "Text to find. May be repeated.")] = None,
     hex: Annotated[
-        list[str] | None, _option("'DE AD ?? EF'", "Bytes to find. May be repeated.")
+        list[str] | None, option("'DE AD ?? EF'", "Bytes to find. May be repeated.")
     ] = None,
-    patterns: Annotated[str | None, _option("FILE", "Up to 100,000 patterns, one a line.")] = None,
-    type: Annotated[str | None, _option("T", "i8 to i64, u8 to u64, f16 to f64; i32be.")] = None,
-    where: Annotated[str | None, _option("EXPR", "Values to find: '10 <= v < 20'.")] = None,
-    encoding: Annotated[
-        str, _option("NAME", "utf-8 (default), utf-16le, utf-16be, hex.")
-    ] = "utf-8",
+    patterns: Annotated[str | None, option("FILE", "Up to 100,000 patterns, one a line.")] = None,
+    type: Annotated[str | None, option("T", "i8 to i64, u8 to u64, f16 to f64; i32be.")] = None,
+    where: Annotated[str | None, option("EXPR", "Values to find: '10 <= v < 20'.")] = None,
+    encoding: Annotated[str, option("NAME", "utf-8 (default), utf-16le, utf-16be, hex.")] = "utf-8",
     ignore_case: Annotated[
         bool, typer.Option("-i", "--ignore-case", help="A to Z match a to z.")
     ] = False,
-    align: Annotated[int | None, _option("N", "Only offsets that are multiples of N.")] = None,
-    within: Annotated[str | None, _option("EARLIER.npy", "Only that result's offsets.")] = None,
+    align: Annotated[int | None, option("N", "Only offsets that are multiples of N.")] = None,
+    within: Annotated[str | None, option("EARLIER.npy", "Only that result's offsets.")] = None,
     count: Annotated[bool, typer.Option("-c", "--count", help="Print how many.")] = False,
-    max_count: Annotated[int | None, _option("N", "Stop at N hits.", "-m", "--max-count")] = None,
-    context: Annotated[int | None, _option("N", "Show each hit, with N bytes each side.")] = None,
-    out: Annotated[str | None, _option("OUT.npy", "Save the offsets.", "-o", "--out")] = None,
-    chunk: Annotated[str, _option("auto|SIZE", "Input bytes in each chunk.")] = "auto",
+    max_count: Annotated[int | None, option("N", "Stop at N hits.", "-m", "--max-count")] = None,
+    context: Annotated[int | None, option("N", "Show each hit, with N bytes each side.")] = None,
+    out: Annotated[str | None, option("OUT.npy", "Save the offsets.", "-o", "--out")] = None,
+    chunk: Annotated[str, option("auto|SIZE", "Input bytes in each chunk.")] = "auto",
     send_memory: Annotated[
         bool, typer.Option("--send-memory", help="Let --pid's memory go to the grid's machines.")
     ] = False,

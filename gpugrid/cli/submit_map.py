@@ -9,7 +9,7 @@ import typer
 
 from gpugrid import config
 from gpugrid.cli import options
-from gpugrid.cli.fft import _option
+from gpugrid.cli.options import option
 from gpugrid.cli.submitting import open_job, report
 from gpugrid.errors import InputError, JobError
 
@@ -22,19 +22,19 @@ def map_(
         str, typer.Argument(metavar="FILE.py:FUNCTION", help="It takes an array, and returns some.")
     ],
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT.npy...", help="One for each call.")],
-    out: Annotated[str, _option("DIR", "Gets a result named after each input.", "-o", "--out")],
+    out: Annotated[str, option("DIR", "Gets a result named after each input.", "-o", "--out")],
     order: Annotated[
         str,
-        _option("ORDER", "auto (default), organ-pipe, ascending, descending or given.", "--order"),
+        option("ORDER", "auto (default), organ-pipe, ascending, descending or given.", "--order"),
     ] = "auto",
     shared: Annotated[
         list[str] | None,
-        _option("NAME=VALUE", "An argument for every call: a .npy file, a number or text."),
+        option("NAME=VALUE", "An argument for every call: a .npy file, a number or text."),
     ] = None,
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Go on after an input fails.")
     ] = False,
-    trace: Annotated[str | None, _option("OUT.json", "Write a timeline for Perfetto.")] = None,
+    trace: Annotated[str | None, option("OUT.json", "Write a timeline for Perfetto.")] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Skip the inputs that have a result.")
     ] = False,
