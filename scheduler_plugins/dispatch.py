@@ -27,6 +27,7 @@ class _Ranking:
     places: dict[Worker, int]
     ranks: dict[Worker, float]
     rivals_speed: float
+    plenty: float  # tasks that the others get through while the slowest does its first few
 
     def first(self, among: set[Worker], task: Task) -> list[Worker]:
         """The few best of `among` for `task`."""
@@ -161,6 +162,11 @@ class Dispatcher:
         line = self.queues.lines[needs]
         task: Task = line[0]
         ranked = self._ranking(task)
+        # With work for every free thread many times over, there is nothing to weigh.
+        if len(line) > ranked.plenty and not (task.nearby or needs.alone or reserved):
+            for tier in self._tiers[:2]:
+                if tier and (first := ranked.first(tier, task)):
+                    return task, first[0]
         offers = self._offers(task, ranked, reserved, now)
         if not (choice := ranking.best(task, offers, ranked.ranks, self.rates, now)):
             return None
@@ -223,9 +229,10 @@ class Dispatcher:
         workers = self.matching(needs)
         ranks = {worker: preference(needs, worker.device) for worker in workers}
         workers.sort(key=lambda worker: (-ranks[worker], -self.rates.speed(task, worker)))
-        speed = sum(rival.threads * self.rates.speed(task, rival) for rival in workers[:_RIVALS])
+        speeds = [worker.threads * self.rates.speed(task, worker) for worker in workers]
+        plenty = 4 * sum(speeds) / min(speeds, default=1) + 256
         places = {worker: place for place, worker in enumerate(workers)}
-        return _Ranking(workers, places, ranks, speed)
+        return _Ranking(workers, places, ranks, sum(speeds[:_RIVALS]), plenty)
 
     def _assign(self, task: Task, worker: Worker, now: float) -> None:
         self.queues.remove(task)

@@ -42,6 +42,21 @@ def take_over_placement(scheduler: Scheduler, chosen: Callable[[Any], str | None
             callback.stop()
 
 
+def defer_load_tracking(scheduler: Scheduler) -> Callable[[], None]:
+    """Dask sorts a worker into idle or saturated twice a task, now only for show.
+
+    Returns what sorts them all instead.
+    """
+    check = scheduler.check_idle_saturated
+    _replace(scheduler, "check_idle_saturated", lambda ws, occ=-1.0: None)
+
+    def refresh() -> None:
+        for ws in scheduler.workers.values():
+            check(ws)
+
+    return refresh
+
+
 def send(scheduler: Scheduler, keys: list[Any]) -> None:
     """Move waiting tasks to the workers that `chosen` names, in this order."""
     scheduler.transitions(dict.fromkeys(reversed(keys), "processing"), STIMULUS)

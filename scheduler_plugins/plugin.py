@@ -38,6 +38,7 @@ class Placement(SchedulerPlugin):
         self._awake = self._reviewing = False
         self._ticked_at = time.monotonic()
         internals.take_over_placement(scheduler, self._chosen)
+        self._track_load = internals.defer_load_tracking(scheduler)
         internals.on_given_back(scheduler, self._given_back)
         scheduler.periodic_callbacks[KEY] = PeriodicCallback(self._tick, TICK_S * 1000)
         scheduler.add_plugin(self)
@@ -189,6 +190,7 @@ class Placement(SchedulerPlugin):
         now = time.monotonic()
         self.pool.tick(max(now - self._ticked_at, 1e-3), now, time.time())
         self._ticked_at = now
+        self._track_load()
         internals.forget_finished_groups(self.scheduler)
         self.wake()
 

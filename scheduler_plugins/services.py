@@ -1,6 +1,7 @@
 """The plugin with all that a pool of machines needs and the embedded grid does not."""
 
 import contextlib
+import gc
 import logging
 
 from distributed import Scheduler, SchedulerPlugin
@@ -35,6 +36,7 @@ class Services(SchedulerPlugin):
         """`public_host` and `port` are where other machines reach the storage worker."""
         placement = Placement(scheduler)
         self._scheduler, self._pool = scheduler, placement.pool
+        self._gc_thresholds = gc.get_threshold()
         door = Door(placement, _STREAM_INTERVAL_S)
         internals.wrap_tasks(scheduler, Sealed)
         internals.fail_on_bad_inputs(scheduler)
@@ -60,6 +62,9 @@ class Services(SchedulerPlugin):
         internals.pace_clients(self._scheduler, _STREAM_INTERVAL_S * min(max(size / 5, 1), 50))
         for chore in (self._scheduler.periodic_callbacks[KEY], self._timers[f"{KEY}-history"]):
             chore.callback_time = TICK_S * 1000 * max(size / 200, 1)
+        # Each collection walks the records of a big graph, and finds nothing among them.
+        young, *older = self._gc_thresholds
+        gc.set_threshold(young * (50 if len(self._scheduler.tasks) > 5000 else 1), *older)
 
     async def before_close(self) -> None:
         for timer in self._timers.values():

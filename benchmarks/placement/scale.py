@@ -4,15 +4,13 @@
 
 A real scheduler process and a real client; the workers, of speeds 1:2:4, are simulated.
 The time counts everything from submit to the last result, heartbeats and history included.
-The cases run side by side, because a machine's other load changes even CPU time.
+Run it with two free cores: a scheduler that is short of CPU spends longer on heartbeats.
 """
 
 import contextlib
-import functools
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import dask
@@ -62,17 +60,14 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     print("workers    tasks  scheduler       CPU s  µs/task  / stock  wall s")
     for workers, tasks in SIZES:
-        with contextlib.ExitStack() as stack:
-            folders = [
-                Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in ANNOTATIONS
-            ]
-            processes = stack.enter_context(ProcessPoolExecutor(len(ANNOTATIONS)))
-            run = functools.partial(measure, workers=workers, tasks=tasks)
-            results = dict(zip(ANNOTATIONS, processes.map(run, folders, ANNOTATIONS), strict=True))
-        for case, (cpu_s, wall_s, _) in results.items():
+        cpu_s = {}
+        for case in ANNOTATIONS:
+            with tempfile.TemporaryDirectory() as folder:
+                cpu_s[case], wall_s, _ = measure(Path(folder), case, workers, tasks)
             print(
-                f"{workers:>7} {tasks:>8}  {case:<13} {cpu_s:>7.1f} {cpu_s / tasks * 1e6:>8.0f}"
-                f" {cpu_s / results['stock'][0]:>8.2f} {wall_s:>7.1f}",
+                f"{workers:>7} {tasks:>8}  {case:<13} {cpu_s[case]:>7.1f}"
+                f" {cpu_s[case] / tasks * 1e6:>8.0f} {cpu_s[case] / cpu_s['stock']:>8.2f}"
+                f" {wall_s:>7.1f}",
                 flush=True,
             )
 

@@ -115,6 +115,15 @@ def test_a_change_of_a_workers_status_reaches_plugins_as_an_event(bare):
     assert events[-1]["status"] == "running"
 
 
+def test_tasks_run_without_dasks_load_tracking_which_can_be_caught_up(bare):
+    refresh = internals.defer_load_tracking(bare.scheduler)
+    worker = join(bare)
+    assert bare.client().submit(where).result(60) == "a"
+    assert not bare.scheduler.idle
+    bare.run(refresh)
+    assert list(bare.scheduler.idle) == [worker.address]
+
+
 def test_restart_cancels_a_running_task_and_makes_it_wait_again(bare):
     chosen, worker = take_over(bare), join(bare)
     future = bare.client().submit(where, 0, "go")
