@@ -7,6 +7,9 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 typedef int (*copy_call)(char* to, const char* from, size_t size, void* stream);
 typedef int (*wait_call)(void* stream);
@@ -133,12 +136,25 @@ static void land(struct pool* pool, struct piece* piece, void* stream) {
     piece->link_s = now() - began;
 }
 
+// Past the cache, which the pinned buffers need more than a large result does.
+static void copy_out(char* to, const char* from, size_t size) {
+    size_t done = 0;
+#ifdef __SSE2__
+    size_t unaligned = -(uintptr_t)to % 64;
+    memcpy(to, from, done = unaligned < size ? unaligned : size);
+    for (; done + 16 <= size; done += 16)
+        _mm_stream_si128((__m128i*)(to + done), _mm_loadu_si128((const __m128i*)(from + done)));
+    _mm_sfence();
+#endif
+    memcpy(to + done, from + done, size - done);
+}
+
 static void finish(struct pool* pool, struct piece* piece) {
     struct transfer* transfer = piece->transfer;
     if (!transfer) return;
     if (!piece->failed && transfer->direction == DOWN) {
         double began = now();
-        memcpy(transfer->host + piece->start, piece->buffer, piece->size);
+        copy_out(transfer->host + piece->start, piece->buffer, piece->size);
         piece->host_s = now() - began;
     }
     pthread_mutex_lock(&pool->lock);

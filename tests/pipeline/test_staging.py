@@ -145,4 +145,4 @@ def test_pinned_memory_is_reused_and_bounded_whatever_the_core_count(late):
         for _ in range(2):
             engine.run(step, range(MAX_LANES), width=500)
             assert copy_through(engine, 20 * MIB, 10 * MIB)
-    assert late.pinned_bytes == 240 * MIB
+    assert late.pinned_bytes == 156 * MIB

@@ -24,11 +24,12 @@ from gpugrid.bench.search import peers
 from gpugrid.bench.search.haystack import MB, Haystack
 from gpugrid.client.grid import Grid
 from gpugrid.errors import JobError
-from gpugrid.pipeline.copiers import BUFFER_BYTES
 from gpugrid.pipeline.cuda import CudaDevice
 from gpugrid.pipeline.engine import usable_cores
+from gpugrid.units import MIB
 
 _WORDS = 1000
+_READ_BYTES = 4 * MIB  # the best size for threads that read from Python
 _TARGETS_FROM_BYTES = 400 * MB
 _MEMORY_PER_BYTE = 2.8  # the array, the cached file, and a fifth of the values as offsets
 _MOST_RUNS, _ENOUGH_S, _SLOW_S = 15, 0.3, 2.0
@@ -86,7 +87,7 @@ def _cases(
 ) -> Generator[str, None, list[Case]]:
     """Yields a line for each peer that is not installed."""
     path, words = haystack.path, haystack.words
-    buffers = [device.pinned(BUFFER_BYTES) for _ in range(usable_cores())]
+    buffers = [device.pinned(_READ_BYTES) for _ in range(usable_cores())]
     on_values = [
         Peer("CuPy", lambda: peers.cupy_fifths(haystack.values), 3, needs_warming=True),
         Peer("NumPy", lambda: peers.numpy_fifths(haystack.values), 20),
