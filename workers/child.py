@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import resource
+import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -72,10 +73,23 @@ def _work(agent: Channel, order: Message, options: "EngineOptions") -> None:
     gc.freeze()
     gc.enable()
     _stand_back(order["threads"])
+    _own_up_to_self_kills(agent)
     # Dask logs the arguments of a task that fails. Client.get_worker_logs still has the log.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     agent.send(started=True)
     agent.send(retired=asyncio.new_event_loop().run_until_complete(serve(agent, order, options)))
+
+
+def _own_up_to_self_kills(agent: Channel) -> None:
+    """The scheduler forgives a task a bare SIGKILL, which may be anyone's."""
+    kill, worker = os.kill, os.getpid()
+
+    def telling(pid: int, number: int, /) -> None:
+        if (pid, number) == (worker, signal.SIGKILL):
+            agent.send(failed="a task sent it SIGKILL")
+        kill(pid, number)
+
+    os.kill = telling
 
 
 def _stand_back(threads: int | None) -> None:

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from gpugrid.errors import printable
@@ -45,6 +47,7 @@ class Job:
         self._gone_at = self._tended_at = time.monotonic()
         scratch = sandbox.new_scratch()
         cgroup = sandbox.new_cgroup(scratch.name, ram_bytes)
+        self._oom_kills = _oom_kills()
         self._plan: Message = {
             "command": None,
             "prefix": sandbox.prefix(),
@@ -125,6 +128,9 @@ class Job:
             return Ending("evicted", reason)
         if why := self.text("retired") or self.text("unfit"):
             return Ending("retired", why)
+        # The scheduler forgives a task a bare SIGKILL, which may be anyone's.
+        if status == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            return Ending("crashed", "it ran out of memory")
         return Ending("crashed", self.text("failed") or _describe(status))
 
     def text(self, key: str) -> str:
@@ -138,6 +144,14 @@ class Job:
 
     def _hear_child(self, message: Message | None) -> None:
         self.said.update({key: message[key] for key in _SAID if message and key in message})
+
+
+def _oom_kills() -> int:
+    """On the whole machine, cgroups included. A job's score makes it the first victim."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)$", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0
 
 
 def _describe(status: int) -> str:

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import json
+import os
 import signal
 import sys
 
@@ -40,6 +41,11 @@ def test_a_task_that_crashes_its_worker_fails_and_others_go_on(pool):
     assert isinstance(error, KilledWorker)
     assert "crashed its worker 2 times (last on desk: signal 11" in error.__notes__[0]
     assert [future.result(DEADLINE_S) for future in others] == list(range(20, 0, -1))
+
+
+def test_a_task_that_kills_its_own_worker_is_not_forgiven_as_an_outside_kill_is(pool):
+    error = pool.client().submit(lambda: os.kill(os.getpid(), 9)).exception(DEADLINE_S)
+    assert "2 times (last on desk: a task sent it SIGKILL" in error.__notes__[0]
 
 
 def test_a_task_that_needs_a_module_which_the_worker_lacks_fails_alone(pool, tmp_path, monkeypatch):
