@@ -2,7 +2,7 @@
 
 The CPU must copy each byte through pinned memory, which takes many cores to keep up with the
 link. After such a copy a core's caches are cold, and the few lines of Python between two copies
-hold the GIL for 200 µs. That caps all threads together at less than half of the link. So their
+hold the GIL for 200 µs. That caps all threads together at about half of the link. So their
 loop is in C, compiled at first use. Without a compiler, each lane makes its own copies.
 """
 
