@@ -95,7 +95,12 @@ def main(words: list[str]) -> int:
     extra = cuda_extra()
     install(extra, tools=words[0] in ("test", "lint"))
     if words[0] == "lint":
-        return run_all(["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
+        return run_all(
+            ["ruff", "check"],
+            ["ruff", "format", "--check"],
+            ["mypy"],
+            ["lint-imports", "--no-logo"],
+        )
     if words[0] != "test":
         os.execv(BIN / "gpugrid", ["gpugrid", *words])
     if words[1:]:
