@@ -65,6 +65,8 @@ def install(extra: str | None, tools: bool) -> None:
     stamp = VENV / f"installed-{hashlib.sha256(inputs).hexdigest()[:16]}"
     if stamp.exists():
         return
+    if tools and not sys.dont_write_bytecode:
+        wanted.append("--no-compile")  # that takes a minute, and most of it is never imported
     say(f"installing into {VENV}" + (f", with CuPy ({extra})" if extra else ""))
     pip = [str(BIN / "python"), "-m", "pip"]
     if not (BIN / "pip").exists() and not succeeds(sys.executable, "-m", "venv", str(VENV)):

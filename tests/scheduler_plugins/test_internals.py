@@ -297,6 +297,7 @@ def test_only_routine_alarms_are_kept_from_the_log(bare, caplog):
     _kept = client.scatter(1), (computed := client.submit(where))
     computed.result()
     logger = logging.getLogger("distributed.scheduler")
+    caplog.set_level(logging.WARNING, logger.name)  # an embedded grid has perhaps silenced it
     logger.addHandler(caplog.handler)
     try:
         bare.run(internals.cut_off, bare.scheduler, worker.address)

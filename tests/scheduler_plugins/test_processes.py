@@ -49,12 +49,12 @@ def test_a_task_that_kills_its_own_worker_is_not_forgiven_as_an_outside_kill_is(
 
 
 def test_a_task_that_needs_a_module_which_the_worker_lacks_fails_alone(pool, tmp_path, monkeypatch):
-    (tmp_path / "only_here.py").write_text("def work():\n    pass\n")
+    (tmp_path / "not_on_the_worker.py").write_text("def work():\n    pass\n")
     monkeypatch.syspath_prepend(tmp_path)
     client, pid = pool.client(), pool.agents["desk"].worker_pid()
     client.run_on_scheduler(lambda folder=str(tmp_path): sys.path.append(folder))
-    with pytest.raises(ModuleNotFoundError, match="only_here") as raised:
-        client.submit(importlib.import_module("only_here").work).result(DEADLINE_S)
+    with pytest.raises(ModuleNotFoundError, match="not_on_the_worker") as raised:
+        client.submit(importlib.import_module("not_on_the_worker").work).result(DEADLINE_S)
     assert "install the same packages" in raised.value.__notes__[0]
     assert pool.agents["desk"].worker_pid() == pid
 
