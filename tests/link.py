@@ -10,9 +10,9 @@ from gpugrid.connect import parse_address
 class Link:
     """Connect to `address` instead of `target`."""
 
-    def __init__(self, target):
+    def __init__(self, target, port=0):
         self._target = parse_address(target)
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(("127.0.0.1", port))
         self.address = f"{self._target.scheme}://127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets, self._flowing = set(), threading.Event()
         self._hidden = set()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable
@@ -26,6 +27,7 @@ log = logging.getLogger("gpugrid.client")
 
 LOCAL = "local"  # the address of the embedded grid, for when another is configured
 RECONNECT_S = 30.0
+_STARTING_S = 2.0  # a script may have started the scheduler on the line before
 BACKENDS: dict[str, Backend] = {"gpu": "cuda", "cpu": "cpu"}
 
 # Starts a task on the embedded grid's worker, given a test for whether it is cancelled.
@@ -98,9 +100,23 @@ def dask_client(
     return _connect(settings.scheduler, settings, **options)
 
 
+def _reach(address: str, settings: Settings) -> None:
+    """Fails fast, and with the cause, where Dask would only time out."""
+    deadline = time.monotonic() + _STARTING_S
+    while True:
+        try:
+            connect.call(address, "gpugrid_versions", settings, timeout_s=4)
+            return
+        except JobError as error:
+            is_refused = isinstance(error.__context__, ConnectionRefusedError)
+            if not is_refused or time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
+
+
 def _connect(target: str, settings: Settings, **options: Any) -> Client:
     address = str(connect.parse_address(target))
-    connect.call(address, "gpugrid_versions", settings, timeout_s=4)  # fails fast, with the cause
+    _reach(address, settings)
     try:
         return Client(address, security=connect.security_for(address, settings), **options)
     except (ImportError, OSError) as error:  # the first is how Dask passes on a refusal

@@ -4,12 +4,13 @@ import itertools
 import json
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from gpugrid import Grid
+from gpugrid import Grid, connect, dask_client
 from tests.link import Link
 from tests.pool import Pool, Process, wait_for
 from tests.signals import assert_close, noise, spectra
@@ -141,6 +142,23 @@ def test_a_job_outlives_a_cut_in_the_clients_connection(pool):
             if len(blocks) in (1, 12):
                 link.cut()
     assert_close(np.concatenate(blocks), spectra(noise(2**12), 16))
+
+
+def test_a_scheduler_that_is_only_just_starting_is_waited_for(pool, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    links, call = [], connect.call
+
+    def start_after_the_first_try(*args, **options):
+        try:
+            return call(*args, **options)
+        finally:
+            links[:] = links or [Link(pool.address, port)]
+
+    monkeypatch.setattr(connect, "call", start_after_the_first_try)
+    with dask_client(f"tcp://127.0.0.1:{port}", set_as_default=False) as client:
+        assert client.submit(abs, -1).result() == 1
+    links[0].__exit__()
 
 
 def test_a_stock_dask_cluster_can_do_the_work_too():
