@@ -109,6 +109,8 @@ def test_an_eviction_in_mid_stream_loses_and_repeats_nothing(pool, remote):
 def test_ctrl_c_cancels_the_jobs_tasks(pool, recording, tmp_path):
     os.truncate(recording, 2**40)
     words = recording, "--size=1024", "--output=max", "--scheduler", pool.address
+    # A worker shows as working for a moment after an earlier test's last task.
+    wait_for(lambda: not is_working(pool.agents["a"]))
     with Process(tmp_path / "log", "submit", "fft", *words) as job:
         wait_for(lambda: is_working(pool.agents["a"]))
         job.popen.send_signal(signal.SIGINT)
