@@ -16,7 +16,8 @@ PROTOCOL = 1
 KEY = "gpugrid"
 
 HEARTBEAT_INTERVAL_S = 1.0
-LEASE_S = 5.0
+LONGEST_INTERVAL_S = 5.0
+LEASE_S = 5.0  # at the least: see `lease_s`
 
 # The detail of a crash that may as well have been someone's `kill -9`.
 KILLED = "signal 9 (SIGKILL)"
@@ -84,6 +85,11 @@ class HeartbeatReply:
     dropped: tuple[str, ...] = ()
     interval_s: float = HEARTBEAT_INTERVAL_S  # until the next heartbeat; longer in a big pool
     version: int = PROTOCOL
+
+
+def lease_s(interval_s: float) -> float:
+    """How long a lease lasts when its agent is asked for a heartbeat every `interval_s`."""
+    return max(LEASE_S, 2 * interval_s)
 
 
 def ticket(lease: str) -> dict[str, Any]:

@@ -3,12 +3,21 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from gpugrid.messages import HEARTBEAT_INTERVAL_S, LEASE_S, PROTOCOL, DeviceReport, Heartbeat
+from gpugrid.messages import (
+    HEARTBEAT_INTERVAL_S,
+    LEASE_S,
+    LONGEST_INTERVAL_S,
+    PROTOCOL,
+    DeviceReport,
+    Heartbeat,
+    lease_s,
+)
 
 MAX_NAME_CHARACTERS = 255
 # A machine that has been silent this long leaves the status table.
 FORGET_AFTER_S = 7 * 86400
 _HEARTBEATS_PER_S = 20
+_MOST_HEARTBEATS_PER_S = 200  # only to stay below this do leases get longer
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class _Agent:
     replaced: str | None  # the instance whose name it took
     devices: list[Device] = field(default_factory=list)
     online: bool = True
+    lease_s: float = LEASE_S  # as granted: the pool may have shrunk since
 
 
 class Roster:
@@ -46,7 +56,8 @@ class Roster:
 
     def interval_s(self) -> float:
         """How often agents should report: less often in a big pool, but twice in each lease."""
-        return min(max(len(self._agents) / _HEARTBEATS_PER_S, HEARTBEAT_INTERVAL_S), LEASE_S / 2)
+        usual_s = min(max(len(self._agents) / _HEARTBEATS_PER_S, HEARTBEAT_INTERVAL_S), LEASE_S / 2)
+        return min(max(len(self._agents) / _MOST_HEARTBEATS_PER_S, usual_s), LONGEST_INTERVAL_S)
 
     def objection(self, heartbeat: Heartbeat, now: float, name_at_work: bool) -> str | None:
         """Why `heartbeat` is refused. `name_at_work`: a connected worker has that name now."""
@@ -66,7 +77,7 @@ class Roster:
         agent = self._agents.setdefault(heartbeat.name, _Agent(heartbeat, now, None))
         if agent.heartbeat.instance != heartbeat.instance:
             agent.replaced = agent.heartbeat.instance
-        agent.seen_at = now
+        agent.seen_at, agent.lease_s = now, lease_s(self.interval_s())
         if not heartbeat.devices:
             return self._list(agent, online=False)
         agent.heartbeat = heartbeat
@@ -81,7 +92,7 @@ class Roster:
         """End the leases of silent agents, and return them."""
         ended = []
         for name, agent in list(self._agents.items()):
-            if agent.online and now - agent.seen_at > LEASE_S:
+            if agent.online and now - agent.seen_at > agent.lease_s:
                 ended += self._list(agent, online=False)
             elif now - agent.seen_at > FORGET_AFTER_S:
                 del self._agents[name]

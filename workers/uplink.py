@@ -11,10 +11,12 @@ from gpugrid.errors import GridError, JobError, printable
 from gpugrid.messages import (
     HEARTBEAT_INTERVAL_S,
     LEASE_S,
+    LONGEST_INTERVAL_S,
     Heartbeat,
     HeartbeatReply,
     WorkerExit,
     from_wire,
+    lease_s,
 )
 
 log = logging.getLogger(__name__)
@@ -44,12 +46,12 @@ class Uplink:
     def reply(self, now: float) -> HeartbeatReply | None:
         """The scheduler's last answer, for as long as the lease that it gave lasts."""
         answer = self._answer
-        return answer[1] if answer and now - answer[0] < LEASE_S else None
+        return answer[1] if answer and now - answer[0] < lease_s(self.interval_s()) else None
 
     def interval_s(self) -> float:
         """The scheduler of a big pool asks for fewer heartbeats."""
         wanted_s = answer[1].interval_s if (answer := self._answer) else 0
-        return min(max(wanted_s, HEARTBEAT_INTERVAL_S), LEASE_S / 2)
+        return min(max(wanted_s, HEARTBEAT_INTERVAL_S), LONGEST_INTERVAL_S)
 
     def close(self, last: Heartbeat) -> None:
         self.send(last)

@@ -7,11 +7,13 @@ import pytest
 from distributed import Client
 from distributed.versions import get_versions
 
+from gpugrid.connect import Connection
 from gpugrid.errors import InputError
 from gpugrid.messages import KEY, LEASE_S, DeviceReport, Heartbeat, from_wire, ticket
 from gpugrid.scheduler_plugins.admission import FORGET_AFTER_S, Roster
+from gpugrid.workers.uplink import Uplink
 from tests.link import Link
-from tests.pool import wait_for
+from tests.pool import Pool, wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where
 
 
@@ -51,12 +53,29 @@ def test_a_restarted_agent_gets_its_name_back_but_a_twin_does_not():
     assert "another agent" in roster.objection(heartbeat(), 2, name_at_work=False)
 
 
-def test_a_big_pool_reports_less_often_but_twice_in_a_lease():
+@pytest.mark.parametrize(
+    ("agents", "interval_s", "lease_s"), [(20, 1, 5), (500, 2.5, 5), (800, 4, 8), (3000, 5, 10)]
+)
+def test_a_big_pool_reports_less_often_but_twice_in_a_lease(agents, interval_s, lease_s):
     roster = Roster()
-    assert roster.interval_s() == 1
-    for number in range(1000):
+    for number in range(agents - 1):
         roster.record(heartbeat(str(number), lease=None), 0)
-    assert roster.interval_s() == LEASE_S / 2
+    roster.record(heartbeat(), 0)
+    assert roster.interval_s() == interval_s
+    assert roster.expire(lease_s - 0.1) == []
+    assert roster.expire(lease_s + 0.1) == ["lease"]
+
+
+def test_an_agent_counts_on_the_longer_lease_of_a_big_pool(tmp_path):
+    with Pool(tmp_path) as pool:
+        for number in range(1000):
+            pool.call("gpugrid_heartbeat", heartbeat=asdict(heartbeat(str(number), lease=None)))
+        uplink = Uplink(Connection(pool.address, pool.settings), wake=lambda: None)
+        uplink.send(heartbeat())
+        wait_for(lambda: uplink.reply(time.monotonic() + 6))
+        assert uplink.interval_s() == 5
+        assert not uplink.reply(time.monotonic() + 10)
+        uplink.close(replace(heartbeat(), devices=()))
 
 
 def test_messages_survive_the_wire_and_a_newer_peer():
