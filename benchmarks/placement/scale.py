@@ -12,6 +12,7 @@ import resource
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import dask
 import psutil
@@ -21,6 +22,7 @@ from benchmarks.placement import stock
 from tests.pool import Pool, Process, wait_for
 
 SIZES = ((100, 10_000), (1000, 100_000))
+ROUNDS = 3  # the cases take turns, as a machine's speed drifts
 ANNOTATIONS = {
     "stock": {},
     "plain script": {},
@@ -58,16 +60,18 @@ def measure(folder, case, workers, tasks, task_s=1.0):
 def main():
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    print("workers    tasks  scheduler       CPU s  µs/task  / stock  wall s")
+    print("workers    tasks  scheduler       CPU s  µs/task  / stock  each round's CPU s")
     for workers, tasks in SIZES:
-        cpu_s = {}
-        for case in ANNOTATIONS:
+        rounds = {case: [] for case in ANNOTATIONS}
+        for case in [*ANNOTATIONS] * ROUNDS:
             with tempfile.TemporaryDirectory() as folder:
-                cpu_s[case], wall_s, _ = measure(Path(folder), case, workers, tasks)
+                rounds[case].append(measure(Path(folder), case, workers, tasks)[0])
+        for case, times in rounds.items():
+            cpu_s = median(times)
             print(
-                f"{workers:>7} {tasks:>8}  {case:<13} {cpu_s[case]:>7.1f}"
-                f" {cpu_s[case] / tasks * 1e6:>8.0f} {cpu_s[case] / cpu_s['stock']:>8.2f}"
-                f" {wall_s:>7.1f}",
+                f"{workers:>7} {tasks:>8}  {case:<13} {cpu_s:>7.1f} {cpu_s / tasks * 1e6:>8.0f}"
+                f" {cpu_s / median(rounds['stock']):>8.2f} ",
+                *(f"{each:.1f}" for each in times),
                 flush=True,
             )
 
