@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from gpugrid.cli import bench_evict, bench_search, bench_streams
+from gpugrid.cli import bench_evict
 from gpugrid.units import parse_size
 
 app = typer.Typer(help="Measure gpugrid beside its peers.", no_args_is_help=True)
-for other in (bench_evict, bench_search, bench_streams):
-    app.add_typer(other.app)
+app.add_typer(bench_evict.app)
+
+_SEARCH_SIZES = ("4MB", "400MB", "2GB", "16GB")
 
 Folder = Annotated[
     Path | None,
@@ -59,3 +60,34 @@ def kernels(
     from gpugrid.bench.kernels import run
 
     show(run(size or [2, 8, 13, 17, 23, 31, 32]))
+
+
+@app.command()
+def search(
+    size: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--size",
+            metavar="SIZE",
+            help=f"May be repeated; by default {', '.join(_SEARCH_SIZES)}.",
+        ),
+    ] = None,
+    folder: Folder = None,
+) -> None:
+    """Values and patterns against NumPy, CuPy, ripgrep, Aho-Corasick and our CPU back end."""
+    sizes = [parse_size(each) for each in size or _SEARCH_SIZES]
+
+    from gpugrid.bench.search.run import run
+
+    show(run(sizes, folder))
+
+
+@app.command()
+def streams(
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="Sets of tasks for each case.")] = 3,
+    folder: Folder = None,
+) -> None:
+    """Your own functions in each order, against a plain loop and dask-cuda."""
+    from gpugrid.bench.streams.run import run
+
+    show(run(seeds, folder))
