@@ -143,6 +143,7 @@ class Dispatcher:
             worker.busy_until = worker.progress_at + outlook.seconds
             if ranking.slowdown(worker, self.rates, now) > 1:
                 self.rates.observe(task, worker, outlook.seconds, now)
+        worker.abandoned[task.key] = now
         self.release(task, now)
         if task.work:
             task.avoid |= {worker.device.name}

@@ -124,7 +124,7 @@ class Door:
 
     def _worker_heartbeat(self, heartbeat: Any, **report: Any) -> Any:
         if worker := self._pool.workers.get(report["address"]):
-            worker.heard_at = time.monotonic()
+            self._pool.heard(worker, report.get("executing") or (), time.monotonic())
             worker.sending_s += internals.sending_s(report["metrics"])
         return heartbeat(**report)
 

@@ -44,6 +44,8 @@ class Worker:
     held: list[Task] = field(default_factory=list)  # in the order sent
     progress_at: float = 0.0  # its last finish, or when it last got work while empty
     busy_until: float = 0.0  # a task that was taken back may still run there
+    # The keys of tasks that it was told to drop, and when. Dask cannot stop one that has started.
+    abandoned: dict[Any, float] = field(default_factory=dict)
     heard_at: float = 0.0
     send_s: float = 0.0  # what handing over one result has cost it lately
     # Since the pool's last tick.

@@ -100,6 +100,8 @@ class Placement(SchedulerPlugin):
             error = KilledWorker(task.key, last, task.crashes - 1)
             error.add_note(text)
         task.crashes = 0  # so that a retry gets its tries again
+        if task.worker:  # it was sent on before the report came
+            task.worker.abandoned[task.key] = time.monotonic()
         internals.fail(self.scheduler, task.key, error)
 
     def wake(self) -> None:
@@ -154,6 +156,7 @@ class Placement(SchedulerPlugin):
         elif finish == "erred":
             self.pool.finished(task, None, now)
         else:
+            task.worker.abandoned[task.key] = now
             self.pool.dispatcher.release(task, now)
         self.wake()
 

@@ -18,6 +18,7 @@ SILENCE_S = 2 * LEASE_S
 _FORGIVEN_KILLS = 20
 _REMEMBER_S = 600.0
 _SHOWN_AS_WORKING_S = 1.0
+_IN_TRANSIT_S = 2.0  # a heartbeat may have left before a task arrived
 
 
 @dataclass
@@ -34,6 +35,7 @@ class _Departure:
     name: str
     at: float
     tasks: list[Task] = field(default_factory=list)
+    had_abandoned: bool = False  # tasks that may still have been running
     explained: bool = False
 
 
@@ -92,6 +94,15 @@ class Pool:
         return tuple(
             x for x in leases if x in self._departures and now - self._departures[x].at > 1
         )
+
+    def heard(self, worker: Worker, executing: Collection[Any], now: float) -> None:
+        """Record a worker's own heartbeat, which lists the keys of the tasks that it is running."""
+        worker.heard_at = now
+        worker.abandoned = {
+            key: at
+            for key, at in worker.abandoned.items()
+            if key in executing or now - at < _IN_TRANSIT_S
+        }
 
     def excuse(self, seconds: float, now: float) -> None:
         """Count `seconds` in which the scheduler was not listening against no one."""
@@ -154,7 +165,9 @@ class Pool:
 
     def suspect(self, task: Task, worker: Worker, now: float) -> None:
         """Remember that `task` was on `worker` when it went, in case that was a crash."""
-        self._departure(worker.lease, worker.device.name, now).tasks.append(task)
+        departure = self._departure(worker.lease, worker.device.name, now)
+        departure.tasks.append(task)
+        departure.had_abandoned = bool(worker.abandoned)
 
     def exited(self, machine: str, exit_: WorkerExit, now: float, wall: float) -> list[Task]:
         """Settle an agent's report. Returns the tasks that have crashed too many workers."""
@@ -166,7 +179,7 @@ class Pool:
         self.ledger.exited(departure.name, exit_.cause, exit_.latency_s, wall)
         if exit_.cause != "crashed":
             return []
-        alone = len(tasks) == 1
+        alone = len(tasks) == 1 and not departure.had_abandoned
         if exit_.detail == KILLED:
             for task in tasks:
                 task.kills += 1

@@ -208,6 +208,50 @@ def test_a_bystander_of_a_crash_runs_alone_and_finishes(lab):
     assert bystander.result(TIMEOUT_S) == "desk"
 
 
+def test_a_cancelled_task_that_still_runs_gets_no_bystander_blamed(lab):
+    desk, client = lab.lend("desk", threads=2), lab.client()
+    culprit = submit(client, "culprit", "never")
+    bystander = submit(client, "bystander", "go", tries=1)
+    wait_for(lambda: len(starts) == 2)
+    culprit.cancel()
+    wait_for(lambda: lab.call("gpugrid_status")["running"] == 1)
+    desk.report(desk.vanish(), "crashed")
+    open_gate("go")
+    desk.start()
+    assert bystander.result(TIMEOUT_S) == "desk"
+
+
+def test_a_task_that_failed_while_it_ran_elsewhere_gets_no_bystander_blamed(lab):
+    desk, client = lab.lend("desk", threads=2), lab.client()
+    culprit = submit(client, "culprit", "never", tries=1)
+    wait_for(lambda: starts)
+    lease = desk.vanish()
+    desk.start()
+    bystander = submit(client, "bystander", "go", tries=1)
+    wait_for(lambda: len(starts) == 3)
+    desk.report(lease, "crashed")
+    assert isinstance(culprit.exception(TIMEOUT_S), KilledWorker)
+    desk.report(desk.vanish(), "crashed")
+    open_gate("go")
+    desk.start()
+    assert bystander.result(TIMEOUT_S) == "desk"
+
+
+def test_a_cancelled_task_is_a_suspect_only_until_it_ends(lab):
+    desk, client = lab.lend("desk", threads=2), lab.client()
+    cancelled, culprit = submit(client, 0, "go"), submit(client, 1, "never", tries=1)
+    wait_for(lambda: len(starts) == 2)
+    cancelled.cancel()
+    worker = lab.pool.workers[desk.worker.address]
+    [at] = wait_for(lambda: list(worker.abandoned.values()))
+    wait_for(lambda: worker.heard_at > at + 3)
+    assert worker.abandoned
+    open_gate("go")
+    wait_for(lambda: not worker.abandoned)
+    desk.report(desk.vanish(), "crashed")
+    assert isinstance(culprit.exception(TIMEOUT_S), KilledWorker)
+
+
 def test_a_seceded_task_frees_its_thread_and_is_still_charged_for_crashes(lab):
     def parent():
         with worker_client() as inner:
