@@ -3,12 +3,12 @@
 The names in ``__all__`` are the public interface. Submodules are internal.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from gpugrid.errors import GridError, InputError, JobError
 
+TYPE_CHECKING = False  # `gpugrid pause` has no time to import typing
 if TYPE_CHECKING:
+    from typing import Any
+
     from gpugrid.client.grid import Grid
     from gpugrid.client.map.task_error import TaskError
     from gpugrid.client.session import dask_client
@@ -19,7 +19,9 @@ __all__ = ["Grid", "GridError", "InputError", "JobError", "TaskError", "dask_cli
 _MODULES = {"Grid": "grid", "TaskError": "map.task_error", "dask_client": "session"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
+    import importlib
+
     if name not in _MODULES:
         raise AttributeError(f"module 'gpugrid' has no attribute {name!r}")
     return getattr(importlib.import_module(f"gpugrid.client.{_MODULES[name]}"), name)

@@ -1,6 +1,8 @@
 """Errors meant for people: one line with the cause and the fix."""
 
-from collections.abc import Iterable
+TYPE_CHECKING = False  # `gpugrid pause` has no time to import typing or collections
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 
 class GridError(Exception):
@@ -23,9 +25,9 @@ class WorkerCrashed(JobError):
     """A task ended its worker's process, or broke its CUDA context."""
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
+def suggestion(word: str, choices: "Iterable[str]") -> str:
     """The end of a message about an unknown `word`: the nearest choice, or all of them."""
-    import difflib  # late: `gpugrid pause` loads this module
+    import difflib
 
     known = list(choices)
     nearest = difflib.get_close_matches(word.lower(), known, n=1)

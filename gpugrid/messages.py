@@ -100,7 +100,7 @@ def ticket(lease: str) -> dict[str, Any]:
 @functools.cache
 def packages() -> dict[str, str]:
     """The releases that our tasks depend on, beyond those that Dask reports itself."""
-    from importlib import metadata  # late: `gpugrid pause` loads this module
+    from importlib import metadata  # late: the agent loads this module, and stays small
 
     found = {}
     for name in (KEY, "scipy", "cupy-cuda12x", "cupy-cuda13x"):

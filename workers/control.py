@@ -11,9 +11,9 @@ from pathlib import Path
 
 from gpugrid.errors import InputError, JobError
 from gpugrid.workers import state as stored
+from gpugrid.workers.knock import SOCKET
 from gpugrid.workers.lines import Channel, Message
 
-SOCKET = "agent.sock"
 _ANSWER_S = 20.0
 
 

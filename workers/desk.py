@@ -11,6 +11,7 @@ from pathlib import Path
 from gpugrid.errors import InputError
 from gpugrid.workers import control
 from gpugrid.workers import state as stored
+from gpugrid.workers.knock import SOCKET
 from gpugrid.workers.lines import Channel, Message
 from gpugrid.workers.loop import Loop
 
@@ -40,7 +41,7 @@ class Desk:
             state.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(state / "agent.lock", os.O_CREAT | os.O_RDWR, 0o600)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            (state / control.SOCKET).unlink(missing_ok=True)
+            (state / SOCKET).unlink(missing_ok=True)
             with control.socket_path(state) as path:
                 self._socket.bind(path)
                 os.chmod(path, 0o666)
@@ -54,7 +55,7 @@ class Desk:
 
     def close(self) -> None:
         self._loop.drop(self._socket)
-        (self._state / control.SOCKET).unlink(missing_ok=True)
+        (self._state / SOCKET).unlink(missing_ok=True)
         os.close(self._lock)
 
     def _accept(self) -> None:

@@ -8,19 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from gpugrid.errors import InputError
+from gpugrid.workers import knock
 
-SYSTEM_FOLDER = Path("/var/lib/gpugrid-agent")
+SYSTEM_FOLDER = Path(knock.SYSTEM_FOLDER)
 VERSION = 1
 _PAUSE = "pause.json"
 
 
 def folder(chosen: Path | None) -> Path:
-    if chosen:
-        return chosen.absolute()
-    if SYSTEM_FOLDER.is_dir():
-        return SYSTEM_FOLDER
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(home, "gpugrid-agent")
+    return chosen.absolute() if chosen else Path(knock.usual_folder())
 
 
 def read(file: Path) -> dict[str, Any]:

@@ -11,16 +11,17 @@ import traceback
 
 import attempts
 import numpy as np
+import psutil
 from distributed import Client
 
 from gpugrid import config, connect
 from gpugrid.bench.local_pool import wait_for
 from gpugrid.errors import JobError
 
-HOST = "10.9.0.1"
+HOST = os.environ.get("HOST", "10.9.0.1")
 ADDRESS = f"tls://{HOST}:8786"
 AGENT = "gpugrid-agent.service"
-LIMIT_S = 400  # emulation is slow
+LIMIT_S = int(os.environ.get("WAIT_S", 400))  # emulation is slow
 SETTINGS = '[idle]\nafter = "3s"\nsettle = "1s"\ncpu_below = 100\nmemory_above = "64MiB"\n'
 # Stand-ins for NVIDIA's module and helper, which record that they ran with root's powers.
 NVIDIA = """
@@ -82,7 +83,7 @@ def refuses(what, reason):
 
 
 def job_processes():
-    return sh("pgrep -u gpugrid-job", check=False).split()
+    return [x.pid for x in psutil.process_iter(["username"]) if x.info["username"] == "gpugrid-job"]
 
 
 def last_eviction(log=None):

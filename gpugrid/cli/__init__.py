@@ -9,12 +9,8 @@ _INTERRUPTED = 130
 
 def main() -> None:
     try:
-        # Loading the option parser would take longer than the whole eviction.
-        if sys.argv[1:2] == ["pause"]:
-            from gpugrid.cli.pause import run_if_plain
-
-            if run_if_plain(sys.argv[2:]):
-                return
+        if sys.argv[1:2] == ["pause"] and _pause_if_plain(sys.argv[2:]):
+            return
         from gpugrid.cli.app import run
 
         run()
@@ -23,3 +19,26 @@ def main() -> None:
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+
+
+def _pause_if_plain(args: list[str]) -> bool:
+    """Handles ``[TIME] [--state DIR]``, as loading the parser takes longer than an eviction."""
+    words, state = list(args), None
+    if "--state" in words[:-1]:
+        at = words.index("--state")
+        state = words[at + 1]
+        del words[at : at + 2]
+    if len(words) > 1 or not all(word[:1].isdigit() for word in words):
+        return False
+    from gpugrid.workers.knock import knock
+
+    held = knock(state)
+    try:
+        from pathlib import Path
+
+        from gpugrid.cli import pause
+
+        pause.run(words[0] if words else None, None, Path(state) if state else None)
+    finally:
+        held.close()
+    return True

@@ -8,19 +8,6 @@ from gpugrid.workers import control
 from gpugrid.workers.state import folder
 
 
-def run_if_plain(args: list[str]) -> bool:
-    """Pause if `args` read ``[TIME] [--state DIR]``. Anything else is for the full parser."""
-    words, state = list(args), None
-    if "--state" in words[:-1]:
-        at = words.index("--state")
-        state = words[at + 1]
-        del words[at : at + 2]
-    if len(words) > 1 or any(word.startswith("-") for word in words):
-        return False
-    run(words[0] if words else None, None, Path(state) if state else None)
-    return True
-
-
 def run(time: str | None, config: Path | None, state: Path | None) -> None:
     seconds, span = None, "until `gpugrid resume`"
     if time is not None:
