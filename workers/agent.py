@@ -26,6 +26,7 @@ from gpugrid.workers.loop import Loop
 from gpugrid.workers.readings import Logins, Snapshot
 from gpugrid.workers.sandbox import INPUT_USER, Sandbox, uid_of
 from gpugrid.workers.sensors.machine import Machine
+from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S
 from gpugrid.workers.uplink import Uplink
 
 log = logging.getLogger(__name__)
@@ -137,7 +138,9 @@ class Agent:
         return sleeping
 
     def _set_pace(self, now: float, fast: bool) -> None:
-        self._machine.tend(now, fast)
+        until = now + 2 * RESTING_INTERVAL_S
+        kept = all(lender.verdict.is_kept_by_presence(until) for lender in self._lenders.values())
+        self._machine.tend(now, fast, resting=kept and not fast)
         for helper, told in self._helpers.items():
             if told != fast:
                 helper.channel.send(fast=fast)

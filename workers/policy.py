@@ -54,6 +54,10 @@ class Verdict:
         """When waiting may be all that it takes to change the verdict."""
         return max((condition.met_at for condition in self.objections), default=math.inf)
 
+    def is_kept_by_presence(self, until: float) -> bool:
+        """Then no other reading can make the device idle before `until`."""
+        return any(each.name == "presence" and each.met_at > until for each in self.objections)
+
 
 def decide(last: Verdict, seen: Snapshot, now: float, idle: Idle, baseline: Baseline) -> Verdict:
     signs = conditions.signs_of_life(seen.presence, now)

@@ -28,7 +28,7 @@ def compute(engine, spec, stored, chunk_frames=None, pad=False):
     return to_rows(spec, result.values) if spec.reduction else result.values
 
 
-@pytest.mark.parametrize("size", [1, 2, 5, 12, 31, 32, 33, 1000, 4096, 65537])
+@pytest.mark.parametrize("size", [*range(1, 34), 1000, 4096, 65537])
 @pytest.mark.parametrize("dtype", ["c8", "f4", "c16"])
 def test_spectra_equal_numpys(engine, size, dtype):
     samples = noise(size * (150 if size < 99 else 11), dtype)

@@ -115,3 +115,13 @@ def test_check_gives_the_fix_for_a_broken_driver(cli, nvml, error, words):
     checked = cli("check", "--device", "gpu", env=os.environ | nvml.variables)
     assert checked.returncode == 1
     assert words in checked.stdout
+
+
+def test_a_resting_sensor_still_reads_the_card(lender, nvml, logind, tmp_path):
+    logind.change(inhibitors=[("idle", "a film", "", "block")])
+    (desk := lender(idle={"presence": "headless"})).objects("screensaver")
+    for name in ("blender", "ollama"):  # the second comes a whole rest after the first
+        with named_program(tmp_path, name) as owner:
+            nvml.say({"compute": [[owner, GIB]]})
+            desk.objects(f"{name}, pid {owner}")
+            assert "does not answer" not in str(desk.findings())

@@ -6,11 +6,13 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
-from gpugrid.workers import calibration, control, state
+import gpugrid
+from gpugrid.workers import calibration, control, processes, state
 from tests.pool import wait_for
 from tests.workers.conftest import worker_pid
 from tests.workers.desktop import running
@@ -58,6 +60,25 @@ def test_pause_loads_neither_dask_nor_numpy_nor_the_option_parser(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "gpugrid", "pause", "--state", tmp_path]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert not any(f" {name}\n" in imports for name in ("dask", "numpy", "typer"))
+
+
+def test_pause_evicts_before_it_loads_anything_slow(pool, agent, tmp_path):
+    pid = worker_pid(pool, desk := agent(pool))
+    for name in ("typing", "json", "socket", "pathlib", "re"):  # each waits for the test's end
+        (tmp_path / f"{name}.py").write_text("import time; time.sleep(600)")
+    path = os.pathsep.join([str(tmp_path), str(Path(gpugrid.__file__).parents[1])])
+    words = "-S", "-m", "gpugrid", "pause", "1h", "--state", desk.state
+    with running("env", f"PYTHONPATH={path}", sys.executable, *words):
+        wait_for(lambda: not processes.stat(pid))
+        desk.objects("paused by the owner")
+    worker_pid(pool, desk, other_than=pid)  # a command that was cut short leaves no pause
+
+
+def test_a_mistyped_pause_evicts_nothing(pool, agent, cli):
+    pid = worker_pid(pool, desk := agent(pool))
+    assert cli("pause", "soon", "--state", desk.state).returncode == 2
+    assert cli("pause", "--help", "--state", desk.state).returncode == 0
+    assert worker_pid(pool, desk) == pid
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from gpugrid.workers.lines import Channel, Message
 from gpugrid.workers.loop import Handler, Loop
 from gpugrid.workers.readings import Failure
+from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S, SLOW_INTERVAL_S
 
 T = TypeVar("T")
 
@@ -39,15 +40,17 @@ class Latest(Generic[T]):
         return self._silent
 
 
-def poll(what: str, sample: Callable[[], T], stop: threading.Event) -> Latest[T]:
-    """Call `sample` every second, in a thread of its own."""
+def poll(
+    what: str, sample: Callable[[], T], stop: threading.Event, resting: Callable[[], bool] = bool
+) -> Latest[T]:
+    """Call `sample` again and again, in a thread of its own."""
     latest: Latest[T] = Latest(what, max_age_s=5.0)
 
     def run() -> None:
         # The first wait is short, yet long enough to measure a rate over.
         wait_s = 0.3
         while not stop.wait(wait_s):
-            wait_s = 1.0
+            wait_s = RESTING_INTERVAL_S if resting() else SLOW_INTERVAL_S
             try:
                 latest.put(sample())
             except Exception as error:
@@ -64,11 +67,11 @@ class Probe:
         self._loop, self._command, self._handle = loop, command, handle
         self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._heard_at = 0.0
-        self._fast = False
+        self._pace = False, False
         self._started_at, self._delay_s = 0.0, 0.0
 
-    def tend(self, now: float, fast: bool) -> None:
-        """Keep it running, and tell it whether something is lent."""
+    def tend(self, now: float, fast: bool, resting: bool = False) -> None:
+        """Keep it running, and tell it its pace."""
         if self._running and now - self._heard_at > _HUNG_AFTER_S:
             self.close()
         if not self._running and now - self._heard_at >= self._delay_s:
@@ -77,10 +80,10 @@ class Probe:
             doubled = min(2 * self._delay_s, _LONGEST_RESTART_S)
             self._delay_s = _RESTART_AFTER_S if lasted else doubled or _RESTART_AFTER_S
             self._running = self._loop.spawn(self._command, self._hear, stdout=subprocess.DEVNULL)
-            self._started_at, self._heard_at, self._fast = now, now, False
-        if self._running and fast != self._fast:
-            self._running[1].send(fast=fast)
-            self._fast = fast
+            self._started_at, self._heard_at, self._pace = now, now, (False, False)
+        if self._running and (fast, resting) != self._pace:
+            self._running[1].send(fast=fast, resting=resting)
+            self._pace = fast, resting
 
     def close(self) -> None:
         if self._running:

@@ -32,7 +32,9 @@ class Machine:
         self.reporters = Reporters()
         self.no_gpu: str | None = None  # set if this machine has none, as opposed to a broken one
         self._loop, self._settings, self._stop = loop, settings, threading.Event()
-        self._host = poll("host", HostSensor(ours, settings.idle.block).sample, self._stop)
+        self._resting = False
+        host = HostSensor(ours, settings.idle.block)
+        self._host = poll("host", host.sample, self._stop, lambda: self._resting)
         self.logind = Logind(loop.wake, self._stop)
         self._terminals = Terminals(job_uid)
         self._gpus: Latest[list[Gpu]] = Latest("GPU", 3.0, "if `nvidia-smi` hangs too, reboot")
@@ -48,9 +50,13 @@ class Machine:
             self._hear_desktop(None)
         self._has_console = in_desktop or _has_console()
 
-    def tend(self, now: float, fast: bool) -> None:
-        for probe in filter(None, (self._nvml, self._desktop)):
-            probe.tend(now, fast)
+    def tend(self, now: float, fast: bool, resting: bool = False) -> None:
+        """While `resting`, only the sensors of presence keep their pace."""
+        self._resting = resting
+        if self._nvml:
+            self._nvml.tend(now, fast, resting)
+        if self._desktop:
+            self._desktop.tend(now, fast)
 
     def await_first_readings(self, limit_s: float = FIRST_READINGS_S) -> None:
         """Gives up on a sensor that hangs, which then reads as a Failure."""

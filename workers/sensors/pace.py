@@ -6,21 +6,23 @@ from collections.abc import Iterable
 from gpugrid.workers.lines import Channel
 
 SLOW_INTERVAL_S = 1.0
+RESTING_INTERVAL_S = 2.0
 
 
 class Pace:
-    """Sensors hurry only while something is lent. The rest of the time the owner is working."""
+    """Sensors hurry only while something is lent, and may rest while the owner is there."""
 
     def __init__(self, agent: Channel, fast_s: float) -> None:
         self.fast = False
-        self._agent, self._fast_s = agent, fast_s
+        self._agent, self._fast_s, self._slow_s = agent, fast_s, SLOW_INTERVAL_S
 
     def wait(self, also: Iterable[int] = ()) -> bool:
         """Sleep until the next sample is due or one of `also` is readable. False: time to stop."""
-        interval_s, agent = self._fast_s if self.fast else SLOW_INTERVAL_S, self._agent.fileno()
+        interval_s, agent = self._fast_s if self.fast else self._slow_s, self._agent.fileno()
         if agent in select.select([agent, *also], [], [], interval_s)[0]:
             if (messages := self._agent.receive()) is None:
                 return False
             for message in messages:
                 self.fast = bool(message.get("fast"))
+                self._slow_s = RESTING_INTERVAL_S if message.get("resting") else SLOW_INTERVAL_S
         return True
