@@ -20,6 +20,9 @@ from gpugrid.units import MIB
 
 BUNDLE_BYTES = min(4 * MIB, STAGING_BYTES)
 _PIECE_BYTES = 64 * MIB
+# Where copiers share each piece, they must not run dry while Python hands them the next.
+_SHARED_PIECE_BYTES = 128 * MIB
+_SHARED_PIECES = 3
 _ALIGN = 256  # as cudaMalloc gives, and kernels assume
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
@@ -113,16 +116,21 @@ def _is_pinned(engine: Engine, host: Bytes) -> bool:
 def _cut(engine: Engine, size: int, is_pinned: bool) -> list[tuple[int, int, int]]:
     if is_pinned:  # one fills the link, and a second closes the gap after it
         return [(0, size, 2)]
-    edges = itertools.pairwise([*range(0, size, _PIECE_BYTES), size])
-    return [(first, last, _width(engine, min(size, _PIECE_BYTES))) for first, last in edges]
+    step = _SHARED_PIECE_BYTES if size > _PIECE_BYTES and _has_copiers(engine) else _PIECE_BYTES
+    edges = itertools.pairwise([*range(0, size, step), size])
+    return [(first, last, _width(engine, min(size, step))) for first, last in edges]
 
 
 def _width(engine: Engine, piece_bytes: int) -> int:
     """Enough to keep every core copying, while half of the lanes stay free."""
     most = max(1, engine.lanes // 2)
-    if piece_bytes > BUNDLE_BYTES and not engine.device.is_host and compiled():
-        return min(2 * _PIECE_BYTES // piece_bytes, most)  # each is spread over all the copiers
+    if piece_bytes > BUNDLE_BYTES and _has_copiers(engine):
+        return min(_SHARED_PIECES * _SHARED_PIECE_BYTES // piece_bytes, most)
     return most
+
+
+def _has_copiers(engine: Engine) -> bool:
+    return not engine.device.is_host and compiled() is not None
 
 
 class _Bundle(Source):

@@ -1,5 +1,6 @@
 """Measures the copy rates that the ordering model needs, on the path that the copies take."""
 
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import wait
@@ -14,17 +15,22 @@ from gpugrid.units import MIB
 
 _PINNED_BYTES = 32 * MIB
 _STAGED_BYTES = 128 * MIB
+# Waking the lanes takes half a millisecond, so a shorter pinned run reads up to a fifth too low.
+_PINNED_RUN_S = 0.02
 _RUNS = 3  # the first also pins the buffers
 
 
 def measure_link(engine: Engine, pinned: bool) -> Link:
     """For arrays in pinned memory, or for those that the CPU copies through pinned buffers."""
-    size, repeats = (_PINNED_BYTES, 3) if pinned else (_STAGED_BYTES, 1)
-    size = min(size, engine.device.memory_bytes // 16)
+    size = min(_PINNED_BYTES if pinned else _STAGED_BYTES, engine.device.memory_bytes // 16)
     allocate: Any = engine.device.pinned if pinned else lambda size: np.empty(size, np.uint8)
     sent, received = allocate(size), allocate(size)
     sent.fill(1)
-    up = plan_upload(engine, [Stored.of(sent)])[1] * repeats
+    up = plan_upload(engine, [Stored.of(sent)])[1]
+    repeats = 1
+    if pinned:
+        repeats = math.ceil(_PINNED_RUN_S / min(_seconds(engine, up) for _ in range(_RUNS)))
+    up *= repeats
     on_device = engine.xp.empty(size, np.uint8)
 
     def down() -> list[Piece]:

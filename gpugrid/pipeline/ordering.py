@@ -18,6 +18,8 @@ _LONG = 16  # with more tasks, moving one gains little, and the search takes hal
 _STEP_S = 1e-6  # to simulate one task
 _MOST_STEPS = 2_000_000
 _GOOD_ENOUGH = 1.003  # times the lower bound
+# If the usual orders end within this of each other, a search gains less than it costs.
+_ALL_ALIKE = 1.025
 
 
 class Link(NamedTuple):
@@ -98,11 +100,12 @@ class _Search:
     def __init__(self, costs: Sequence[Cost], link: Link) -> None:
         self._costs, self._link = costs, link
         self.best: list[int] = []
-        self.seconds = math.inf
+        self.seconds, self._worst_s = math.inf, 0.0
 
     def consider(self, order: list[int]) -> None:
         costs = self._costs
         seconds = makespan([costs[index] for index in order], self._link)
+        self._worst_s = max(self._worst_s, seconds)
         if seconds < self.seconds * (1 - 1e-6):
             self.best, self.seconds = order, seconds
 
@@ -115,6 +118,8 @@ class _Search:
         yield self._johnson(0.0)
         yield fixed_order("ascending", sizes)
         yield fixed_order("given", sizes)
+        if self._worst_s <= _ALL_ALIKE * self.seconds:
+            return
         count, before = len(sizes), math.inf
         while self.seconds < before:
             before = self.seconds

@@ -16,7 +16,7 @@ from distributed import Client
 
 from gpugrid.bench.evict import loads
 from gpugrid.bench.evict.keyboard import Keyboard
-from gpugrid.bench.local_pool import GPUGRID, LocalPool, wait_for
+from gpugrid.bench.local_pool import LocalPool, wait_for
 from gpugrid.messages import KEY
 from gpugrid.ops.runtime import run_task
 from gpugrid.units import MIB
@@ -27,6 +27,7 @@ SETTLE_S = 0.2
 LOADS = {"FFT job": loads.fft, "endless kernel": loads.endless}
 
 _SLACK_BYTES = 256 * MIB
+_INSTALLED_COMMAND = (sys.executable, "-P", "-c", "from gpugrid.cli import main; main()")
 
 
 class Trials:
@@ -46,7 +47,7 @@ class Trials:
                     self._timed(cue, load, pid, lambda: start(64 * MIB))
                 self._idle_again = "a foreign program", time.monotonic() + SETTLE_S
             elif cue == "pause":
-                words = [*GPUGRID, "pause", "--state", str(self._pool.state)]
+                words = [*_INSTALLED_COMMAND, "pause", "--state", str(self._pool.state)]
                 with contextlib.ExitStack() as stack:
                     launch = partial(subprocess.Popen, words, stderr=subprocess.DEVNULL)
                     self._timed(cue, load, pid, lambda: stack.enter_context(launch()))

@@ -26,7 +26,7 @@ _FIXED = ORDERS[1:]
 _COLUMNS = ("serial", *reversed(_FIXED), "auto", "bound")
 _SERIAL_S = 0.2
 _MOST_BYTES = 5 * GIB // 2  # each way
-_RUNS = 2
+_RUNS = 4  # the first fills the memory pool
 
 
 @dataclass
