@@ -37,3 +37,13 @@ def suggestion(word: str, choices: "Iterable[str]") -> str:
 def printable(text: str) -> str:
     """`text` with control characters escaped, so that it stays text on a terminal or in a log."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def describe_exit(status: int) -> str:
+    """How a process ended, from a status as `subprocess` gives it."""
+    import signal
+
+    if status >= 0:
+        return f"exit status {status}"
+    names = {each.value: f" ({each.name})" for each in signal.Signals}
+    return f"signal {-status}{names.get(-status, '')}"

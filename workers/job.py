@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from gpugrid.errors import printable
+from gpugrid.errors import describe_exit, printable
 from gpugrid.workers import processes
 from gpugrid.workers.lines import Message
 from gpugrid.workers.loop import Loop
@@ -131,7 +131,7 @@ class Job:
         # The scheduler forgives a task a bare SIGKILL, which may be anyone's.
         if status == -signal.SIGKILL and _oom_kills() > self._oom_kills:
             return Ending("crashed", "it ran out of memory")
-        return Ending("crashed", self.text("failed") or _describe(status))
+        return Ending("crashed", self.text("failed") or describe_exit(status))
 
     def text(self, key: str) -> str:
         return printable(str(self.said.get(key, ""))[:400])
@@ -152,10 +152,3 @@ def _oom_kills() -> int:
         if found := re.search(r"^oom_kill (\d+)$", Path("/proc/vmstat").read_text(), re.MULTILINE):
             return int(found[1])
     return 0
-
-
-def _describe(status: int) -> str:
-    if status >= 0:
-        return f"exit status {status}"
-    names = {each.value: f" ({each.name})" for each in signal.Signals}
-    return f"signal {-status}{names.get(-status, '')}"

@@ -7,7 +7,6 @@ import contextlib
 import json
 import pickle
 import select
-import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from gpugrid.client.child_main import Greeting
-from gpugrid.errors import JobError, WorkerCrashed
+from gpugrid.errors import JobError, WorkerCrashed, describe_exit
 from gpugrid.ops.context import Context, Outcome
 
 _POLL_S = 0.05
@@ -114,7 +113,7 @@ class _Process:
             self.end()
             raise
         raise WorkerCrashed(
-            f"it crashed its worker ({_describe(self.end())});"
+            f"it crashed its worker ({describe_exit(self.end())});"
             " look for a fault in its code, or for too much memory use"
         )
 
@@ -142,9 +141,3 @@ def _keep(device: str, channel: int, started: Future[subprocess.Popen[bytes]]) -
     else:
         started.set_result(popen)
         popen.wait()
-
-
-def _describe(status: int) -> str:
-    if status >= 0:
-        return f"exit status {status}"
-    return f"signal {-status}, {signal.strsignal(-status)}"

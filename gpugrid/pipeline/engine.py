@@ -21,6 +21,7 @@ from gpugrid.pipeline.cpu import CpuDevice
 from gpugrid.pipeline.cuda import CudaDevice
 from gpugrid.pipeline.device import Device
 from gpugrid.pipeline.lane import Lane
+from gpugrid.pipeline.recent import Recent
 from gpugrid.units import GIB, MIB
 
 T = TypeVar("T")
@@ -66,15 +67,12 @@ class Engine:
         self._threads: list[threading.Thread] = []
         self._closed = False
         self._keeping = threading.Lock()
-        self._kept: dict[Hashable, Any] = {}
+        self._kept = Recent[Any](_KEPT)
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that all lanes share, such as a job's kernels. The last few are reused."""
         with self._keeping:
-            value: T = self._kept.pop(key) if key in self._kept else make()
-            self._kept[key] = value
-            if len(self._kept) > _KEPT:
-                del self._kept[next(iter(self._kept))]
+            value: T = self._kept.use(key, make)
             return value
 
     def submit(self, step: Callable[[Lane], R]) -> Future[R]:
@@ -101,7 +99,6 @@ class Engine:
         items: Sequence[T],
         *,
         item_bytes: int = 0,
-        width: int | None = None,
         cancelled: Callable[[], bool] = bool,
     ) -> list[R]:
         """`step(lane, item)` for every item, on several lanes at once. Results are in order.
@@ -113,7 +110,7 @@ class Engine:
         waiting = deque(range(len(items)))
         # Half, because a worker runs two tasks at a time.
         fit = max(1, self.device.memory_bytes // 2 // max(item_bytes, 1))
-        width = width or (GPU_WIDTH if self._copiers.may_help else self.lanes)
+        width = GPU_WIDTH if self._copiers.may_help else self.lanes
         drain = partial(self._drain, step, items, results, waiting, cancelled)
         futures = [self.submit(drain) for _ in range(min(width, fit, len(items)))]
         try:

@@ -1,7 +1,6 @@
 """One slot of the ring: a thread's stream, its pinned buffer, and the plans it keeps."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from gpugrid.buffers import Bytes, Memory, Sink, Source
 from gpugrid.pipeline.copiers import Copiers, Spent
 from gpugrid.pipeline.device import Device
+from gpugrid.pipeline.recent import Recent
 from gpugrid.units import MIB
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Lane:
         self._staging_bytes, self._copiers = staging_bytes, copiers
         self._staging: Bytes | None = None
         self._staging_in_use = False
-        self._kept: OrderedDict[Hashable, Any] = OrderedDict()
+        self._kept = Recent[Any](_KEPT, self.stream.wait)  # a queued kernel may still use one
 
     def upload(self, source: Source, offset: int, size: int) -> Any:
         """Those bytes as a device array. Do not write to it: on the CPU it may be the source."""
@@ -96,13 +96,7 @@ class Lane:
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something small that belongs to this stream, such as a plan. The last few are reused."""
-        if key not in self._kept:
-            if len(self._kept) == _KEPT:
-                self.wait()  # a queued kernel may still use the oldest
-                self._kept.popitem(last=False)
-            self._kept[key] = make()
-        self._kept.move_to_end(key)
-        value: T = self._kept[key]
+        value: T = self._kept.use(key, make)
         return value
 
     def clock_s(self) -> float:

@@ -51,9 +51,9 @@ def test_an_error_stops_the_run_and_the_engine_goes_on(engine):
 
 
 def test_a_cancelled_run_starts_no_further_step(engine):
-    started = []
+    started, one_lane = [], {"item_bytes": engine.device.memory_bytes}
     with pytest.raises(CancelledError):
-        engine.run(lambda _, i: started.append(i), range(99), width=1, cancelled=lambda: started)
+        engine.run(lambda _, i: started.append(i), range(99), **one_lane, cancelled=lambda: started)
     assert started == [0]
 
 

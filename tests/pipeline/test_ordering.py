@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpugrid.pipeline import ordering
 from gpugrid.pipeline.ordering import (
     ORDERS,
     Cost,
@@ -97,6 +98,15 @@ def test_the_planner_beats_every_fixed_order_when_stages_vary_apart():
         fixed = min(seconds(costs, fixed_order(name, sizes)) for name in ORDERS[1:])
         gains.append(1 - seconds(costs, best_order(costs, LINK)) / fixed)
     assert np.mean(gains) > 0.05
+
+
+def test_the_search_stops_where_the_usual_orders_are_all_alike(monkeypatch):
+    tried = []
+    monkeypatch.setattr(ordering, "makespan", lambda *args: tried.append(args) or makespan(*args))
+    best_order([Cost(size, size / 2e11, size) for size in np.linspace(2e8, 3e8, 8)], LINK)
+    assert len(tried) == 6
+    best_order(mixed(0, 8, 0.3), LINK)
+    assert len(tried) > 50
 
 
 @given(tasks)

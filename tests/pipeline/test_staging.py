@@ -137,12 +137,13 @@ def test_without_a_working_compiler_the_lanes_copy(monkeypatch, tmp_path):
 def test_pinned_memory_is_reused_and_bounded_whatever_the_core_count(late):
     source, together = Memory(random_bytes(8)), threading.Barrier(MAX_LANES, timeout=60)
 
-    def step(lane, _):
+    def step(lane):
         lane.upload(source, 0, 8)
         together.wait()
 
     with Engine(EngineOptions(threads=500), late) as engine:
         for _ in range(2):
-            engine.run(step, range(MAX_LANES), width=500)
+            for future in [engine.submit(step) for _ in range(2 * MAX_LANES)]:
+                future.result()
             assert copy_through(engine, 20 * MIB, 10 * MIB)
     assert late.pinned_bytes == 156 * MIB

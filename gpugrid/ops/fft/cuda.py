@@ -12,6 +12,7 @@ from gpugrid.buffers import Memory, Source, address
 from gpugrid.ops.fft.spec import Spec
 from gpugrid.pipeline import cuda
 from gpugrid.pipeline.lane import Lane
+from gpugrid.pipeline.recent import Recent
 from gpugrid.units import MIB
 
 _SOURCE = Path(__file__).with_name("fft.cu")
@@ -130,10 +131,13 @@ class CudaKernels:
             kind = cufft.CUFFT_D2Z if spec.format.is_double else cufft.CUFFT_R2C
             spectra = lane.xp.empty((batch, spec.bins), spec.complex_dtype)
         # A plan has one work area, so each stream needs its own.
-        key, plans = (spec.size, kind, batch), lane.kept("FFT plans", dict[object, Any])
-        plan = plans[key] = plans.pop(key, None) or cufft.Plan1d(*key)
+        # One that is dropped may still be in use by a queued transform.
+        plans = lane.kept("FFT plans", lambda: Recent[Any](_KEPT_PLANS, lane.stream.wait))
+        plan = plans.use(key := (spec.size, kind, batch), lambda: cufft.Plan1d(*key))
         plan.fft(framed, spectra, cufft.CUFFT_INVERSE if spec.inverse else cufft.CUFFT_FORWARD)
-        _trim(plans, lane)
+        most_bytes = min(_KEPT_PLAN_BYTES, lane.device.memory_bytes // 32)
+        while sum(each.work_area.mem.size for each in plans.values()) > most_bytes:
+            plans.drop_oldest()
         return spectra
 
     def _input(self, raw: Any, size: int, frames: int) -> NDArray[Any]:
@@ -146,16 +150,6 @@ class CudaKernels:
 
     def _launch(self, name: str, threads: int, *arguments: Any) -> None:
         self._kernels[name]((-(-threads // _THREADS),), (_THREADS,), arguments)
-
-
-def _trim(plans: dict[object, Any], lane: Lane) -> None:
-    """Drop the plans that were used longest ago."""
-    most_bytes = min(_KEPT_PLAN_BYTES, lane.device.memory_bytes // 32)
-    while (
-        len(plans) > _KEPT_PLANS or sum(p.work_area.mem.size for p in plans.values()) > most_bytes
-    ):
-        lane.wait()  # a queued transform may still use it
-        del plans[next(iter(plans))]
 
 
 def _batch(rows: int) -> int:

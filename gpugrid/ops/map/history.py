@@ -4,8 +4,10 @@ import math
 import statistics
 import threading
 from collections.abc import Hashable, Sequence
+from itertools import islice
 
 from gpugrid.pipeline.ordering import Cost
+from gpugrid.pipeline.recent import Recent
 
 _REMEMBERED = 4096
 _FITTED = 64
@@ -17,7 +19,7 @@ class History:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._costs: dict[Hashable, Cost] = {}
+        self._costs = Recent[Cost](_REMEMBERED)
         self._is_warm = False
         self.last_download_bytes = 0.0
 
@@ -25,17 +27,14 @@ class History:
         with self._lock:
             self.last_download_bytes = cost.download_bytes
             if self._is_warm:  # the first call compiles
-                self._costs.pop(key, None)
-                self._costs[key] = cost
-                if len(self._costs) > _REMEMBERED:
-                    del self._costs[next(iter(self._costs))]
+                self._costs.put(key, cost)
             self._is_warm = True
 
     def predict(self, keys: Sequence[Hashable], sizes: Sequence[int]) -> list[Cost] | None:
         """For inputs with these shapes and parameters, and of these sizes. None without a clue."""
         with self._lock:
             known = [self._costs.get(key) for key in keys]
-            recent = [] if all(known) else list(self._costs.values())[-_FITTED:]
+            recent = [] if all(known) else [*islice(reversed(self._costs.values()), _FITTED)]
         if not recent:
             return [cost for cost in known if cost] or None
         uploads, kernels, downloads = zip(*recent, strict=True)

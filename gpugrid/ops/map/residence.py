@@ -15,6 +15,7 @@ from gpugrid.pipeline.device import Stream
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.link import measure_link
 from gpugrid.pipeline.ordering import Link
+from gpugrid.pipeline.recent import Recent
 
 POLL_S = 0.1
 _MOST_PROGRAMS = 8
@@ -44,7 +45,7 @@ class Residence:
         self._changed = threading.Condition()
         self._programs: dict[str, tuple[Loaded, float]] = {}
         self._loading: set[str] = set()
-        self._histories: dict[Hashable, History] = {}
+        self._histories = Recent[History](_MOST_HISTORIES)
         self._links: dict[bool, Link] = {}
         self._measuring = threading.Lock()
         self._running: Counter[str] = Counter()
@@ -119,11 +120,7 @@ class Residence:
         code: Any = getattr(function, "__code__", type(function))
         key: Hashable = code, str(getattr(function, "__name__", ""))
         with self._changed:
-            found = self._histories.pop(key) if key in self._histories else History()
-            self._histories[key] = found
-            if len(self._histories) > _MOST_HISTORIES:
-                del self._histories[next(iter(self._histories))]
-            return found
+            return self._histories.use(key, History)
 
     def link(self, pinned: bool) -> Link:
         with self._measuring, self.input_stream.using():
