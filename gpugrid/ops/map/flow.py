@@ -67,7 +67,6 @@ class _Group:
 class Rules:
     is_wanted: Callable[[Call], bool]  # asked just before each call
     called: Callable[[Call, float], None]  # told of each call, and when it began
-    timed: Callable[[Call], None]  # and again once its kernels have run
     cancelled: Callable[[], bool]
     allocate: Allocate
     spans: list[Span] | None
@@ -256,7 +255,6 @@ class Flow:
             self._count(inputs=-spent.size)
         for call, (name, began, ended) in marked:
             call.kernel_s, call.marks = ended.seconds_since(began), None
-            self._rules.timed(call)
             self._trace("kernel", name, began, ended, [call])
 
     def _download(self, calls: list[Call], size: int, ended: Event | None, is_last: bool) -> None:

@@ -10,7 +10,7 @@ from gpugrid.pipeline.ordering import Cost
 from gpugrid.pipeline.recent import Recent
 
 _REMEMBERED = 4096
-_FITTED = 64
+_FITTED = 32
 _LEAST_S = 1e-6
 
 

@@ -51,11 +51,12 @@ class Planner:
         self.seconds = time.perf_counter() - began
         return [calls[position] for position in order]
 
-    def learn(self, call: Call) -> None:
+    def learn(self, calls: list[Call]) -> None:
         began = time.perf_counter()
-        if call.result:
-            cost = Cost(call.input_bytes, call.kernel_s, call.result_bytes)
-            self._history.learn(call.likeness, cost)
+        for call in calls:
+            if call.result:
+                cost = Cost(call.input_bytes, call.kernel_s, call.result_bytes)
+                self._history.learn(call.likeness, cost)
         self.seconds += time.perf_counter() - began
 
     def _costs(

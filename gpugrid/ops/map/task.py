@@ -73,14 +73,15 @@ class MapTask:
         planner = Planner(home, home.history(program.function))
         with home.running(self.job, False, context.cancelled):
             ordered = planner.order(calls, [each.hint for each in self.inputs], self.order)
-            began = self._run(context, program, planner, ordered, answer)
+            began = self._run(context, program, ordered, answer)
+        planner.learn(ordered)
         for position, call in enumerate(calls):
             if call.failure and (call.failure.is_out_of_memory or call.is_copy_at_fault):
                 if call.failure.is_out_of_memory:
                     program.budget_bytes //= 2
                 calls[position] = Call(call.index, call.input, call.input_bytes, call.likeness)
                 with home.running(self.job, True, context.cancelled):
-                    self._run(context, program, planner, [calls[position]], answer)
+                    self._run(context, program, [calls[position]], answer)
         answer.planning_s, answer.busy_s = planner.seconds, time.perf_counter() - began
         for call in calls:
             if outcome := call.failure or call.result:
@@ -92,14 +93,12 @@ class MapTask:
         device.trim(min(_IDLE_POOL_BYTES, device.memory_bytes // 2))
         return answer
 
-    def _run(
-        self, context: Context, program: Loaded, planner: Planner, calls: list[Call], answer: Answer
-    ) -> float:
+    def _run(self, context: Context, program: Loaded, calls: list[Call], answer: Answer) -> float:
         """Returns when the first call began."""
         limits = _Limits(self.stops_on_error, self.most_result_bytes)
         spans = answer.spans if self.traces else None
         allocate = self.allocate or recycling.empty
-        rules = Rules(limits.allows, limits.note, planner.learn, context.cancelled, allocate, spans)
+        rules = Rules(limits.allows, limits.note, context.cancelled, allocate, spans)
         Flow(Residence.of(context.engine), program, rules).run(calls)
         return limits.began or time.perf_counter()
 
