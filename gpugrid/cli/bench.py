@@ -59,7 +59,7 @@ def kernels(
     """The fused small transform against cuFFT with separate passes."""
     from gpugrid.bench.kernels import run
 
-    show(run(size or [2, 8, 13, 17, 23, 31, 32]))
+    show(run(size or [2, 8, 13, 19, 23, 31, 32]))
 
 
 @app.command()

@@ -24,7 +24,8 @@ from gpugrid.pipeline.device import Device, Stream
 from gpugrid.units import KIB, MIB
 
 MAX_COPIERS = 14  # more than the link needs, and on 16 cores it leaves two for Python
-BUFFER_BYTES = 1 * MIB  # two fit in a core's own cache; at 4 MiB copies are a quarter slower
+# At 1 MiB the link idles between copies. At 4 MiB they leave the cache, and are a quarter slower.
+BUFFER_BYTES = 2 * MIB
 _LEAST_PIECE_BYTES = 512 * KIB
 _UP, _DOWN = 0, 1
 _SOURCE = Path(__file__).with_suffix(".c")

@@ -21,12 +21,13 @@ from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.ordering import ORDERS
 from gpugrid.units import GIB
 
-SHARES = (0.1, 0.3, 0.5, 0.9)
 _FIXED = ORDERS[1:]
 _COLUMNS = ("serial", *reversed(_FIXED), "auto", "bound")
 _SERIAL_S = 0.2
 _MOST_BYTES = 5 * GIB // 2  # each way
-_RUNS = 4  # the first fills the memory pool
+# The first run fills the memory pool. Where copies set the pace, equal runs differ by up to 10%.
+_RUNS = {0.1: 8, 0.3: 6, 0.5: 3, 0.9: 2}
+SHARES = tuple(_RUNS)
 
 
 @dataclass
@@ -89,7 +90,7 @@ def run(engine: Engine, seeds: int) -> Iterator[Figure | str]:
             size = min(most_bytes, int((1 - share) * _SERIAL_S / byte_s))
             kernel_s = size * byte_s * share / (1 - share)
             rows = table[apart, share] = [
-                _row(rig, make_jobs(samples[: size // 4], kernel_s, seed, apart))
+                _row(rig, make_jobs(samples[: size // 4], kernel_s, seed, apart), _RUNS[share])
                 for seed in range(seeds)
             ]
             means = "".join(f"{_mean_ms(rows, name):12.1f}" for name in _COLUMNS)
@@ -97,11 +98,11 @@ def run(engine: Engine, seeds: int) -> Iterator[Figure | str]:
     yield from _figures(table)
 
 
-def _row(rig: _Rig, jobs: list[Job]) -> dict[str, float]:
+def _row(rig: _Rig, jobs: list[Job], runs: int) -> dict[str, float]:
     row = dict.fromkeys(ORDERS, math.inf)
     with rig.stream.using():
         row["serial"], row["bound"] = rig.serial(jobs)
-    for run in range(_RUNS):
+    for run in range(runs):
         for order in reversed(ORDERS):  # auto is last, and has learned from the others' tasks
             row[order] = min(row[order], rig.ordered(jobs, order, checks=not run))
     row["fixed"] = min(row[order] for order in _FIXED)

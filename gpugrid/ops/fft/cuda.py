@@ -30,7 +30,7 @@ def is_fused(spec: Spec) -> bool:
 
     A fixed rule, since a choice by timing would change the rounding from one run to the next.
     """
-    return spec.size <= 32 and spec.size not in (29, 31)  # a prime n takes n² steps
+    return spec.size <= 32 and spec.size not in (23, 29, 31)  # a prime n takes n² steps
 
 
 class CudaKernels:
