@@ -28,11 +28,12 @@ def _pause_if_plain(args: list[str]) -> bool:
         at = words.index("--state")
         state = words[at + 1]
         del words[at : at + 2]
-    if len(words) > 1 or not all(word[:1].isdigit() for word in words):
+    if len(words) > 1 or any(word.startswith("-") for word in words):
         return False
     from gpugrid.workers.knock import knock
 
-    held = knock(state)
+    # A mistyped time must evict nothing. The rarer spellings wait for the real check.
+    held = knock(state) if all(map(_is_plain_time, words)) else None
     try:
         from pathlib import Path
 
@@ -40,5 +41,11 @@ def _pause_if_plain(args: list[str]) -> bool:
 
         pause.run(words[0] if words else None, None, Path(state) if state else None)
     finally:
-        held.close()
+        if held:
+            held.close()
     return True
+
+
+def _is_plain_time(word: str) -> bool:
+    unit = word.lstrip("0123456789")
+    return unit != word and unit in ("s", "m", "min", "h", "d")

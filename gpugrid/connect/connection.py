@@ -42,14 +42,15 @@ class Connection:
     def call(self, op: str, timeout_s: float = 5.0, **args: object) -> Any:
         """The answer of the scheduler's handler `op`. Raises JobError if there is none in time."""
         self._deadline = time.monotonic() + timeout_s
+        was_open = self._socket is not None
         try:
-            if not self._socket:
+            if not was_open:
                 self._open()
             answer = self._exchange({"op": op, **args})
         except BaseException as error:
             self.close()
             if isinstance(error, OSError | EOFError | ValueError | struct.error):
-                raise JobError(self._explain(error)) from None
+                raise JobError(self._explain(error, was_open)) from None
             raise
         if answer is None:
             raise JobError(
@@ -107,7 +108,7 @@ class Connection:
             raise TimeoutError
         return left
 
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: Exception, was_open: bool) -> str:
         where = f"the scheduler at {self.address}"
         check = "check the address and that `gpugrid scheduler` runs there"
         invite = "ask for a new `gpugrid invite`"
@@ -117,8 +118,9 @@ class Connection:
             detail = getattr(error, "verify_message", None) or error.args[-1]
             return f"cannot trust {where} ({detail}); check the address, or {invite}"
         if isinstance(error, EOFError | ssl.SSLEOFError | ConnectionResetError | BrokenPipeError):
-            hint = f"if this certificate is revoked, {invite}"
-            return f"{where} hung up; {hint if self._credential else 'if it uses TLS, say tls://'}"
+            if self._credential:
+                return f"{where} hung up; if this certificate is revoked, {invite}"
+            return f"{where} hung up; {check if was_open else 'if it uses TLS, say tls://'}"
         if isinstance(error, ssl.SSLError):
             reason = (error.reason or "").lower().replace("_", " ")
             return f"TLS with {where} failed ({reason}); check the address, or {invite}"

@@ -57,3 +57,11 @@ def test_a_port_without_a_scheduler_is_explained(greeting, message):
 def test_a_stock_scheduler_is_told_from_ours(tmp_path):
     with Lab(tmp_path, plugin=False) as lab, pytest.raises(JobError, match="--preload"):
         lab.call("gpugrid_status")
+
+
+def test_a_scheduler_that_stops_is_not_taken_for_one_with_tls(tmp_path):
+    with Lab(tmp_path) as lab:
+        connection = connect.Connection(lab.scheduler.address, config.Settings())
+        connection.call("gpugrid_status")
+    with connection, pytest.raises(JobError, match="hung up; check"):
+        connection.call("gpugrid_status")

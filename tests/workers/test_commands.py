@@ -76,7 +76,8 @@ def test_pause_evicts_before_it_loads_anything_slow(pool, agent, tmp_path):
 
 def test_a_mistyped_pause_evicts_nothing(pool, agent, cli):
     pid = worker_pid(pool, desk := agent(pool))
-    assert cli("pause", "soon", "--state", desk.state).returncode == 2
+    for time in ("soon", "5x", "min", "1.2.3h", "1h30min"):
+        assert cli("pause", time, "--state", desk.state).returncode == 2
     assert cli("pause", "--help", "--state", desk.state).returncode == 0
     assert worker_pid(pool, desk) == pid
 
