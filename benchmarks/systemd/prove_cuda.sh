@@ -6,6 +6,7 @@
 #   sudo benchmarks/systemd/prove_cuda.sh /opt/gpugrid/bin/python [FOLDER]
 #
 # That Python has gpugrid and CuPy. FOLDER is laid over the root, for a machine without systemd.
+# /usr and /opt must be on the root file system.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 
