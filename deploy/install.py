@@ -18,6 +18,7 @@ from gpugrid.config.network import HEAD_SETTINGS, head_state
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError, JobError
 from gpugrid.workers import state as stored
+from gpugrid.workers.processes import LAUNCH
 from gpugrid.workers.sandbox import AGENT_USER, INPUT_USER, JOB_USER, uid_of
 
 AGENT, INPUT = "gpugrid-agent.service", "gpugrid-input.service"
@@ -34,7 +35,6 @@ _FILES = {
 _THIS_MACHINE = _SYSTEM / f"{AGENT}.d" / "10-install.conf"
 _LAUNCHER = Path("/usr/local/bin/gpugrid")
 _LAUNCHER_START = "#!/bin/sh\n# Written by `gpugrid install`.\n"
-_MAIN = "from gpugrid.cli import main; main()"  # -m would slow `gpugrid pause` with its imports
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp", "/media", "/run/media")
 _RELOAD = ("systemctl", "daemon-reload")
 
@@ -113,7 +113,7 @@ def install_steps(root: Path | None, head: bool) -> list[Step]:
         text = (resources.files("gpugrid.deploy") / source).read_text(encoding="utf-8")
         steps.append(Write(_under(root, target), text.replace("/usr/bin/env gpugrid", command)))
     if not os.path.lexists(launcher := _under(root, _LAUNCHER)) or _is_our_launcher(launcher):
-        script = f'{_LAUNCHER_START}exec {shlex.quote(python)} -P -c "{_MAIN}" "$@"\n'
+        script = f'{_LAUNCHER_START}exec {shlex.join([python, *LAUNCH])} "$@"\n'
         steps.append(Write(launcher, script, 0o755))
     if not head:
         steps.append(Write(_under(root, _THIS_MACHINE), _machine_settings(root)))

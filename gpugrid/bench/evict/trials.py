@@ -27,7 +27,6 @@ SETTLE_S = 0.2
 LOADS = {"FFT job": loads.fft, "endless kernel": loads.endless}
 
 _SLACK_BYTES = 256 * MIB
-_INSTALLED_COMMAND = (sys.executable, "-P", "-c", "from gpugrid.cli import main; main()")
 
 
 class Trials:
@@ -47,7 +46,13 @@ class Trials:
                     self._timed(cue, load, pid, lambda: start(64 * MIB))
                 self._idle_again = "a foreign program", time.monotonic() + SETTLE_S
             elif cue == "pause":
-                words = [*_INSTALLED_COMMAND, "pause", "--state", str(self._pool.state)]
+                words = [
+                    sys.executable,
+                    *processes.LAUNCH,
+                    "pause",
+                    "--state",
+                    str(self._pool.state),
+                ]
                 with contextlib.ExitStack() as stack:
                     launch = partial(subprocess.Popen, words, stderr=subprocess.DEVNULL)
                     self._timed(cue, load, pid, lambda: stack.enter_context(launch()))
