@@ -7,7 +7,7 @@ import sys
 
 import guest
 import numpy as np
-from guest import expect, job_processes, joins, last_eviction, on_worker, passes, sh, until
+from guest import expect, job_processes, joins, last_eviction, on_worker, sh, until
 
 from gpugrid import Grid
 
@@ -20,10 +20,7 @@ NOBODY = 65534
 def set_up():
     os.mknod(OTHER_DEVICE, stat.S_IFCHR, os.makedev(1, 11))  # the kernel's log
     os.chmod(OTHER_DEVICE, 0o666)
-    sh(f"{sys.executable} -m gpugrid init --scheduler {guest.ADDRESS}")
-    sh(f"{sys.executable} -m gpugrid install --head && gpugrid invite desk")
-    sh(f"mkdir -p /etc/gpugrid; echo '{SETTINGS}' >/etc/gpugrid/config.toml")
-    sh("gpugrid join desk.invite && gpugrid install")
+    guest.make_a_pool(f"{sys.executable} -m gpugrid", SETTINGS)
     joins("the agent calibrates its device and lends it")
     expect(f"that is a GPU: {guest.device()['model']}", guest.device()["backend"] == "cuda")
 
@@ -104,6 +101,4 @@ def give_way():
 
 
 if __name__ == "__main__":
-    steps = (is_confined, run_jobs, give_way)
-    if passes(set_up) and all([passes(step) for step in steps]) and not guest.unmet:  # noqa: C419
-        print("PASSED")
+    guest.prove(set_up, (is_confined, run_jobs, give_way))

@@ -126,12 +126,17 @@ class Keyboard:
             os.write(self.device, struct.pack("llHHi", 0, 0, *event))
 
 
+def make_a_pool(gpugrid, settings):
+    """`gpugrid` is the command to use until `install` has put one on the path."""
+    sh(f"{gpugrid} init --scheduler {ADDRESS}")
+    sh(f"{gpugrid} install --head && gpugrid invite desk")
+    sh(f"mkdir -p /etc/gpugrid; echo '{settings}' >/etc/gpugrid/config.toml")
+    sh("gpugrid join desk.invite && gpugrid install")
+
+
 def set_up():
     sh(NVIDIA + PEOPLE)
-    sh(f"/opt/gpugrid/bin/gpugrid init --scheduler {ADDRESS}")
-    sh("/opt/gpugrid/bin/gpugrid install --head && gpugrid invite desk")
-    sh(f"mkdir -p /etc/gpugrid; echo '{SETTINGS}' >/etc/gpugrid/config.toml")
-    sh("gpugrid join desk.invite && gpugrid install")
+    make_a_pool("/opt/gpugrid/bin/gpugrid", SETTINGS)
     pid = joins("two commands on the head and two on the desktop make a pool")
     doors = [line.split()[3] for line in sh(f"ss -Htlnp | grep pid={pid},").splitlines()]
     expect("the worker listens on one port, in its range", doors == [f"{HOST}:8790"])
@@ -226,6 +231,12 @@ def passes(step):
     return True
 
 
+def prove(needed, steps):
+    """Once `needed` has passed, every step runs, whatever became of the others."""
+    if passes(needed) and all([passes(step) for step in steps]) and not unmet:  # noqa: C419
+        print("PASSED")
+
+
 if __name__ == "__main__":
     sh(f"ip link add lab type dummy; ip address add {HOST}/24 dev lab; ip link set lab up")
     if os.path.exists("/etc/gpugrid/config.toml"):
@@ -243,5 +254,4 @@ if __name__ == "__main__":
             try_logind,
             pause,
         )
-    if passes(needed) and all([passes(step) for step in steps]) and not unmet:  # noqa: C419
-        print("PASSED")
+    prove(needed, steps)
