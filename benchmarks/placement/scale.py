@@ -31,7 +31,7 @@ ANNOTATIONS = {
 
 
 def measure(folder, case, workers, tasks, task_s=1.0):
-    """Seconds of the scheduler's CPU, seconds on the clock, and how many workers got a task."""
+    """Seconds of the scheduler's CPU, and how many workers got a task."""
     with contextlib.ExitStack() as stack:
         if case == "stock":
             scheduler, address = stock.start_scheduler(folder)
@@ -45,16 +45,16 @@ def measure(folder, case, workers, tasks, task_s=1.0):
         client = stack.enter_context(Client(address, set_as_default=False))
         wait_for(lambda: client.scheduler_info(0)["n_workers"] == workers, "the workers", 600)
         cpu = psutil.Process(scheduler.pid).cpu_times
-        before, start = sum(cpu()[:2]), time.monotonic()
+        before = sum(cpu()[:2])
         with dask.annotate(gpugrid=ANNOTATIONS[case]), client.as_current():
             futures = client.map(abs, range(tasks))
             while not futures[-1].done():
                 assert machines.popen.poll() is None, "the scheduler dropped a simulated worker"
                 time.sleep(0.1)
             wait(futures)
-        cpu_s, wall_s = sum(cpu()[:2]) - before, time.monotonic() - start
+        cpu_s = sum(cpu()[:2]) - before
         assert all(future.status == "finished" for future in futures)
-        return cpu_s, wall_s, sum(map(bool, client.has_what().values()))
+        return cpu_s, sum(map(bool, client.has_what().values()))
 
 
 def main():

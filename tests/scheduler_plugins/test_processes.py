@@ -162,5 +162,5 @@ def test_outputs_are_identical_through_evictions_kills_and_cuts(tmp_path):
 
 
 def test_a_pool_of_simulated_workers_is_used_whole(tmp_path):
-    _, _, used = scale.measure(tmp_path, "own job", workers=30, tasks=300, task_s=0.05)
+    _, used = scale.measure(tmp_path, "own job", workers=30, tasks=300, task_s=0.05)
     assert used == 30

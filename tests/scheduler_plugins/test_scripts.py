@@ -208,6 +208,13 @@ def test_a_bystander_of_a_crash_runs_alone_and_finishes(lab):
     assert bystander.result(TIMEOUT_S) == "desk"
 
 
+def assert_outlasts_a_crash(bystander, desk):
+    desk.report(desk.vanish(), "crashed")
+    open_gate("go")
+    desk.start()
+    assert bystander.result(TIMEOUT_S) == "desk"
+
+
 def test_a_cancelled_task_that_still_runs_gets_no_bystander_blamed(lab):
     desk, client = lab.lend("desk", threads=2), lab.client()
     culprit = submit(client, "culprit", "never")
@@ -215,10 +222,7 @@ def test_a_cancelled_task_that_still_runs_gets_no_bystander_blamed(lab):
     wait_for(lambda: len(starts) == 2)
     culprit.cancel()
     wait_for(lambda: lab.call("gpugrid_status")["running"] == 1)
-    desk.report(desk.vanish(), "crashed")
-    open_gate("go")
-    desk.start()
-    assert bystander.result(TIMEOUT_S) == "desk"
+    assert_outlasts_a_crash(bystander, desk)
 
 
 def test_a_task_that_failed_while_it_ran_elsewhere_gets_no_bystander_blamed(lab):
@@ -231,10 +235,7 @@ def test_a_task_that_failed_while_it_ran_elsewhere_gets_no_bystander_blamed(lab)
     wait_for(lambda: len(starts) == 3)
     desk.report(lease, "crashed")
     assert isinstance(culprit.exception(TIMEOUT_S), KilledWorker)
-    desk.report(desk.vanish(), "crashed")
-    open_gate("go")
-    desk.start()
-    assert bystander.result(TIMEOUT_S) == "desk"
+    assert_outlasts_a_crash(bystander, desk)
 
 
 def test_a_cancelled_task_is_a_suspect_only_until_it_ends(lab):
