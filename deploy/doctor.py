@@ -18,9 +18,12 @@ from gpugrid.config import Settings
 from gpugrid.connect import Connection, parse_address
 from gpugrid.errors import GridError
 from gpugrid.units import format_time
-from gpugrid.workers import conditions, control, inspection, orders
-from gpugrid.workers import state as stored
-from gpugrid.workers.readings import Failure, Gpu, Snapshot
+from gpugrid.workers.agent import state as stored
+from gpugrid.workers.control import check as inspection
+from gpugrid.workers.control import client as control
+from gpugrid.workers.idle import conditions
+from gpugrid.workers.idle.readings import Failure, Gpu, Snapshot
+from gpugrid.workers.process import launch as orders
 from gpugrid.workers.sensors.openers import UVM
 
 _PATIENCE_S = 60.0  # a slow sensor is not a broken one

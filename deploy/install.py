@@ -17,9 +17,9 @@ from gpugrid import config
 from gpugrid.config.network import HEAD_SETTINGS, head_state
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError, JobError
-from gpugrid.workers import state as stored
-from gpugrid.workers.processes import LAUNCH
-from gpugrid.workers.sandbox import AGENT_USER, INPUT_USER, JOB_USER, uid_of
+from gpugrid.processes import LAUNCH
+from gpugrid.workers.agent import state as stored
+from gpugrid.workers.process.sandbox import AGENT_USER, INPUT_USER, JOB_USER, uid_of
 
 AGENT, INPUT = "gpugrid-agent.service", "gpugrid-input.service"
 SCHEDULER, SESSION = "gpugrid-scheduler.service", "gpugrid-session.service"

@@ -18,7 +18,8 @@ import tomlkit
 
 from gpugrid import config, connect
 from gpugrid.messages import Scores
-from gpugrid.workers import calibration, control
+from gpugrid.workers.agent import calibration
+from gpugrid.workers.control import client as control
 
 DEADLINE_S = 90
 

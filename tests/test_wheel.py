@@ -24,7 +24,7 @@ def test_a_wheel_built_from_the_source_archive_holds_every_file_and_runs(tmp_pat
         for name in names
         if "__pycache__" not in folder
     }
-    script = "import gpugrid.workers.agent as it, gpugrid.cli.app; print(it.__file__)"
+    script = "import gpugrid.workers.agent.service as it, gpugrid.cli.app; print(it.__file__)"
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path / "site", capture_output=True
     )

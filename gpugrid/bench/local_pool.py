@@ -15,7 +15,7 @@ from typing import TypeVar
 from gpugrid.config import Settings
 from gpugrid.connect import call
 from gpugrid.errors import JobError
-from gpugrid.workers.processes import die_with_parent
+from gpugrid.processes import die_with_parent
 
 T = TypeVar("T")
 

@@ -30,7 +30,7 @@ def _pause_if_plain(args: list[str]) -> bool:
         del words[at : at + 2]
     if len(words) > 1 or any(word.startswith("-") for word in words):
         return False
-    from gpugrid.workers.knock import knock
+    from gpugrid.workers.control.fast_pause import knock
 
     # A mistyped time must evict nothing. The rarer spellings wait for the real check.
     held = knock(state) if all(map(_is_plain_time, words)) else None

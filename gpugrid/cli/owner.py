@@ -30,7 +30,7 @@ def agent(
     """Lend this machine's GPUs while they are idle."""
     from gpugrid import systemd
     from gpugrid.config import load
-    from gpugrid.workers.agent import run
+    from gpugrid.workers.agent.service import run
 
     systemd.log_to_stderr("gpugrid")
     run(load(config, scheduler=scheduler, name=name, device=device, state=state))
@@ -42,8 +42,9 @@ def check(
 ) -> None:
     """Say whether this machine is idle, and why not."""
     from gpugrid.config import load
-    from gpugrid.workers import control, inspection
-    from gpugrid.workers.state import folder
+    from gpugrid.workers.agent.state import folder
+    from gpugrid.workers.control import check as inspection
+    from gpugrid.workers.control import client as control
 
     settings = load(config, device=device, state=state)
     # A running agent knows more, unless the question is about other settings than its own.
@@ -77,7 +78,7 @@ def pause(
 @app.command()
 def resume(config: Config = None, state: State = None) -> None:
     """End a pause."""
-    from gpugrid.workers import control
+    from gpugrid.workers.control import client as control
 
     folder = agent_folder(config, state)
     running = control.resume(folder)
@@ -92,8 +93,8 @@ def calibrate(
     from dataclasses import asdict
 
     from gpugrid.config import load
-    from gpugrid.workers import inspection
-    from gpugrid.workers.findings import title
+    from gpugrid.workers.control import check as inspection
+    from gpugrid.workers.control.findings import title
 
     results = inspection.calibrate(load(config, device=device, state=state))
     if json:
@@ -116,7 +117,7 @@ def sense_input(config: Config = None, state: State = None) -> None:
     """Watch the keyboard and mouse. Needs to read /dev/input."""
     from functools import partial
 
-    from gpugrid.workers.control import keep_reporting
+    from gpugrid.workers.control.client import keep_reporting
     from gpugrid.workers.sensors.input import InputDevices, report
 
     keep_reporting(agent_folder(config, state), partial(report, InputDevices()))
@@ -127,7 +128,7 @@ def sense_session(config: Config = None, state: State = None) -> None:
     """Watch this desktop session's idle time and screensaver."""
     from functools import partial
 
-    from gpugrid.workers.control import keep_reporting
+    from gpugrid.workers.control.client import keep_reporting
     from gpugrid.workers.sensors.session import Desktop, report
 
     keep_reporting(agent_folder(config, state), partial(report, Desktop()))

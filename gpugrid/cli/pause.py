@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from gpugrid.errors import InputError, printable
-from gpugrid.workers import control
-from gpugrid.workers.state import folder
+from gpugrid.workers.agent.state import folder
+from gpugrid.workers.control import client as control
 
 
 def run(time: str | None, config: Path | None, state: Path | None) -> None:

@@ -45,7 +45,7 @@ def choose(device: str, open_engine: Callable[[EngineOptions], Engine]) -> tuple
 
 def main() -> None:
     if sys.platform == "linux":  # elsewhere, and before this, the socket's end tells it
-        from gpugrid.workers.processes import die_with_parent
+        from gpugrid.processes import die_with_parent
 
         die_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -10,7 +10,7 @@ import pytest
 
 from gpugrid import config
 from gpugrid.deploy import doctor, membership
-from gpugrid.workers import orders
+from gpugrid.workers.process import launch as orders
 from tests.pool import Pool
 from tests.workers.desktop import Nvml
 

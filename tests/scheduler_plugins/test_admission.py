@@ -11,7 +11,7 @@ from gpugrid.connect import Connection
 from gpugrid.errors import InputError
 from gpugrid.messages import KEY, LEASE_S, DeviceReport, Heartbeat, from_wire, ticket
 from gpugrid.scheduler_plugins.admission import FORGET_AFTER_S, Roster
-from gpugrid.workers.uplink import Uplink
+from gpugrid.workers.agent.heartbeats import Uplink
 from tests.link import Link
 from tests.pool import Pool, wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where

@@ -7,8 +7,9 @@ import pytest
 import tomlkit
 
 from gpugrid.messages import Scores
-from gpugrid.workers import calibration, control
-from gpugrid.workers.readings import Gpu
+from gpugrid.workers.agent import calibration
+from gpugrid.workers.control import client as control
+from gpugrid.workers.idle.readings import Gpu
 from tests.pool import Pool, Process, wait_for
 from tests.workers import desktop
 

@@ -5,8 +5,8 @@ from datetime import datetime
 
 from gpugrid.config.lending import Idle
 from gpugrid.units import GIB
-from gpugrid.workers.policy import Verdict, decide
-from gpugrid.workers.readings import Baseline, Gpu, Host, Presence, Snapshot
+from gpugrid.workers.idle.policy import Verdict, decide
+from gpugrid.workers.idle.readings import Baseline, Gpu, Host, Presence, Snapshot
 
 MONDAY_NOON = datetime(2024, 1, 1, 12)
 CARD = Gpu("GPU-0", 0, total_bytes=8 * GIB, used_bytes=0, load_percent=0, celsius=40)

@@ -4,9 +4,11 @@ import os
 
 import pytest
 
+from gpugrid import processes
 from gpugrid.ops.runtime import run_task
 from gpugrid.units import GIB
-from gpugrid.workers import calibration, control, processes
+from gpugrid.workers.agent import calibration
+from gpugrid.workers.control import client as control
 from tests.conftest import has_gpu
 from tests.pool import wait_for
 from tests.workers.conftest import worker_pid

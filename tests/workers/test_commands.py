@@ -12,7 +12,9 @@ import psutil
 import pytest
 
 import gpugrid
-from gpugrid.workers import calibration, control, processes, state
+from gpugrid import processes
+from gpugrid.workers.agent import calibration, state
+from gpugrid.workers.control import client as control
 from tests.pool import wait_for
 from tests.workers.conftest import worker_pid
 from tests.workers.desktop import running
@@ -20,7 +22,7 @@ from tests.workers.desktop import running
 IDLE = '[idle]\npresence = "ignore"\nmemory_above = 0\n'
 FAULTY_HARDWARE = """
 import sys
-if "gpugrid.workers.child" in sys.orig_argv:
+if "gpugrid.workers.worker.main" in sys.orig_argv:
     import numpy
     numpy.matmul = lambda a, b, out: out.fill(1)
 """

@@ -6,8 +6,16 @@ import pytest
 from gpugrid.config.hours import parse_hours
 from gpugrid.errors import JobError
 from gpugrid.units import GIB, MIB
-from gpugrid.workers.inspection import baseline_of
-from gpugrid.workers.readings import Activity, Failure, GpuProgram, Host, Logins, Presence, Session
+from gpugrid.workers.control.check import baseline_of
+from gpugrid.workers.idle.readings import (
+    Activity,
+    Failure,
+    GpuProgram,
+    Host,
+    Logins,
+    Presence,
+    Session,
+)
 from tests.workers.snapshots import MONDAY_NOON, card, objections, quiet
 
 BLENDER = GpuProgram(4121, "blender", True, int(2.1 * GIB))

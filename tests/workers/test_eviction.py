@@ -8,7 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpugrid.workers import control, processes
+from gpugrid import processes
+from gpugrid.workers.control import client as control
 from tests.pool import Pool, wait_for
 from tests.workers.conftest import worker_pid
 

@@ -6,8 +6,9 @@ import sys
 import pytest
 from distributed import Client
 
+from gpugrid import processes
 from gpugrid.bench.local_pool import ALWAYS_IDLE, local_pool
-from gpugrid.workers import control, processes
+from gpugrid.workers.control import client as control
 from gpugrid.workers.sensors.nvml import open_cards
 from tests.pool import wait_for
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from gpugrid.config.lending import Idle
 from gpugrid.units import GIB
-from gpugrid.workers.policy import Verdict, decide
-from gpugrid.workers.readings import Activity, Baseline, Failure, GpuProgram, Host, Presence
+from gpugrid.workers.idle.policy import Verdict, decide
+from gpugrid.workers.idle.readings import Activity, Baseline, Failure, GpuProgram, Host, Presence
 from tests.workers.snapshots import card, quiet
 
 SPIKE_S = 5.0

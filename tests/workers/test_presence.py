@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
+from gpugrid import processes
 from gpugrid.bench.evict.keyboard import Keyboard
-from gpugrid.workers import processes
 from tests.pool import Process, wait_for
 from tests.workers.conftest import worker_pid
 from tests.workers.desktop import Service, running, session, x_server

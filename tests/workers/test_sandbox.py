@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from gpugrid.workers import control
-from gpugrid.workers.desk import Desk
-from gpugrid.workers.loop import Loop
-from gpugrid.workers.sandbox import Sandbox
+from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.control import client as control
+from gpugrid.workers.control.server import Desk
+from gpugrid.workers.process.sandbox import Sandbox
 
 
 @pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root")

@@ -4,8 +4,8 @@ import math
 import time
 from dataclasses import replace
 
-from gpugrid.workers.lines import Message
-from gpugrid.workers.readings import Activity
+from gpugrid.workers.idle.readings import Activity
+from gpugrid.workers.process.channel import Message
 from gpugrid.workers.sensors.pace import SLOW_INTERVAL_S
 
 _MAX_AGE_S = 5.0

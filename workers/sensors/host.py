@@ -5,9 +5,9 @@ from pathlib import Path
 
 import psutil
 
-from gpugrid.workers import processes
-from gpugrid.workers.programs import is_listed
-from gpugrid.workers.readings import Host
+from gpugrid import processes
+from gpugrid.workers.idle.programs import is_listed
+from gpugrid.workers.idle.readings import Host
 
 POWER_SUPPLIES = Path("/sys/class/power_supply")
 _POWER_INTERVAL_S = 3.0

@@ -6,7 +6,7 @@ import struct
 import time
 from pathlib import Path
 
-from gpugrid.workers.lines import Channel
+from gpugrid.workers.process.channel import Channel
 from gpugrid.workers.sensors.pace import SLOW_INTERVAL_S, Pace
 
 DEVICES = Path("/dev/input")

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from gpugrid.workers.lines import Channel, Message
-from gpugrid.workers.loop import Handler, Loop
-from gpugrid.workers.readings import Failure
+from gpugrid.workers.agent.event_loop import Handler, Loop
+from gpugrid.workers.idle.readings import Failure
+from gpugrid.workers.process.channel import Channel, Message
 from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S, SLOW_INTERVAL_S
 
 T = TypeVar("T")

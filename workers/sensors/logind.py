@@ -10,7 +10,7 @@ from typing import Any
 from jeepney import DBusAddress, DBusErrorResponse, MatchRule, message_bus
 from jeepney.io.blocking import open_dbus_connection
 
-from gpugrid.workers.readings import Failure, Logins, Session
+from gpugrid.workers.idle.readings import Failure, Logins, Session
 from gpugrid.workers.sensors.bus import ABSENT, call
 from gpugrid.workers.sensors.latest import Latest
 

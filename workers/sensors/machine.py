@@ -8,11 +8,11 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from gpugrid import processes
 from gpugrid.config import Settings
-from gpugrid.workers import processes
-from gpugrid.workers.lines import Message
-from gpugrid.workers.loop import Loop
-from gpugrid.workers.readings import Failure, Gpu, GpuProgram, Presence, Snapshot
+from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.idle.readings import Failure, Gpu, GpuProgram, Presence, Snapshot
+from gpugrid.workers.process.channel import Message
 from gpugrid.workers.sensors.activity import Reporters
 from gpugrid.workers.sensors.host import HostSensor
 from gpugrid.workers.sensors.latest import Latest, Probe, poll

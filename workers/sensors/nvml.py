@@ -9,11 +9,11 @@ from typing import Any
 
 import pynvml
 
+from gpugrid import processes
 from gpugrid.units import MIB
-from gpugrid.workers import processes
-from gpugrid.workers.lines import Channel, to_parent
-from gpugrid.workers.programs import MONITORS, is_listed
-from gpugrid.workers.readings import Gpu, GpuProgram
+from gpugrid.workers.idle.programs import MONITORS, is_listed
+from gpugrid.workers.idle.readings import Gpu, GpuProgram
+from gpugrid.workers.process.channel import Channel, to_parent
 from gpugrid.workers.sensors.openers import Openers
 from gpugrid.workers.sensors.pace import Pace
 

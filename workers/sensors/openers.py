@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 
-from gpugrid.workers import processes
+from gpugrid import processes
 
 UVM = "/dev/nvidia-uvm"
 _IN_OPEN = 0x20

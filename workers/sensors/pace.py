@@ -3,7 +3,7 @@
 import select
 from collections.abc import Iterable
 
-from gpugrid.workers.lines import Channel
+from gpugrid.workers.process.channel import Channel
 
 SLOW_INTERVAL_S = 1.0
 RESTING_INTERVAL_S = 2.0

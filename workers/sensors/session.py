@@ -9,8 +9,8 @@ from typing import Any
 from jeepney import DBusAddress, DBusErrorResponse
 from jeepney.io.blocking import open_dbus_connection
 
-from gpugrid.workers.lines import Channel, to_parent
-from gpugrid.workers.processes import die_with_parent
+from gpugrid.processes import die_with_parent
+from gpugrid.workers.process.channel import Channel, to_parent
 from gpugrid.workers.sensors.bus import ABSENT, call
 from gpugrid.workers.sensors.pace import Pace
 

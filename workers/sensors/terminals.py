@@ -5,7 +5,7 @@ import glob
 import os
 import time
 
-from gpugrid.workers.readings import Failure
+from gpugrid.workers.idle.readings import Failure
 
 # The kernel moves a tty's access time only when the clock enters a new step of this length.
 STEP_S = 8

@@ -6,7 +6,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from gpugrid.workers.control import keep_reporting
+from gpugrid.workers.control.client import keep_reporting
 from gpugrid.workers.sensors.input import InputDevices, report
 
 _KEY_PRESS = struct.pack("llHHi", 0, 0, 1, 30, 1)

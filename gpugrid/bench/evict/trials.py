@@ -14,13 +14,14 @@ from functools import partial
 import psutil
 from distributed import Client
 
+from gpugrid import processes
 from gpugrid.bench.evict import loads
 from gpugrid.bench.evict.keyboard import Keyboard
 from gpugrid.bench.local_pool import LocalPool, wait_for
 from gpugrid.messages import KEY
 from gpugrid.ops.runtime import run_task
 from gpugrid.units import MIB
-from gpugrid.workers import control, processes
+from gpugrid.workers.control import client as control
 from gpugrid.workers.sensors.nvml import Card
 
 SETTLE_S = 0.2

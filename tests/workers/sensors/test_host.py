@@ -5,8 +5,8 @@ import time
 import psutil
 import pytest
 
-from gpugrid.workers import processes
-from gpugrid.workers.readings import Failure
+from gpugrid import processes
+from gpugrid.workers.idle.readings import Failure
 from gpugrid.workers.sensors.host import HostSensor, on_battery
 from gpugrid.workers.sensors.latest import Latest, poll
 from tests.pool import wait_for

@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
+from gpugrid import processes
 from gpugrid.units import GIB, MIB
-from gpugrid.workers import processes
 from gpugrid.workers.sensors import nvml as gateway
 from gpugrid.workers.sensors.openers import Openers, has_cuda_thread
 from tests.pool import wait_for

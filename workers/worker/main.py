@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 import psutil
 
 from gpugrid.errors import GridError, JobError
-from gpugrid.workers.lines import Channel, Message, to_parent
-from gpugrid.workers.processes import die_with_parent
-from gpugrid.workers.sweep import keep_ledger
+from gpugrid.processes import die_with_parent
+from gpugrid.workers.process.channel import Channel, Message, to_parent
+from gpugrid.workers.process.cleanup import keep_ledger
 
 if TYPE_CHECKING:
     from gpugrid.pipeline.engine import EngineOptions
@@ -68,7 +68,7 @@ def _work(agent: Channel, order: Message, options: "EngineOptions") -> None:
     gc.disable()  # collections take a fifth of the time of these imports, and find nothing
     import asyncio
 
-    from gpugrid.workers.serve import serve
+    from gpugrid.workers.worker.lifecycle import serve
 
     gc.freeze()
     gc.enable()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gpugrid.errors import InputError
 from gpugrid.messages import Scores, from_wire
-from gpugrid.workers import state as stored
-from gpugrid.workers.job import Job
-from gpugrid.workers.readings import Baseline, Gpu
+from gpugrid.workers.agent import state as stored
+from gpugrid.workers.idle.readings import Baseline, Gpu
+from gpugrid.workers.process.process_tree import Job
 
 
 @dataclass(frozen=True)

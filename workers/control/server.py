@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpugrid.errors import InputError
-from gpugrid.workers import control
-from gpugrid.workers import state as stored
-from gpugrid.workers.knock import SOCKET
-from gpugrid.workers.lines import Channel, Message
-from gpugrid.workers.loop import Loop
+from gpugrid.workers.agent import state as stored
+from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.control import client as control
+from gpugrid.workers.control.fast_pause import SOCKET
+from gpugrid.workers.process.channel import Channel, Message
 
 _CALLERS_PER_USER = 32
 

@@ -9,16 +9,19 @@ from pathlib import Path
 
 from gpugrid.config import Settings
 from gpugrid.errors import InputError, JobError
-from gpugrid.workers import calibration, conditions, control, orders
-from gpugrid.workers import state as stored
-from gpugrid.workers.calibration import Calibration
-from gpugrid.workers.findings import findings
-from gpugrid.workers.lines import Message
-from gpugrid.workers.loop import Loop
-from gpugrid.workers.policy import Verdict, decide
-from gpugrid.workers.programs import DESKTOP, is_listed
-from gpugrid.workers.readings import Baseline, Gpu, Snapshot
-from gpugrid.workers.sandbox import JOB_USER, Sandbox, uid_of
+from gpugrid.workers.agent import calibration
+from gpugrid.workers.agent import state as stored
+from gpugrid.workers.agent.calibration import Calibration
+from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.control import client as control
+from gpugrid.workers.control.findings import findings
+from gpugrid.workers.idle import conditions
+from gpugrid.workers.idle.policy import Verdict, decide
+from gpugrid.workers.idle.programs import DESKTOP, is_listed
+from gpugrid.workers.idle.readings import Baseline, Gpu, Snapshot
+from gpugrid.workers.process import launch as orders
+from gpugrid.workers.process.channel import Message
+from gpugrid.workers.process.sandbox import JOB_USER, Sandbox, uid_of
 from gpugrid.workers.sensors.machine import CPU, FIRST_READINGS_S, Machine
 
 _BASELINE_S = 3.0

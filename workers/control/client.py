@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpugrid.errors import InputError, JobError
-from gpugrid.workers import state as stored
-from gpugrid.workers.knock import SOCKET
-from gpugrid.workers.lines import Channel, Message
+from gpugrid.workers.agent import state as stored
+from gpugrid.workers.control.fast_pause import SOCKET
+from gpugrid.workers.process.channel import Channel, Message
 
 _ANSWER_S = 20.0
 

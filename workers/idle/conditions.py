@@ -6,8 +6,8 @@ from datetime import datetime
 
 from gpugrid.config.lending import Idle
 from gpugrid.units import MIB, format_size, format_time
-from gpugrid.workers.programs import DESKTOP, is_listed
-from gpugrid.workers.readings import Baseline, Failure, Gpu, GpuProgram, Host, Logins, Presence
+from gpugrid.workers.idle.programs import DESKTOP, is_listed
+from gpugrid.workers.idle.readings import Baseline, Failure, Gpu, GpuProgram, Host, Logins, Presence
 
 # A window of an ordinary program stays under this; a game does not.
 SMALL_VRAM_BYTES = 256 * MIB

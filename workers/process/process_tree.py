@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from gpugrid import processes
 from gpugrid.errors import describe_exit, printable
-from gpugrid.workers import processes
-from gpugrid.workers.lines import Message
-from gpugrid.workers.loop import Loop
-from gpugrid.workers.sandbox import Sandbox
+from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.process.channel import Message
+from gpugrid.workers.process.sandbox import Sandbox
 
 Cause = Literal["evicted", "crashed", "retired"]
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -38,7 +38,7 @@ class Job:
         variables: dict[str, str],
         ram_bytes: int,
     ) -> None:
-        """`order` goes to `gpugrid.workers.child`, which gets `variables` as well."""
+        """`order` goes to `gpugrid.workers.worker.main`, which gets `variables` as well."""
         self.pid: int | None = None
         self.said: Message = {}  # by the child, so by anyone's code: never to be trusted
         self._loop, self._ram_bytes = loop, ram_bytes
@@ -56,10 +56,10 @@ class Job:
         }
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [*sandbox.prefix(), *processes.python("child"), str(scratch)]
+            command = [*sandbox.prefix(), *processes.python("worker.main"), str(scratch)]
             plan = {**self._plan, "command": command, "channel": theirs.fileno()}
             self._keeper, self._to_keeper = loop.spawn(
-                [*processes.python("keeper"), json.dumps(plan)],
+                [*processes.python("process.supervisor"), json.dumps(plan)],
                 self._hear_keeper,
                 pass_fds=[theirs.fileno()],
                 env=sandbox.environment(scratch) | variables,
@@ -109,7 +109,7 @@ class Job:
             if self._keeper.poll() is None or self._loop.kill_orphans():
                 return None
             self._hear_keeper({"status": -signal.SIGKILL, "reason": None})
-            command = [*processes.python("keeper"), json.dumps(self._plan)]
+            command = [*processes.python("process.supervisor"), json.dumps(self._plan)]
             self._keeper, self._to_keeper = self._loop.spawn(command, self._hear_keeper)
             return None
         if self._to_child.fileno() >= 0:

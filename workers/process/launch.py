@@ -5,11 +5,11 @@ import psutil
 from gpugrid.config import Settings
 from gpugrid.connect.address import is_loopback, parse_address
 from gpugrid.errors import InputError
-from gpugrid.workers.job import Job
-from gpugrid.workers.lines import Message
-from gpugrid.workers.loop import Loop
-from gpugrid.workers.readings import Gpu
-from gpugrid.workers.sandbox import Sandbox
+from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.idle.readings import Gpu
+from gpugrid.workers.process.channel import Message
+from gpugrid.workers.process.process_tree import Job
+from gpugrid.workers.process.sandbox import Sandbox
 
 DEFAULT_PORTS = range(8790, 8800)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")

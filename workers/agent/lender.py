@@ -10,13 +10,14 @@ from gpugrid.config import Settings
 from gpugrid.errors import InputError, printable
 from gpugrid.messages import DeviceReport, HeartbeatReply, WorkerExit
 from gpugrid.units import GIB, format_time
-from gpugrid.workers import calibration, orders
-from gpugrid.workers.conditions import Condition
-from gpugrid.workers.job import Ending, Job
-from gpugrid.workers.loop import Loop
-from gpugrid.workers.policy import Verdict, decide
-from gpugrid.workers.readings import Baseline, Gpu, Snapshot
-from gpugrid.workers.sandbox import Sandbox
+from gpugrid.workers.agent import calibration
+from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.idle.conditions import Condition
+from gpugrid.workers.idle.policy import Verdict, decide
+from gpugrid.workers.idle.readings import Baseline, Gpu, Snapshot
+from gpugrid.workers.process import launch as orders
+from gpugrid.workers.process.process_tree import Ending, Job
+from gpugrid.workers.process.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
 

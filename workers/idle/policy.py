@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from gpugrid.config.lending import Idle
 from gpugrid.units import format_time
-from gpugrid.workers import conditions
-from gpugrid.workers.conditions import Condition
-from gpugrid.workers.readings import Baseline, Snapshot
+from gpugrid.workers.idle import conditions
+from gpugrid.workers.idle.conditions import Condition
+from gpugrid.workers.idle.readings import Baseline, Snapshot
 
 
 @dataclass(frozen=True)

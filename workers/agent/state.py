@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpugrid.errors import InputError
-from gpugrid.workers import knock
+from gpugrid.workers.control import fast_pause as knock
 
 SYSTEM_FOLDER = Path(knock.SYSTEM_FOLDER)
 VERSION = 1

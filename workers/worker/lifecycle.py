@@ -20,8 +20,8 @@ from gpugrid.messages import KEY
 from gpugrid.ops.runtime import Runtime
 from gpugrid.pipeline.cuda import NoGpu, fault
 from gpugrid.pipeline.engine import Engine, EngineOptions
-from gpugrid.workers.dask_worker import start_worker
-from gpugrid.workers.lines import Channel, Message
+from gpugrid.workers.process.channel import Channel, Message
+from gpugrid.workers.worker.dask_worker import start_worker
 
 _POLL_S = 0.1
 _LAST_WORDS_S = 0.2  # for a task's own error to reach the scheduler

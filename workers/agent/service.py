@@ -10,24 +10,24 @@ import socket
 import time
 from pathlib import Path
 
-from gpugrid import systemd
+from gpugrid import processes, systemd
 from gpugrid.config import Settings
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError
 from gpugrid.messages import Heartbeat, WorkerExit
-from gpugrid.workers import calibration, processes
-from gpugrid.workers import state as stored
-from gpugrid.workers.conditions import blind_spot
-from gpugrid.workers.desk import Caller, Desk
-from gpugrid.workers.findings import findings
-from gpugrid.workers.lender import Lender, Premises
-from gpugrid.workers.lines import Message
-from gpugrid.workers.loop import Loop
-from gpugrid.workers.readings import Logins, Snapshot
-from gpugrid.workers.sandbox import INPUT_USER, Sandbox, uid_of
+from gpugrid.workers.agent import calibration
+from gpugrid.workers.agent import state as stored
+from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.agent.heartbeats import Uplink
+from gpugrid.workers.agent.lender import Lender, Premises
+from gpugrid.workers.control.findings import findings
+from gpugrid.workers.control.server import Caller, Desk
+from gpugrid.workers.idle.conditions import blind_spot
+from gpugrid.workers.idle.readings import Logins, Snapshot
+from gpugrid.workers.process.channel import Message
+from gpugrid.workers.process.sandbox import INPUT_USER, Sandbox, uid_of
 from gpugrid.workers.sensors.machine import Machine
 from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S
-from gpugrid.workers.uplink import Uplink
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ import subprocess
 import sys
 import time
 
-from gpugrid.workers import processes
-from gpugrid.workers.lines import Channel, to_parent
-from gpugrid.workers.sweep import sweep
+from gpugrid import processes
+from gpugrid.workers.process.channel import Channel, to_parent
+from gpugrid.workers.process.cleanup import sweep
 
 SILENCE_S = 10.0
 
@@ -89,7 +89,12 @@ def main() -> None:
         keeper.end()
         agent.send(status=keeper.status, reason=reason)
     if plan["prefix"]:
-        as_job = [*plan["prefix"], *processes.python("sweep"), plan["scratch"], "--own-user"]
+        as_job = [
+            *plan["prefix"],
+            *processes.python("process.cleanup"),
+            plan["scratch"],
+            "--own-user",
+        ]
         subprocess.run(as_job, stdin=subprocess.DEVNULL, check=False)
     else:
         sweep(plan["scratch"])

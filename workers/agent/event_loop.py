@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpugrid.workers import processes
-from gpugrid.workers.lines import Channel, Message
+from gpugrid import processes
+from gpugrid.workers.process.channel import Channel, Message
 
 Handler = Callable[[Message | None], None]  # None: the other side has gone
 

@@ -11,9 +11,9 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpugrid import processes
 from gpugrid.errors import InputError
-from gpugrid.workers import processes
-from gpugrid.workers.sweep import KERNELS, SCRATCH_PREFIX
+from gpugrid.workers.process.cleanup import KERNELS, SCRATCH_PREFIX
 
 AGENT_USER, JOB_USER, INPUT_USER = "gpugrid", "gpugrid-job", "gpugrid-input"
 MAX_PROCESSES = 4096
@@ -70,7 +70,7 @@ class Sandbox:
             for scratch in self.new_scratch().parent.glob(f"{SCRATCH_PREFIX}{self.tag}*"):
                 with contextlib.suppress(OSError):
                     if scratch.lstat().st_uid == os.getuid():
-                        subprocess.run([*processes.python("sweep"), scratch], check=False)
+                        subprocess.run([*processes.python("process.cleanup"), scratch], check=False)
 
     def environment(self, scratch: Path) -> dict[str, str]:
         variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}

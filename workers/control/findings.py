@@ -1,9 +1,9 @@
 """The answer to "is this machine idle, and why not", as `gpugrid check --json` prints it."""
 
 from gpugrid.errors import printable
-from gpugrid.workers.conditions import Condition
-from gpugrid.workers.lines import Message
-from gpugrid.workers.readings import Gpu
+from gpugrid.workers.idle.conditions import Condition
+from gpugrid.workers.idle.readings import Gpu
+from gpugrid.workers.process.channel import Message
 
 
 def findings(seen: list[tuple[Gpu | None, list[Condition]]]) -> Message:

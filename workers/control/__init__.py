@@ -1,0 +1,1 @@
+"""The owner's commands, and the socket through which they reach the agent."""

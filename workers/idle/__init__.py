@@ -1,0 +1,1 @@
+"""Whether a device may be lent, as pure functions of the sensors' readings."""

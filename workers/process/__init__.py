@@ -1,0 +1,1 @@
+"""Starts, confines and ends the process tree of a worker."""
