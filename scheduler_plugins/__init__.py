@@ -7,6 +7,6 @@ if TYPE_CHECKING:
 
 
 def dask_setup(scheduler: "Scheduler") -> None:
-    from gpugrid.scheduler_plugins.services import preload
+    from gpugrid.scheduler_plugins.setup import preload
 
     preload(scheduler)

@@ -13,10 +13,10 @@ from tornado.ioloop import PeriodicCallback
 
 from gpugrid.errors import WorkerCrashed
 from gpugrid.messages import KEY
-from gpugrid.scheduler_plugins import internals
-from gpugrid.scheduler_plugins.matching import Request, read_annotation
-from gpugrid.scheduler_plugins.model import Task
-from gpugrid.scheduler_plugins.pool import Pool
+from gpugrid.scheduler_plugins.dask_compat import patches as internals
+from gpugrid.scheduler_plugins.placement.matching import Request, read_annotation
+from gpugrid.scheduler_plugins.placement.model import Task
+from gpugrid.scheduler_plugins.state import Pool
 
 TICK_S = 1.0
 _REVIEW_S = 0.02

@@ -29,7 +29,7 @@ def scheduler(
     """Run the grid's scheduler."""
     folder = head_state(config.load(file, state=state).state)
     settings = config.load(file or _head_file(folder), state=folder, listen=listen)
-    from gpugrid.scheduler_plugins.head import run
+    from gpugrid.scheduler_plugins.serve import run
 
     run(settings)
 
@@ -72,7 +72,7 @@ def why(
     file: options.Config = None,
 ) -> None:
     """Say why waiting work waits."""
-    from gpugrid.scheduler_plugins.wording import job_name
+    from gpugrid.scheduler_plugins.status.wording import job_name
 
     with _connect(scheduler, state, file) as connection:
         jobs = connection.call("gpugrid_why")["jobs"]
@@ -106,8 +106,8 @@ def report(
 ) -> None:
     """Idle time found, work done and evictions, per machine and per user."""
     from gpugrid.cli import tables
-    from gpugrid.scheduler_plugins import history
-    from gpugrid.scheduler_plugins import report as reports
+    from gpugrid.scheduler_plugins.history import database as history
+    from gpugrid.scheduler_plugins.history import report as reports
 
     if as_csv and as_json:
         raise InputError("--csv and --json exclude each other; choose one")

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from gpugrid.client.output_file import OutputFile
 from gpugrid.errors import InputError, printable
-from gpugrid.scheduler_plugins.wording import COLOURS
+from gpugrid.scheduler_plugins.status.wording import COLOURS
 
 Rows = Sequence[Mapping[str, Any]]
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpugrid.errors import printable
-from gpugrid.scheduler_plugins import wording
+from gpugrid.scheduler_plugins.status import wording
 from gpugrid.units import format_size, format_time
 
 _WORK: Mapping[str, tuple[str, Callable[[Any], str]]] = {

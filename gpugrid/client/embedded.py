@@ -29,7 +29,7 @@ from gpugrid.ops.context import Context, Outcome
 from gpugrid.ops.runtime import Runtime
 from gpugrid.pipeline.cuda import fault, hush_destructors
 from gpugrid.pipeline.engine import Engine, EngineOptions
-from gpugrid.scheduler_plugins.server import start_embedded as start_scheduler
+from gpugrid.scheduler_plugins.embedded import start_embedded as start_scheduler
 from gpugrid.workers.worker.dask_worker import TASK_THREADS, start_worker
 
 T = TypeVar("T")

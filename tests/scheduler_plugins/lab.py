@@ -15,9 +15,9 @@ from distributed import Client, Scheduler, Worker, get_worker
 
 from gpugrid import config, connect
 from gpugrid.messages import KEY, DeviceReport, Heartbeat, Scores, WorkerExit, ticket
-from gpugrid.scheduler_plugins.history import History
-from gpugrid.scheduler_plugins.server import Portless
-from gpugrid.scheduler_plugins.services import Services
+from gpugrid.scheduler_plugins.embedded import Portless
+from gpugrid.scheduler_plugins.history.database import History
+from gpugrid.scheduler_plugins.setup import Services
 from tests.pool import DEADLINE_S, wait_for
 
 # Tasks run in this process, so they can reach these by name.

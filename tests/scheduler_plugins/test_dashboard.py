@@ -11,9 +11,9 @@ import dask
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpugrid.scheduler_plugins import internals
-from gpugrid.scheduler_plugins.ledger import Span
-from gpugrid.scheduler_plugins.page import WIDTH, timeline
+from gpugrid.scheduler_plugins.dask_compat import patches as internals
+from gpugrid.scheduler_plugins.history.totals import Span
+from gpugrid.scheduler_plugins.status.page import WIDTH, timeline
 from tests.pool import DEADLINE_S, wait_for
 from tests.scheduler_plugins.lab import Lab, starts, where
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from benchmarks.placement.makespan import CASES, COUNTS, SLOWEST_S, SPEEDS, best_possible
 from gpugrid.messages import DeviceReport, Scores
-from gpugrid.scheduler_plugins.admission import Device
-from gpugrid.scheduler_plugins.dispatch import Dispatcher
-from gpugrid.scheduler_plugins.matching import Needs, objections, score
-from gpugrid.scheduler_plugins.model import Task, Worker
+from gpugrid.scheduler_plugins.admission.leases import Device
+from gpugrid.scheduler_plugins.placement.dispatch import Dispatcher
+from gpugrid.scheduler_plugins.placement.matching import Needs, objections, score
+from gpugrid.scheduler_plugins.placement.model import Task, Worker
 
 REVIEW_S = 0.02
 

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from gpugrid.cli.report_plot import draw
 from gpugrid.config.network import HISTORY
 from gpugrid.errors import InputError
-from gpugrid.scheduler_plugins import history, report
-from gpugrid.scheduler_plugins.history import History
-from gpugrid.scheduler_plugins.ledger import Ledger
+from gpugrid.scheduler_plugins.history import database as history
+from gpugrid.scheduler_plugins.history import report
+from gpugrid.scheduler_plugins.history.database import History
+from gpugrid.scheduler_plugins.history.totals import Ledger
 from tests.pool import wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where
 
@@ -107,8 +108,8 @@ def test_the_file_stops_growing_and_keeps_the_newest(tmp_path):
 
 WRITER = """
 import itertools, pathlib, sys
-from gpugrid.scheduler_plugins.history import History
-from gpugrid.scheduler_plugins.ledger import Ledger
+from gpugrid.scheduler_plugins.history.database import History
+from gpugrid.scheduler_plugins.history.totals import Ledger
 ledger, past = Ledger(), History(pathlib.Path(sys.argv[1]))
 for at in itertools.count():
     for _ in range(50):

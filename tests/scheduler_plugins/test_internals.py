@@ -12,7 +12,7 @@ from distributed import KilledWorker, Scheduler, SchedulerPlugin, Status, Worker
 from distributed.comm.core import CommClosedError
 from distributed.comm.tcp import TCPListener
 
-from gpugrid.scheduler_plugins import internals
+from gpugrid.scheduler_plugins.dask_compat import patches as internals
 from tests.pool import wait_for
 from tests.scheduler_plugins.lab import Lab, starts, where
 

@@ -11,16 +11,16 @@ from tornado.ioloop import PeriodicCallback
 from gpugrid.connect import is_loopback, parse_address
 from gpugrid.errors import InputError
 from gpugrid.messages import KEY
-from gpugrid.scheduler_plugins import internals
-from gpugrid.scheduler_plugins.door import CHECK_S, Door
-from gpugrid.scheduler_plugins.history import History
-from gpugrid.scheduler_plugins.metrics import PoolCollector
-from gpugrid.scheduler_plugins.page import add_page
+from gpugrid.scheduler_plugins.admission.handlers import CHECK_S, Door
+from gpugrid.scheduler_plugins.dask_compat import patches as internals
+from gpugrid.scheduler_plugins.dask_compat.safe_unpickle import Sealed
+from gpugrid.scheduler_plugins.dask_compat.scatter_store import Storage
+from gpugrid.scheduler_plugins.history.database import History
+from gpugrid.scheduler_plugins.history.writer import Recorder
 from gpugrid.scheduler_plugins.plugin import TICK_S, Placement
-from gpugrid.scheduler_plugins.queries import answer_queries
-from gpugrid.scheduler_plugins.recorder import Recorder
-from gpugrid.scheduler_plugins.sealed import Sealed
-from gpugrid.scheduler_plugins.storage import Storage
+from gpugrid.scheduler_plugins.status.metrics import PoolCollector
+from gpugrid.scheduler_plugins.status.page import add_page
+from gpugrid.scheduler_plugins.status.queries import answer_queries
 
 logger = logging.getLogger("gpugrid.scheduler")
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpugrid.errors import printable
-from gpugrid.scheduler_plugins import history
-from gpugrid.scheduler_plugins.ledger import Span
+from gpugrid.scheduler_plugins.history import database as history
+from gpugrid.scheduler_plugins.history.totals import Span
 
 Row = dict[str, Any]
 

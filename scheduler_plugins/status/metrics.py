@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpugrid.messages import State
-from gpugrid.scheduler_plugins import views
-from gpugrid.scheduler_plugins.pool import Pool
+from gpugrid.scheduler_plugins.state import Pool
+from gpugrid.scheduler_plugins.status import views
 
 _WORK = {
     "tasks": ("gpugrid_tasks", "Tasks finished"),

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from gpugrid.scheduler_plugins.admission import Device
-from gpugrid.scheduler_plugins.matching import Needs, objections, score
-from gpugrid.scheduler_plugins.pool import Pool
+from gpugrid.scheduler_plugins.admission.leases import Device
+from gpugrid.scheduler_plugins.placement.matching import Needs, objections, score
+from gpugrid.scheduler_plugins.state import Pool
 
 _MAX_EXPLAINED = 20
 

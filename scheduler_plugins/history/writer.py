@@ -8,8 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from gpugrid.scheduler_plugins import history, report
-from gpugrid.scheduler_plugins.ledger import Ledger, Span
+from gpugrid.scheduler_plugins.history import database as history
+from gpugrid.scheduler_plugins.history import report
+from gpugrid.scheduler_plugins.history.totals import Ledger, Span
 
 logger = logging.getLogger("gpugrid.scheduler")
 T = TypeVar("T")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpugrid.messages import KILLED, LEASE_S, Heartbeat, State, WorkerExit
-from gpugrid.scheduler_plugins.admission import Device, Roster
-from gpugrid.scheduler_plugins.dispatch import Dispatcher
-from gpugrid.scheduler_plugins.ledger import Ledger
-from gpugrid.scheduler_plugins.matching import Needs
-from gpugrid.scheduler_plugins.model import Task, Worker
+from gpugrid.scheduler_plugins.admission.leases import Device, Roster
+from gpugrid.scheduler_plugins.history.totals import Ledger
+from gpugrid.scheduler_plugins.placement.dispatch import Dispatcher
+from gpugrid.scheduler_plugins.placement.matching import Needs
+from gpugrid.scheduler_plugins.placement.model import Task, Worker
 
 # A worker under a live lease may be silent for this long. A task that holds the GIL looks just
 # like a frozen worker, so each time that a task loses a worker this way, it gets three times more.

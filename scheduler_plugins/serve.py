@@ -21,9 +21,9 @@ from gpugrid.connect import is_loopback, parse_address, security_for
 from gpugrid.connect.address import DEFAULT_ADDRESS, Address
 from gpugrid.connect.security import GridSecurity, Revocations
 from gpugrid.errors import InputError
-from gpugrid.scheduler_plugins import internals
-from gpugrid.scheduler_plugins.history import History
-from gpugrid.scheduler_plugins.services import Services
+from gpugrid.scheduler_plugins.dask_compat import patches as internals
+from gpugrid.scheduler_plugins.history.database import History
+from gpugrid.scheduler_plugins.setup import Services
 from gpugrid.systemd import log_to_stderr, notify
 
 logger = logging.getLogger("gpugrid.scheduler")

@@ -9,8 +9,8 @@ from distributed.comm.core import Comm
 from distributed.versions import get_versions
 
 from gpugrid.messages import KEY, packages
-from gpugrid.scheduler_plugins import views
 from gpugrid.scheduler_plugins.plugin import Placement
+from gpugrid.scheduler_plugins.status import views
 
 
 def answer_queries(placement: Placement) -> None:

@@ -9,7 +9,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from gpugrid.errors import InputError
-from gpugrid.scheduler_plugins.ledger import Entries, Span
+from gpugrid.scheduler_plugins.history.totals import Entries, Span
 
 logger = logging.getLogger("gpugrid.scheduler")
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from gpugrid.scheduler_plugins.model import Task, Worker
+from gpugrid.scheduler_plugins.placement.model import Task, Worker
 
 MEMORY_S = 600.0
 _DECAY = 0.75

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 
 from sortedcontainers import SortedKeyList
 
-from gpugrid.scheduler_plugins.matching import Needs
-from gpugrid.scheduler_plugins.model import Task
+from gpugrid.scheduler_plugins.placement.matching import Needs
+from gpugrid.scheduler_plugins.placement.model import Task
 
 _PRIORITY = operator.attrgetter("priority")
 

@@ -10,9 +10,9 @@ from distributed import Scheduler
 
 from gpugrid.connect import keep_inproc_local
 from gpugrid.messages import Heartbeat
-from gpugrid.scheduler_plugins.door import Door
+from gpugrid.scheduler_plugins.admission.handlers import Door
 from gpugrid.scheduler_plugins.plugin import Placement
-from gpugrid.scheduler_plugins.queries import answer_queries
+from gpugrid.scheduler_plugins.status.queries import answer_queries
 
 
 class Portless(Scheduler):

@@ -12,10 +12,11 @@ from distributed import Scheduler
 from tornado import web
 
 from gpugrid.errors import InputError
-from gpugrid.scheduler_plugins import internals, views, wording
-from gpugrid.scheduler_plugins.ledger import Span
-from gpugrid.scheduler_plugins.pool import Pool
-from gpugrid.scheduler_plugins.recorder import Recorder
+from gpugrid.scheduler_plugins.dask_compat import patches as internals
+from gpugrid.scheduler_plugins.history.totals import Span
+from gpugrid.scheduler_plugins.history.writer import Recorder
+from gpugrid.scheduler_plugins.state import Pool
+from gpugrid.scheduler_plugins.status import views, wording
 from gpugrid.units import parse_time
 
 WIDTH = 1000

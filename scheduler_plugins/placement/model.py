@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpugrid.scheduler_plugins.admission import Device
-from gpugrid.scheduler_plugins.matching import Needs, score
+from gpugrid.scheduler_plugins.admission.leases import Device
+from gpugrid.scheduler_plugins.placement.matching import Needs, score
 
 
 @dataclass(eq=False, slots=True)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gpugrid.scheduler_plugins.model import Task, Worker
-from gpugrid.scheduler_plugins.rates import Rates
+from gpugrid.scheduler_plugins.placement.model import Task, Worker
+from gpugrid.scheduler_plugins.placement.rates import Rates
 
 # While a sort's duration is unknown its tasks count as equally long, and as longer than any
 # known one. A guess like that keeps a task from a free worker only briefly.

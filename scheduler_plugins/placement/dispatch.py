@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 
-from gpugrid.scheduler_plugins import ranking
-from gpugrid.scheduler_plugins.matching import Needs, objections, preference
-from gpugrid.scheduler_plugins.model import Task, Worker
-from gpugrid.scheduler_plugins.queues import Queues
-from gpugrid.scheduler_plugins.rates import Rates
+from gpugrid.scheduler_plugins.placement import ranking
+from gpugrid.scheduler_plugins.placement.matching import Needs, objections, preference
+from gpugrid.scheduler_plugins.placement.model import Task, Worker
+from gpugrid.scheduler_plugins.placement.queues import Queues
+from gpugrid.scheduler_plugins.placement.rates import Rates
 
 _PREFETCH_TASKS = 2
 _OFFERS = 4

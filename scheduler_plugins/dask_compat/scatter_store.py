@@ -14,8 +14,8 @@ from distributed.comm.addressing import get_address_host
 from gpugrid.connect.address import Address
 from gpugrid.errors import JobError
 from gpugrid.messages import KEY
-from gpugrid.scheduler_plugins import internals
-from gpugrid.scheduler_plugins.door import Door
+from gpugrid.scheduler_plugins.admission.handlers import Door
+from gpugrid.scheduler_plugins.dask_compat import patches as internals
 
 _CONFIG = {"distributed.diagnostics.nvml": False, "distributed.worker.profile.enabled": False}
 

@@ -11,9 +11,9 @@ from distributed.versions import get_versions
 from gpugrid.connect.tls import subject
 from gpugrid.errors import InputError, printable
 from gpugrid.messages import KEY, LEASE_S, Heartbeat, HeartbeatReply, from_wire
-from gpugrid.scheduler_plugins import internals
-from gpugrid.scheduler_plugins.admission import protocol_objection, python_objection
-from gpugrid.scheduler_plugins.model import Worker
+from gpugrid.scheduler_plugins.admission.leases import protocol_objection, python_objection
+from gpugrid.scheduler_plugins.dask_compat import patches as internals
+from gpugrid.scheduler_plugins.placement.model import Worker
 from gpugrid.scheduler_plugins.plugin import Placement
 
 logger = logging.getLogger("gpugrid.scheduler")

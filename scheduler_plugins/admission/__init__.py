@@ -1,0 +1,1 @@
+"""Which agents, workers and clients may join, and for how long."""

@@ -1,0 +1,1 @@
+"""All that reaches past Dask's plugin interface on the scheduler."""

@@ -1,0 +1,1 @@
+"""What the grid has done, and the report on it."""

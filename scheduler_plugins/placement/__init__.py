@@ -1,0 +1,1 @@
+"""Which worker gets which task, as pure decisions."""

@@ -1,0 +1,1 @@
+"""The state of the grid, for commands, the pool page and Prometheus."""
