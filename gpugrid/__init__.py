@@ -9,14 +9,18 @@ TYPE_CHECKING = False  # `gpugrid pause` has no time to import typing
 if TYPE_CHECKING:
     from typing import Any
 
-    from gpugrid.client.grid import Grid
-    from gpugrid.client.map.task_error import TaskError
-    from gpugrid.client.session import dask_client
+    from gpugrid.client.executors.remote import dask_client
+    from gpugrid.grid import Grid
+    from gpugrid.operations.map.task_error import TaskError
 
 __all__ = ["Grid", "GridError", "InputError", "JobError", "TaskError", "dask_client"]
 
 # Loaded late, so that `gpugrid pause` loads neither Dask nor NumPy.
-_MODULES = {"Grid": "grid", "TaskError": "map.task_error", "dask_client": "session"}
+_MODULES = {
+    "Grid": "grid",
+    "TaskError": "operations.map.task_error",
+    "dask_client": "client.executors.remote",
+}
 
 
 def __getattr__(name: str) -> "Any":
@@ -24,4 +28,4 @@ def __getattr__(name: str) -> "Any":
 
     if name not in _MODULES:
         raise AttributeError(f"module 'gpugrid' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gpugrid.client.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"gpugrid.{_MODULES[name]}"), name)

@@ -9,7 +9,7 @@ from typing import Any
 from distributed import Scheduler
 
 from gpugrid.connect import keep_inproc_local
-from gpugrid.messages import Heartbeat
+from gpugrid.protocol.messages import Heartbeat
 from gpugrid.scheduler_plugins.admission.handlers import Door
 from gpugrid.scheduler_plugins.plugin import Placement
 from gpugrid.scheduler_plugins.status.queries import answer_queries

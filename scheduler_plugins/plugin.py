@@ -12,7 +12,7 @@ from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
 from gpugrid.errors import WorkerCrashed
-from gpugrid.messages import KEY
+from gpugrid.protocol.messages import KEY
 from gpugrid.scheduler_plugins.dask_compat import patches as internals
 from gpugrid.scheduler_plugins.placement.matching import Request, read_annotation
 from gpugrid.scheduler_plugins.placement.model import Task

@@ -10,7 +10,7 @@ from tornado.ioloop import PeriodicCallback
 
 from gpugrid.connect import is_loopback, parse_address
 from gpugrid.errors import InputError
-from gpugrid.messages import KEY
+from gpugrid.protocol.messages import KEY
 from gpugrid.scheduler_plugins.admission.handlers import CHECK_S, Door
 from gpugrid.scheduler_plugins.dask_compat import patches as internals
 from gpugrid.scheduler_plugins.dask_compat.safe_unpickle import Sealed

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpugrid.messages import KILLED, LEASE_S, Heartbeat, State, WorkerExit
+from gpugrid.protocol.messages import KILLED, LEASE_S, Heartbeat, State, WorkerExit
 from gpugrid.scheduler_plugins.admission.leases import Device, Roster
 from gpugrid.scheduler_plugins.history.totals import Ledger
 from gpugrid.scheduler_plugins.placement.dispatch import Dispatcher

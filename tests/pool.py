@@ -17,7 +17,7 @@ from pathlib import Path
 import tomlkit
 
 from gpugrid import config, connect
-from gpugrid.messages import Scores
+from gpugrid.protocol.messages import Scores
 from gpugrid.workers.agent import calibration
 from gpugrid.workers.control import client as control
 

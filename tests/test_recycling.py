@@ -2,7 +2,7 @@ import weakref
 
 import numpy as np
 
-from gpugrid.recycling import Recycler
+from gpugrid.data.recycling import Recycler
 from tests.pool import wait_for
 
 SHAPE = 2**12, 2**12

@@ -13,7 +13,7 @@ from distributed.comm import connect
 from distributed.core import send_recv
 from distributed.versions import get_versions
 
-from gpugrid.messages import KEY, PROTOCOL, DeviceReport, Heartbeat, Scores
+from gpugrid.protocol.messages import KEY, PROTOCOL, DeviceReport, Heartbeat, Scores
 
 THREADS = 2
 METRICS = {

@@ -18,10 +18,10 @@ from gpugrid.bench.fft import own_bytes
 from gpugrid.bench.local_pool import GPUGRID
 from gpugrid.bench.pinned import PinnedArrays, Timing
 from gpugrid.bench.report import Figure, check_close, gbps
-from gpugrid.client.grid import Grid
-from gpugrid.client.output_file import OutputFile
-from gpugrid.client.sizing import auto_chunk_bytes
+from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import JobError
+from gpugrid.grid import Grid
+from gpugrid.operations.sizing import auto_chunk_bytes
 from gpugrid.pipeline.cuda import load_cupy
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.units import GIB, MIB

@@ -21,13 +21,13 @@ from gpugrid.bench.dask_cuda_peer import dask_cuda_client, has_dask_cuda
 from gpugrid.bench.local_pool import ALWAYS_IDLE, GPUGRID, local_pool
 from gpugrid.bench.pinned import FRAME_BYTES, SIZE, SPEC, PinnedArrays
 from gpugrid.bench.report import Figure, check_close, fill_with_noise, gbps, seconds
-from gpugrid.buffers import Memory
-from gpugrid.client.grid import Grid
-from gpugrid.client.sizing import auto_chunk_bytes
-from gpugrid.ops.context import Context
-from gpugrid.ops.fft.task import FftTask
+from gpugrid.data.buffers import Memory
+from gpugrid.grid import Grid
+from gpugrid.operations.fft.task import FftTask
+from gpugrid.operations.sizing import auto_chunk_bytes
 from gpugrid.pipeline.cuda import load_cupy
 from gpugrid.pipeline.engine import Engine, EngineOptions
+from gpugrid.runtime.context import Context
 from gpugrid.units import GIB, MIB
 
 _PEER_CHUNK_BYTES = 32 * MIB

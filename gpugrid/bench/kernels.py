@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from gpugrid.bench.report import Figure, check_close, gbps
-from gpugrid.buffers import Memory
-from gpugrid.ops.fft.cuda import CudaKernels, is_fused
-from gpugrid.ops.fft.spec import Spec
+from gpugrid.data.buffers import Memory
+from gpugrid.operations.fft.cuda import CudaKernels, is_fused
+from gpugrid.operations.fft.spec import Spec
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.pipeline.lane import Lane
 from gpugrid.readers.formats import parse_format

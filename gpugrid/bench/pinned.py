@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.bench.report import check_close, fill_with_noise
-from gpugrid.buffers import Memory
-from gpugrid.ops.fft.cuda import CudaKernels
-from gpugrid.ops.fft.spec import Spec
+from gpugrid.data.buffers import Memory
+from gpugrid.operations.fft.cuda import CudaKernels
+from gpugrid.operations.fft.spec import Spec
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.lane import Lane
 from gpugrid.samples import SampleFormat

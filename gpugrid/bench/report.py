@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.buffers import as_bytes
+from gpugrid.data.buffers import as_bytes
 from gpugrid.errors import JobError
 from gpugrid.units import MIB
 

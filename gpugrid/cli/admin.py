@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from gpugrid.cli.options import Config, Device, Json, Scheduler, State, print_json, say
 from gpugrid.errors import printable
+from gpugrid.flags import Config, Device, Json, Scheduler, State, print_json, say
 
 app = typer.Typer()
 

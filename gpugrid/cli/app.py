@@ -5,8 +5,11 @@ from typing import Annotated
 
 import typer
 
-from gpugrid.cli import admin, bench, demo, fft, owner, pool, search, submit_map
-from gpugrid.cli.options import say
+from gpugrid.cli import admin, bench, demo, owner, pool
+from gpugrid.flags import say
+from gpugrid.operations.fft import command as fft
+from gpugrid.operations.map import command as submit_map
+from gpugrid.operations.search import command as search
 
 app = typer.Typer(
     help="Turns the idle GPUs on a lab's desks into a Dask cluster.",

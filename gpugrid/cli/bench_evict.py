@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpugrid.cli.options import Device, Json, print_json, say
+from gpugrid.flags import Device, Json, print_json, say
 from gpugrid.units import format_size
 
 app = typer.Typer()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from gpugrid.cli import options
+from gpugrid import flags as options
 
 app = typer.Typer()
 
@@ -21,8 +21,8 @@ def demo(
     config_file: options.Config = None,
 ) -> None:
     """Make a signal, run it through a grid, check it, and draw it."""
-    from gpugrid.client.demo import run_demo
-    from gpugrid.client.grid import Grid
+    from gpugrid.demo import run_demo
+    from gpugrid.grid import Grid
 
     with Grid(scheduler, device=device, config_file=config_file) as grid:
         for line in run_demo(grid, plot, force):

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from gpugrid.cli.options import Config, Device, Json, Scheduler, State, print_json, say
 from gpugrid.cli.pause import agent_folder
 from gpugrid.cli.pause import run as run_pause
 from gpugrid.errors import JobError, printable
+from gpugrid.flags import Config, Device, Json, Scheduler, State, print_json, say
 from gpugrid.units import format_size
 
 app = typer.Typer()

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from gpugrid import config
-from gpugrid.cli import options
+from gpugrid import flags as options
 from gpugrid.config.network import HEAD_SETTINGS, HISTORY, head_state
 from gpugrid.errors import InputError, JobError, printable
 from gpugrid.units import parse_time

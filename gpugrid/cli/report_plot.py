@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gpugrid.client.output_file import OutputFile
+from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import InputError, printable
 from gpugrid.scheduler_plugins.status.wording import COLOURS
 

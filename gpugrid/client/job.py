@@ -19,16 +19,16 @@ from distributed import Future as DaskFuture
 from distributed import KilledWorker
 from distributed.client import FutureCancelledError
 
-from gpugrid.client.session import BACKENDS, Session, streamline
+from gpugrid.client.executors.remote import BACKENDS, Session, streamline
 from gpugrid.client.summary import Summary
 from gpugrid.client.watch import Watch
 from gpugrid.config import Settings
+from gpugrid.data.files import NotVisible
 from gpugrid.errors import JobError, WorkerCrashed
 from gpugrid.expressions import check_rank, check_require
-from gpugrid.messages import KEY, Backend
-from gpugrid.ops.context import Context, Outcome
-from gpugrid.ops.runtime import run_task
-from gpugrid.readers.files import NotVisible
+from gpugrid.protocol.messages import KEY, Backend
+from gpugrid.runtime.context import Context, Outcome
+from gpugrid.runtime.worker import run_task
 from gpugrid.units import MIB
 
 WINDOW_BYTES = 192 * MIB

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpugrid.ops.context import Outcome
+from gpugrid.runtime.context import Outcome
 from gpugrid.units import format_size, format_time
 
 _DOMINANT = 0.6

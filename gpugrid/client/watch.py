@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from typing import TypeVar
 
-from gpugrid.client.session import RECONNECT_S, Session, log
+from gpugrid.client.executors.remote import RECONNECT_S, Session, log
 from gpugrid.client.summary import Summary
 from gpugrid.client.versions import mismatches
 from gpugrid.errors import InputError, JobError

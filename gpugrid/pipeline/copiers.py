@@ -19,7 +19,7 @@ from ctypes import c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpugrid.buffers import Bytes, Region, address
+from gpugrid.data.buffers import Bytes, Region, address
 from gpugrid.pipeline.device import Device, Stream
 from gpugrid.units import KIB, MIB
 

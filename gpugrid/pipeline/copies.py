@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.buffers import Bytes, Memory, Source, as_bytes
+from gpugrid.data.buffers import Bytes, Memory, Source, as_bytes
 from gpugrid.pipeline.copiers import compiled
 from gpugrid.pipeline.engine import STAGING_BYTES, Engine
 from gpugrid.pipeline.lane import Lane

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpugrid.buffers import Bytes, address
-from gpugrid.messages import Backend
+from gpugrid.data.buffers import Bytes, address
+from gpugrid.protocol.messages import Backend
 from gpugrid.units import MIB
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from gpugrid.buffers import Bytes, address
+from gpugrid.data.buffers import Bytes, address
 from gpugrid.errors import JobError
-from gpugrid.messages import Backend
 from gpugrid.pipeline.driver import LIBRARY, Driver
+from gpugrid.protocol.messages import Backend
 
 _compiling = threading.Lock()
 # The driver's errors that leave a context unusable: ECC, illegal access, time-out, assert, ...

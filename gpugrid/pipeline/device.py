@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from gpugrid.buffers import Bytes
-from gpugrid.messages import Backend
+from gpugrid.data.buffers import Bytes
+from gpugrid.protocol.messages import Backend
 
 
 class Event(Protocol):

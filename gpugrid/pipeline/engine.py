@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from gpugrid.messages import Backend
 from gpugrid.pipeline.copiers import Copiers
 from gpugrid.pipeline.cpu import CpuDevice
 from gpugrid.pipeline.cuda import CudaDevice
 from gpugrid.pipeline.device import Device
 from gpugrid.pipeline.lane import Lane
 from gpugrid.pipeline.recent import Recent
+from gpugrid.protocol.messages import Backend
 from gpugrid.units import GIB, MIB
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.buffers import Bytes, Memory, Sink, Source
+from gpugrid.data.buffers import Bytes, Memory, Sink, Source
 from gpugrid.pipeline.copiers import Copiers, Spent
 from gpugrid.pipeline.device import Device
 from gpugrid.pipeline.recent import Recent

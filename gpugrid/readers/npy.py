@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from gpugrid.buffers import Source
+from gpugrid.data.buffers import Source
 from gpugrid.errors import InputError
 from gpugrid.readers.formats import format_of_dtype
 from gpugrid.readers.recording import Layout

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gpugrid.buffers import Memory, Source
+from gpugrid.data.buffers import Memory, Source
+from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError
 from gpugrid.readers import npy, sigmf, wav
 from gpugrid.readers.containers import HEAD_BYTES, compressed_container
-from gpugrid.readers.files import FileSource
 from gpugrid.readers.formats import format_name, parse_format
 from gpugrid.readers.names import Hints, hints_in
 from gpugrid.readers.recording import Layout, LiveRecording, Recording

@@ -7,7 +7,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpugrid.buffers import Bytes, Region, Source
+from gpugrid.data.buffers import Bytes, Region, Source
 from gpugrid.errors import InputError, JobError
 from gpugrid.readers.salvage import add_range
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from gpugrid.buffers import Source
+from gpugrid.data.buffers import Source
 from gpugrid.samples import SampleFormat
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gpugrid.buffers import Bytes, Memory, Source
+from gpugrid.data.buffers import Bytes, Memory, Source
 from gpugrid.errors import JobError
 
 PAGE_BYTES = 4096

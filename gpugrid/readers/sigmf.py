@@ -3,10 +3,10 @@
 import os
 import tarfile
 
-from gpugrid.buffers import Source
+from gpugrid.data.buffers import Source
+from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError
 from gpugrid.readers import sigmf_metadata
-from gpugrid.readers.files import FileSource
 from gpugrid.readers.recording import Recording
 from gpugrid.readers.sigmf_metadata import Metadata
 from gpugrid.readers.stored import recording_of

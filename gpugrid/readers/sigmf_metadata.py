@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from gpugrid.buffers import Source
+from gpugrid.data.buffers import Source
 from gpugrid.errors import InputError
 from gpugrid.readers.formats import find_format
 from gpugrid.readers.recording import Layout

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from gpugrid.buffers import Source
-from gpugrid.readers.files import FileSource
+from gpugrid.data.buffers import Source
+from gpugrid.data.files import FileSource
 from gpugrid.readers.recording import Layout, Recording
 
 

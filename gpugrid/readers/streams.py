@@ -5,7 +5,7 @@ import select
 import stat
 from typing import BinaryIO
 
-from gpugrid.buffers import Source
+from gpugrid.data.buffers import Source
 from gpugrid.errors import InputError
 from gpugrid.units import MIB
 

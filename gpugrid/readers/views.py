@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.buffers import Bytes, Region, Source, as_bytes
+from gpugrid.data.buffers import Bytes, Region, Source, as_bytes
 from gpugrid.units import KIB, MIB
 
 _TILE_BYTES = 4 * MIB

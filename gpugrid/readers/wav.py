@@ -3,7 +3,7 @@
 import struct
 from dataclasses import dataclass, replace
 
-from gpugrid.buffers import Source
+from gpugrid.data.buffers import Source
 from gpugrid.errors import InputError
 from gpugrid.readers.recording import Layout
 from gpugrid.readers.streams import Cursor, SourceCursor

@@ -10,7 +10,7 @@ from distributed.versions import get_versions
 
 from gpugrid.connect.tls import subject
 from gpugrid.errors import InputError, printable
-from gpugrid.messages import KEY, LEASE_S, Heartbeat, HeartbeatReply, from_wire
+from gpugrid.protocol.messages import KEY, LEASE_S, Heartbeat, HeartbeatReply, from_wire
 from gpugrid.scheduler_plugins.admission.leases import protocol_objection, python_objection
 from gpugrid.scheduler_plugins.dask_compat import patches as internals
 from gpugrid.scheduler_plugins.placement.model import Worker

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from gpugrid.messages import (
+from gpugrid.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
     LEASE_S,
     LONGEST_INTERVAL_S,

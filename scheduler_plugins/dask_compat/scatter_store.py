@@ -13,7 +13,7 @@ from distributed.comm.addressing import get_address_host
 
 from gpugrid.connect.address import Address
 from gpugrid.errors import JobError
-from gpugrid.messages import KEY
+from gpugrid.protocol.messages import KEY
 from gpugrid.scheduler_plugins.admission.handlers import Door
 from gpugrid.scheduler_plugins.dask_compat import patches as internals
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpugrid.messages import State
+from gpugrid.protocol.messages import State
 
 ANONYMOUS = "(anonymous)"
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gpugrid.errors import InputError, suggestion
 from gpugrid.expressions import Facts, check_rank, check_require, unmet
-from gpugrid.messages import Scores
+from gpugrid.protocol.messages import Scores
 from gpugrid.scheduler_plugins.admission.leases import MAX_NAME_CHARACTERS, Device
 
 _NAME_KEYS = ("backend", "kind", "job", "user")

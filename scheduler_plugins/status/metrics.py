@@ -7,7 +7,7 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpugrid.messages import State
+from gpugrid.protocol.messages import State
 from gpugrid.scheduler_plugins.state import Pool
 from gpugrid.scheduler_plugins.status import views
 

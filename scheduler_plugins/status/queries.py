@@ -8,7 +8,7 @@ from distributed.comm.addressing import get_address_host
 from distributed.comm.core import Comm
 from distributed.versions import get_versions
 
-from gpugrid.messages import KEY, packages
+from gpugrid.protocol.messages import KEY, packages
 from gpugrid.scheduler_plugins.plugin import Placement
 from gpugrid.scheduler_plugins.status import views
 

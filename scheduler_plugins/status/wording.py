@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from gpugrid.errors import printable
-from gpugrid.messages import State
+from gpugrid.protocol.messages import State
 
 COLUMNS = ("name", "device", "state", "score", "job", "rate", "reason")
 COLOURS = {"idle": "#8ecae6", "working": "#2a9d5c", "busy": "#e9963a"}

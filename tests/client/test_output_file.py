@@ -3,9 +3,9 @@ import os
 import numpy as np
 import pytest
 
-from gpugrid.client.output_file import OutputFile
+from gpugrid.data.files import NotVisible
+from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import InputError, JobError
-from gpugrid.readers.files import NotVisible
 
 LATE = np.frombuffer(b"late", np.uint8)
 

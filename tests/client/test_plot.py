@@ -5,7 +5,7 @@ import matplotlib.image
 import numpy as np
 import pytest
 
-from gpugrid.client.plot import Picture
+from gpugrid.operations.fft.plot import Picture
 
 BRIGHTEST = np.array([253, 231, 36])  # the top of the colour scale
 PANEL = np.s_[50:670, 100:1200]

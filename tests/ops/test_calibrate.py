@@ -3,7 +3,7 @@ from dataclasses import astuple
 import pytest
 
 from gpugrid.errors import JobError
-from gpugrid.ops.calibrate import measure
+from gpugrid.operations.calibrate import measure
 from gpugrid.pipeline.cpu import CpuDevice, CpuStream
 from gpugrid.pipeline.engine import Engine, EngineOptions
 

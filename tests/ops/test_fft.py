@@ -6,13 +6,13 @@ import scipy.signal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpugrid.buffers import Memory, Source
-from gpugrid.ops.context import Context
-from gpugrid.ops.fft.spec import Spec
-from gpugrid.ops.fft.sums import to_rows
-from gpugrid.ops.fft.task import FftTask
+from gpugrid.data.buffers import Memory, Source
+from gpugrid.operations.fft.spec import Spec
+from gpugrid.operations.fft.sums import to_rows
+from gpugrid.operations.fft.task import FftTask
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.readers.formats import format_of_dtype
+from gpugrid.runtime.context import Context
 from gpugrid.samples import SampleFormat
 from gpugrid.units import MIB
 from tests.signals import assert_close, noise, spectra

@@ -4,7 +4,7 @@ from concurrent.futures import CancelledError
 import numpy as np
 import pytest
 
-from gpugrid.buffers import Memory
+from gpugrid.data.buffers import Memory
 from gpugrid.pipeline.engine import STAGING_BYTES
 from gpugrid.units import MIB
 

@@ -8,13 +8,13 @@ import threading
 import numpy as np
 import pytest
 
-from gpugrid.buffers import Memory, address
+from gpugrid.data.buffers import Memory, address
+from gpugrid.data.files import FileSource
 from gpugrid.errors import JobError
 from gpugrid.pipeline import copiers
 from gpugrid.pipeline.cpu import CpuDevice
 from gpugrid.pipeline.engine import MAX_LANES, Engine, EngineOptions
 from gpugrid.pipeline.lane import Lane
-from gpugrid.readers.files import FileSource
 from gpugrid.readers.views import Extents
 from gpugrid.units import MIB
 from tests.pipeline.test_engine import copy_through

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpugrid.buffers import Memory
+from gpugrid.data.buffers import Memory
 from gpugrid.readers.views import ColumnMajor, Extents, SlicedArray
 
 FRACTIONS = st.tuples(st.floats(0, 1), st.floats(0, 1))

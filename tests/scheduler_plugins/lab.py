@@ -14,7 +14,7 @@ import dask
 from distributed import Client, Scheduler, Worker, get_worker
 
 from gpugrid import config, connect
-from gpugrid.messages import KEY, DeviceReport, Heartbeat, Scores, WorkerExit, ticket
+from gpugrid.protocol.messages import KEY, DeviceReport, Heartbeat, Scores, WorkerExit, ticket
 from gpugrid.scheduler_plugins.embedded import Portless
 from gpugrid.scheduler_plugins.history.database import History
 from gpugrid.scheduler_plugins.setup import Services

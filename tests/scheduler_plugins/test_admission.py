@@ -9,7 +9,7 @@ from distributed.versions import get_versions
 
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError
-from gpugrid.messages import KEY, LEASE_S, DeviceReport, Heartbeat, from_wire, ticket
+from gpugrid.protocol.messages import KEY, LEASE_S, DeviceReport, Heartbeat, from_wire, ticket
 from gpugrid.scheduler_plugins.admission.leases import FORGET_AFTER_S, Roster
 from gpugrid.workers.agent.heartbeats import Uplink
 from tests.link import Link

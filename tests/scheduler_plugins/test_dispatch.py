@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.placement.makespan import CASES, COUNTS, SLOWEST_S, SPEEDS, best_possible
-from gpugrid.messages import DeviceReport, Scores
+from gpugrid.protocol.messages import DeviceReport, Scores
 from gpugrid.scheduler_plugins.admission.leases import Device
 from gpugrid.scheduler_plugins.placement.dispatch import Dispatcher
 from gpugrid.scheduler_plugins.placement.matching import Needs, objections, score

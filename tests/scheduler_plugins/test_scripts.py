@@ -10,7 +10,7 @@ import pytest
 from distributed import KilledWorker, Status, fire_and_forget, get_worker, worker_client
 
 from gpugrid.errors import WorkerCrashed
-from gpugrid.messages import KILLED
+from gpugrid.protocol.messages import KILLED
 from gpugrid.units import GIB
 from tests.pool import wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where

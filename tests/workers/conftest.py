@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 
-from gpugrid.messages import Scores
+from gpugrid.protocol.messages import Scores
 from gpugrid.workers.agent import calibration
 from gpugrid.workers.control import client as control
 from gpugrid.workers.idle.readings import Gpu

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from gpugrid import processes
-from gpugrid.ops.runtime import run_task
+from gpugrid.runtime.worker import run_task
 from gpugrid.units import GIB
 from gpugrid.workers.agent import calibration
 from gpugrid.workers.control import client as control

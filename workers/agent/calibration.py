@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from gpugrid.errors import InputError
-from gpugrid.messages import Scores, from_wire
+from gpugrid.protocol.messages import Scores, from_wire
 from gpugrid.workers.agent import state as stored
 from gpugrid.workers.idle.readings import Baseline, Gpu
 from gpugrid.workers.process.process_tree import Job

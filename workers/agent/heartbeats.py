@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 
 from gpugrid.connect import Connection
 from gpugrid.errors import GridError, JobError, printable
-from gpugrid.messages import (
+from gpugrid.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
     LEASE_S,
     LONGEST_INTERVAL_S,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpugrid.config import Settings
 from gpugrid.errors import InputError, printable
-from gpugrid.messages import DeviceReport, HeartbeatReply, WorkerExit
+from gpugrid.protocol.messages import DeviceReport, HeartbeatReply, WorkerExit
 from gpugrid.units import GIB, format_time
 from gpugrid.workers.agent import calibration
 from gpugrid.workers.agent.event_loop import Loop

@@ -14,7 +14,7 @@ from gpugrid import processes, systemd
 from gpugrid.config import Settings
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError
-from gpugrid.messages import Heartbeat, WorkerExit
+from gpugrid.protocol.messages import Heartbeat, WorkerExit
 from gpugrid.workers.agent import calibration
 from gpugrid.workers.agent import state as stored
 from gpugrid.workers.agent.event_loop import Loop

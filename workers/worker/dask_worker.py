@@ -12,9 +12,9 @@ from distributed import Security, Worker
 from distributed.comm.addressing import get_address_host
 from distributed.utils import get_ip
 
-from gpugrid.messages import KEY, ticket
-from gpugrid.ops.runtime import Runtime
 from gpugrid.pipeline.engine import EngineOptions
+from gpugrid.protocol.messages import KEY, ticket
+from gpugrid.runtime.worker import Runtime
 
 # Two, so that one task's reading overlaps the other's last copies.
 TASK_THREADS = 2

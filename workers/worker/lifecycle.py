@@ -16,10 +16,10 @@ from distributed.worker import WORKER_ANY_RUNNING
 from gpugrid.config import Settings
 from gpugrid.config.network import Tls
 from gpugrid.connect import security_for
-from gpugrid.messages import KEY
-from gpugrid.ops.runtime import Runtime
 from gpugrid.pipeline.cuda import NoGpu, fault
 from gpugrid.pipeline.engine import Engine, EngineOptions
+from gpugrid.protocol.messages import KEY
+from gpugrid.runtime.worker import Runtime
 from gpugrid.workers.process.channel import Channel, Message
 from gpugrid.workers.worker.dask_worker import start_worker
 

@@ -54,7 +54,7 @@ def _move_in(scratch: Path) -> None:
 
 
 def _calibrate(agent: Channel, options: "EngineOptions") -> None:
-    from gpugrid.ops.calibrate import measure
+    from gpugrid.operations.calibrate import measure
     from gpugrid.pipeline.engine import Engine
 
     engine = Engine(options)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gpugrid.buffers import Memory
-from gpugrid.ops.context import Context
-from gpugrid.ops.fft.spec import Spec
-from gpugrid.ops.fft.task import FftTask
+from gpugrid.data.buffers import Memory
+from gpugrid.operations.fft.spec import Spec
+from gpugrid.operations.fft.task import FftTask
 from gpugrid.pipeline.cuda import kernel
+from gpugrid.runtime.context import Context
 from gpugrid.samples import SampleFormat
 from gpugrid.units import MIB
 

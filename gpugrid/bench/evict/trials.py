@@ -18,8 +18,8 @@ from gpugrid import processes
 from gpugrid.bench.evict import loads
 from gpugrid.bench.evict.keyboard import Keyboard
 from gpugrid.bench.local_pool import LocalPool, wait_for
-from gpugrid.messages import KEY
-from gpugrid.ops.runtime import run_task
+from gpugrid.protocol.messages import KEY
+from gpugrid.runtime.worker import run_task
 from gpugrid.units import MIB
 from gpugrid.workers.control import client as control
 from gpugrid.workers.sensors.nvml import Card

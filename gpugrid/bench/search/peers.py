@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.buffers import Bytes
+from gpugrid.data.buffers import Bytes
+from gpugrid.data.files import FileSource
 from gpugrid.errors import JobError
 from gpugrid.pipeline.cuda import load_cupy
-from gpugrid.readers.files import FileSource
 from gpugrid.units import MIB
 
 _PIECE_BYTES = 4 * MIB

@@ -22,8 +22,8 @@ from gpugrid.bench.local_pool import GPUGRID
 from gpugrid.bench.report import Figure, seconds
 from gpugrid.bench.search import peers
 from gpugrid.bench.search.haystack import MB, Haystack
-from gpugrid.client.grid import Grid
 from gpugrid.errors import JobError
+from gpugrid.grid import Grid
 from gpugrid.pipeline.cuda import CudaDevice
 from gpugrid.pipeline.engine import usable_cores
 from gpugrid.units import MIB

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from gpugrid.bench.report import Figure, fill_with_noise
 from gpugrid.bench.streams.workload import Job, check, make_jobs, work
-from gpugrid.buffers import as_bytes
-from gpugrid.client.map.packing import make_program, pack, to_input
-from gpugrid.ops.context import Context
-from gpugrid.ops.map.residence import Residence
-from gpugrid.ops.map.task import MapTask
+from gpugrid.data.buffers import as_bytes
+from gpugrid.operations.map.packing import make_program, pack, to_input
+from gpugrid.operations.map.task import MapTask
+from gpugrid.operations.map.worker_cache import Residence
 from gpugrid.pipeline.device import Stream
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.ordering import ORDERS
+from gpugrid.runtime.context import Context
 from gpugrid.units import GIB
 
 _FIXED = ORDERS[1:]

@@ -16,7 +16,7 @@ from gpugrid.bench.fft import SHARING
 from gpugrid.bench.local_pool import local_pool
 from gpugrid.bench.report import Figure, check_close, gbps, seconds
 from gpugrid.bench.streams.workload import check, make_jobs, work
-from gpugrid.client.grid import Grid
+from gpugrid.grid import Grid
 from gpugrid.pipeline.cuda import load_cupy
 from gpugrid.pipeline.ordering import ORDERS
 

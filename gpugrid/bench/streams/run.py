@@ -8,7 +8,7 @@ import psutil
 
 from gpugrid.bench.report import Figure, fill_with_noise
 from gpugrid.bench.streams import orders, peers
-from gpugrid.ops.map.residence import Residence
+from gpugrid.operations.map.worker_cache import Residence
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.units import GIB
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpugrid import InputError
-from gpugrid.client.fft.live import Latencies
+from gpugrid.operations.fft.live import Latencies
 from tests.signals import assert_close, noise, spectra
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import pytest
 
-from gpugrid.buffers import Region
-from gpugrid.cli.search import app
+from gpugrid.data.buffers import Region
+from gpugrid.data.files import FileSource
 from gpugrid.errors import GridError
-from gpugrid.readers.files import FileSource
+from gpugrid.operations.search.command import app
 
 CHILD = r"""
 import ctypes, mmap, sys, tempfile

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpugrid.client.search.plan import SearchOptions, make_plan
-from gpugrid.client.search.printing import decimal_lines
+from gpugrid.operations.search.plan import SearchOptions, make_plan
+from gpugrid.operations.search.printing import decimal_lines
 
 COMMAND = [sys.executable, "-m", "gpugrid", "submit", "search"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

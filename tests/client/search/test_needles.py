@@ -2,8 +2,8 @@ import codecs
 
 import pytest
 
-from gpugrid.client.search.needles import pattern_needles, read_patterns
 from gpugrid.errors import InputError
+from gpugrid.operations.search.patterns import pattern_needles, read_patterns
 
 WORDS = ["pass word", "ímynd", "#1"]
 

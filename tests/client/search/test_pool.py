@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gpugrid import Grid
-from gpugrid.client.search import plan, results
-from gpugrid.client.search.run import SearchRun
 from gpugrid.errors import InputError
+from gpugrid.operations.search import plan, results
+from gpugrid.operations.search.operation import SearchRun
 from tests.pool import Pool
 
 MIB = 2**20

@@ -8,15 +8,15 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gpugrid.client.map.packing import make_program, pack, to_input
-from gpugrid.ops.context import Context
-from gpugrid.ops.map import task as task_module
-from gpugrid.ops.map.failure import Failure
-from gpugrid.ops.map.history import History
-from gpugrid.ops.map.task import MapTask
+from gpugrid.operations.map import task as task_module
+from gpugrid.operations.map.failure import Failure
+from gpugrid.operations.map.packing import make_program, pack, to_input
+from gpugrid.operations.map.task import MapTask
+from gpugrid.operations.map.timings import History
 from gpugrid.pipeline.cpu import CpuDevice, CpuEvent, CpuStream
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.pipeline.ordering import Cost
+from gpugrid.runtime.context import Context
 from gpugrid.units import MIB
 from tests.pool import wait_for
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from gpugrid.buffers import Memory
-from gpugrid.client.search.arrays import offsets_of
-from gpugrid.ops.context import Context
-from gpugrid.ops.search.task import SearchTask, Span
+from gpugrid.data.buffers import Memory
+from gpugrid.operations.search.arrays import offsets_of
+from gpugrid.operations.search.task import SearchTask, Span
 from gpugrid.pipeline.engine import Engine, EngineOptions
+from gpugrid.runtime.context import Context
 
 
 @pytest.fixture(scope="session")

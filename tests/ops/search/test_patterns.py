@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpugrid.client.search.needles import pattern_needles
+from gpugrid.operations.search.patterns import pattern_needles
 
 # Letters in both cases, and bytes that differ only in the same bit.
 ALPHABET = b"aAb\x00 \xff"

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpugrid.client.search.needles import value_needles
 from gpugrid.errors import InputError
+from gpugrid.operations.search.patterns import value_needles
 
 INTEGERS = ["i1", "u1", "<i2", ">u2", "<i4", ">i4", "<u4", ">i8", "<u8"]
 FLOATS = ["<f2", "<f4", ">f4", "<f8"]

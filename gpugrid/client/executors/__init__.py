@@ -1,0 +1,1 @@
+"""The places where a job's tasks can run, behind one interface."""

@@ -1,1 +1,0 @@
-"""FFT jobs: from options to tasks, and from results to outputs."""

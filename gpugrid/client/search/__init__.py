@@ -1,1 +1,0 @@
-"""The search job, from its options to its output."""

@@ -1,0 +1,1 @@
+"""Where a job's bytes lie, and how they are read and written."""

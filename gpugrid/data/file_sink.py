@@ -1,0 +1,65 @@
+"""An unfinished output file that workers write directly, if they see the very same file."""
+
+import os
+import threading
+
+from gpugrid.data.buffers import Bytes, Sink
+from gpugrid.data.files import NotVisible
+from gpugrid.errors import JobError
+
+# Linux lets one thread at a time write to a file, and the others would spin while they wait.
+_writing = threading.Lock()
+
+
+class FileSink(Sink):
+    """The bytes of `path` from `base` on. One task's own: it holds that task's descriptor.
+
+    A worker that was given up for lost may still be writing. It can only write the same range
+    from the same input as its successor, it never creates or truncates, each run of a job has a
+    new file, and it stops once the file has been given its final name.
+    """
+
+    def __init__(self, path: str, inode: int, size: int, base: int) -> None:
+        self.path, self.base = path, base
+        self._identity = inode, size
+        self._fd = -1
+
+    def attach(self) -> None:
+        try:
+            if self._is_there():
+                self._fd = os.open(self.path, os.O_WRONLY | os.O_NOFOLLOW | os.O_CLOEXEC)
+                return
+        except OSError:
+            pass
+        raise NotVisible(self.path)
+
+    def detach(self) -> None:
+        try:
+            os.close(self._fd)  # NFS sends what it has held back
+        except OSError as error:
+            raise write_error(self.path, error) from error
+
+    def write(self, offset: int, data: Bytes) -> None:
+        with _writing:
+            try:
+                if not self._is_there():
+                    raise JobError(f"{self.path} was replaced while it was written; run again")
+                write_all(self._fd, data, self.base + offset)
+            except OSError as error:
+                raise write_error(self.path, error) from error
+
+    def _is_there(self) -> bool:
+        status = os.stat(self.path)
+        return (status.st_ino, status.st_size) == self._identity
+
+
+def write_all(fd: int, data: Bytes, offset: int | None = None) -> None:
+    """Write at `offset`, or where the descriptor stands."""
+    done = 0
+    while done < data.size:
+        rest = data[done:].data
+        done += os.write(fd, rest) if offset is None else os.pwrite(fd, rest, offset + done)
+
+
+def write_error(name: str, error: OSError) -> JobError:
+    return JobError(f"{name}: {error.strerror}; make room or choose another output")

@@ -1,0 +1,53 @@
+"""A caller's iterable of arrays, as a stream."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugrid.data.buffers import as_bytes
+from gpugrid.errors import InputError
+from gpugrid.operations.fft.intake import Intake
+from gpugrid.readers.opening import open_recording
+from gpugrid.readers.recording import Layout
+
+NAME = "the stream"
+
+
+class ArrayStream:
+    """Takes the first array at once, for its layout, which is None if there is none."""
+
+    def __init__(self, chunks: Iterable[Any], **reading: Any) -> None:
+        self._arrays: Iterator[NDArray[Any]] = (
+            array for array in map(_as_array, chunks) if array.size
+        )
+        self._first = next(self._arrays, None)
+        self.layout: Layout | None = None
+        if (first := self._first) is not None:
+            # Bytes may split a sample, so ask about a longer array of the same kind.
+            like = np.zeros((32 if first.ndim == 1 else 1, *first.shape[1:]), first.dtype)
+            self.layout = open_recording(like, **reading).layout
+
+    def fill(self, intake: Intake) -> None:
+        first, self._first = self._first, None
+        assert first is not None
+        dtype, row_shape = first.dtype, first.shape[1:]
+        for index, array in enumerate(itertools.chain([first], self._arrays)):
+            if (array.dtype, array.shape[1:]) != (dtype, row_shape):
+                raise InputError(
+                    f"array {index} of the stream is {array.dtype} {array.shape}, unlike the"
+                    f" first, {dtype} {first.shape}; give them one type and row length"
+                )
+            # Copied before the next is asked for, so the caller may reuse its buffer.
+            intake.put(as_bytes(np.ascontiguousarray(array)), mark=True)
+
+
+def _as_array(chunk: Any) -> NDArray[Any]:
+    if isinstance(chunk, bytes | bytearray | memoryview):
+        return np.frombuffer(chunk, np.uint8)
+    array = np.asarray(chunk)
+    if not array.ndim:
+        raise InputError("the stream yields single values; yield arrays, or call fft() instead")
+    return array

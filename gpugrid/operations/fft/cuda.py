@@ -1,0 +1,183 @@
+"""The FFT kernels on a GPU: cuFFT between passes of our own, or one fused kernel."""
+
+import importlib
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugrid.data.buffers import Memory, Source, address
+from gpugrid.operations.fft.spec import Spec
+from gpugrid.pipeline import cuda
+from gpugrid.pipeline.lane import Lane
+from gpugrid.pipeline.recent import Recent
+from gpugrid.units import MIB
+
+_SOURCE = Path(__file__).with_name("fft.cu")
+_KINDS = ("float", "int", "uint", "ulaw", "alaw")
+_THREADS = 256
+_SMALL_THREADS = 64
+_KEPT_PLANS, _KEPT_PLAN_BYTES = 8, 512 * MIB  # for each lane
+
+_INPUT = np.dtype("u8,u8,i8,i8,i8,i8,i8,i8,i8,i8")
+_OUTPUT = np.dtype("u8,i8,i8,i8,f8,f8")
+
+
+def is_fused(spec: Spec) -> bool:
+    """Whether the fused kernel beats cuFFT and its passes, as `gpugrid bench kernels` measures.
+
+    A fixed rule, since a choice by timing would change the rounding from one run to the next.
+    """
+    return spec.size <= 32 and spec.size not in (23, 29, 31)  # a prime n takes n² steps
+
+
+class CudaKernels:
+    def __init__(self, spec: Spec, lane: Lane, fused: bool | None = None) -> None:
+        self.spec = spec
+        # A chunk may take 17 times its size on the device, and two tasks run at a time.
+        self.piece_bytes: int | None = lane.device.memory_bytes // 34
+        self._fused = is_fused(spec) if fused is None else fused
+        names = ["reduce_runs", "reduce_parts"] if spec.reduction else []
+        names += ["small_rows"] if self._fused else ["make_frames", "make_rows"]
+        defines = _defines(spec, self._fused)
+        self._kernels = {name: cuda.kernel(_SOURCE, name, defines) for name in names}
+        self._weights = None
+        if (weights := spec.weights()) is not None:
+            self._weights = lane.upload(Memory(weights), 0, weights.nbytes)
+        stored = spec.format
+        self._stored_as_frames = (
+            (stored.kind, stored.width) == ("float", spec.real_dtype.itemsize)
+            and (spec.hop, spec.stored_channels) == (spec.size, 1)
+            and not stored.big_endian
+            and weights is None
+        )
+
+    def rows(
+        self, lane: Lane, source: Source, offset: int, size: int, frames: int
+    ) -> tuple[Any, NDArray[np.int64]]:
+        return self.transform(lane, self._upload(lane, source, offset, size, frames), size, frames)
+
+    def transform(
+        self, lane: Lane, raw: Any, size: int, frames: int
+    ) -> tuple[Any, NDArray[np.int64]]:
+        spec = self.spec
+        # In pinned memory, which a kernel can write: counting costs no copy.
+        bad = lane.kept("bad frames", lambda: lane.device.pinned(8).view(np.int64))
+        bad[0] = 0
+        floor = np.finfo(spec.real_dtype).tiny if spec.db else 0
+        doubled_below = (spec.size + 1) // 2 if spec.doubled else 0
+        out = (address(bad), spec.bins, spec.output_roll, doubled_below, spec.scale, floor)
+        rows = lane.xp.empty((spec.channels, frames, spec.bins), spec.dtype)
+        if self._fused:
+            self._run_fused(raw, size, frames, out, rows)
+        else:
+            spectra = self._run_cufft(lane, raw, size, frames)
+            count = spec.channels * frames
+            self._launch("make_rows", rows.size, spectra, count, np.array(out, _OUTPUT), rows)
+        return rows, bad
+
+    def sums(
+        self, lane: Lane, source: Source, offset: int, size: int, frames: int, phase: int
+    ) -> NDArray[np.float64]:
+        spec, raw = self.spec, self._upload(lane, source, offset, size, frames)
+        if self._fused:
+            spectra = lane.xp.empty((spec.channels, frames, spec.bins), spec.complex_dtype)
+            self._run_fused(raw, size, frames, (0, spec.bins, 0, 0, 1, 0), spectra)
+        else:
+            spectra = self._run_cufft(lane, raw, size, frames)
+        groups, longest = spec.groups_in(phase, frames), min(spec.group, frames)
+        run = max(32, math.isqrt(longest))
+        parts, is_max = -(-longest // run), int(spec.reduction == "max")
+        runs = lane.xp.empty((spec.channels, groups, parts, spec.bins + 1), np.float64)
+        shape = (spec.channels, frames, spec.bins, spec.group, phase, groups, parts, run)
+        self._launch("reduce_runs", runs.size, spectra, *shape, is_max, runs)
+        if parts == 1:
+            return lane.fetch(runs)[:, :, 0]
+        sums = lane.xp.empty((spec.channels, groups, spec.bins + 1), np.float64)
+        count = spec.channels * groups
+        self._launch("reduce_parts", sums.size, runs, count, spec.bins, parts, is_max, sums)
+        return lane.fetch(sums)
+
+    def _upload(self, lane: Lane, source: Source, offset: int, size: int, frames: int) -> Any:
+        room = size
+        if self._stored_as_frames and not self._fused:  # cuFFT will read it where it lies
+            room = _batch(frames) * self.spec.size * self.spec.stride_bytes
+        raw = lane.xp.empty(room, np.uint8)
+        lane.upload_into(raw[:size], source, offset)
+        return raw
+
+    def _run_fused(self, raw: Any, size: int, frames: int, out: tuple[Any, ...], rows: Any) -> None:
+        blocks = -(-self.spec.channels * frames // _SMALL_THREADS)
+        arguments = (self._input(raw, size, frames), np.array(out, _OUTPUT), rows)
+        self._kernels["small_rows"]((blocks,), (_SMALL_THREADS,), arguments)
+
+    def _run_cufft(self, lane: Lane, raw: Any, size: int, frames: int) -> Any:
+        spec = self.spec
+        cufft = importlib.import_module("cupy.cuda.cufft")
+        count = spec.channels * frames
+        batch = _batch(count)
+        if self._stored_as_frames and size == frames * spec.size * spec.stride_bytes:
+            framed = raw
+        else:
+            dtype = spec.complex_dtype if spec.two_sided else spec.real_dtype
+            framed = lane.xp.empty((batch, spec.size), dtype)
+            self._launch("make_frames", count * spec.size, self._input(raw, size, frames), framed)
+        if spec.two_sided:
+            kind = cufft.CUFFT_Z2Z if spec.format.is_double else cufft.CUFFT_C2C
+            spectra = framed
+        else:
+            kind = cufft.CUFFT_D2Z if spec.format.is_double else cufft.CUFFT_R2C
+            spectra = lane.xp.empty((batch, spec.bins), spec.complex_dtype)
+        # A plan has one work area, so each stream needs its own.
+        # One that is dropped may still be in use by a queued transform.
+        plans = lane.kept("FFT plans", lambda: Recent[Any](_KEPT_PLANS, lane.stream.wait))
+        plan = plans.use(key := (spec.size, kind, batch), lambda: cufft.Plan1d(*key))
+        plan.fft(framed, spectra, cufft.CUFFT_INVERSE if spec.inverse else cufft.CUFFT_FORWARD)
+        most_bytes = min(_KEPT_PLAN_BYTES, lane.device.memory_bytes // 32)
+        while sum(each.work_area.mem.size for each in plans.values()) > most_bytes:
+            plans.drop_oldest()
+        return spectra
+
+    def _input(self, raw: Any, size: int, frames: int) -> NDArray[Any]:
+        spec = self.spec
+        weights = 0 if self._weights is None else self._weights.data.ptr
+        framing = (frames, spec.size, spec.hop, spec.input_roll)
+        channels = (spec.stored_channels, spec.channel or 0, spec.channels)
+        samples = size // spec.stride_bytes
+        return np.array((raw.data.ptr, weights, samples, *framing, *channels), _INPUT)
+
+    def _launch(self, name: str, threads: int, *arguments: Any) -> None:
+        self._kernels[name]((-(-threads // _THREADS),), (_THREADS,), arguments)
+
+
+def _batch(rows: int) -> int:
+    """`rows` rounded up by a quarter at most, so that short chunks share a few plans."""
+    step = 1 << max(0, rows.bit_length() - 3)
+    return -(-rows // step) * step
+
+
+def _defines(spec: Spec, fused: bool) -> dict[str, object]:
+    stored = spec.format
+    defines: dict[str, object] = {
+        "REAL": "double" if stored.is_double else "float",
+        "KIND": _KINDS.index(stored.kind),
+        "WIDTH": stored.width,
+        "IS_COMPLEX": int(stored.is_complex),
+        "BIG_END": int(stored.big_endian),
+        "ZERO": stored.zero,
+        "GAIN": 1 / stored.full_scale,
+        "TWO_SIDED": int(spec.two_sided),
+        "INVERSE": int(spec.inverse),
+        "POWER": int(spec.power and not spec.reduction),
+    }
+    if fused:
+        angles = [2 * math.pi * turn / spec.size for turn in range(spec.size)]
+        defines |= {
+            "SMALL": spec.size,
+            "SMALL_THREADS": _SMALL_THREADS,
+            "COSINES": ",".join(f"(real){math.cos(angle)!r}" for angle in angles),
+            "SINES": ",".join(f"(real){math.sin(angle)!r}" for angle in angles),
+        }
+    return defines

@@ -1,0 +1,157 @@
+"""Collects a stream's bytes as they arrive, and cuts them into runs of whole frames."""
+
+import select
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpugrid.data.buffers import Bytes, Memory
+from gpugrid.operations.fft.plan import Plan
+from gpugrid.readers.recording import LiveRecording
+from gpugrid.units import MIB
+
+_MOST_MARKS = 64  # so that small arrays are not read far ahead
+
+
+class Full(Exception):
+    """The intake wants no more: the span asked for is complete, or the job has ended."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    data: Memory
+    first: int
+    frames: int
+    bytes_in: int
+    arrived: float  # when its first frame was complete
+    marks: tuple[int, ...]  # the frames that were complete at the end of each input array
+
+
+class Intake:
+    """One thread fills it, and is held up while a full run waits. Another takes the cuts."""
+
+    def __init__(self, plan: Plan, most_frames: int) -> None:
+        self._plan, self._spec, self._most_frames = plan, plan.spec, most_frames
+        self._stride = plan.spec.stride_bytes
+        self._changed = threading.Condition()
+        # Byte positions count from the first sample asked for, so they start at or below 0.
+        self._base = self.filled = -plan.first_sample * self._stride
+        self._limit = None if plan.samples is None else plan.samples * self._stride
+        self._buffer = np.empty(0, np.uint8)
+        self._cut_frames = self._cut_bytes = 0
+        self._arrived: float | None = None
+        self._marks: list[int] = []
+        self._ended = self._closed = False
+        self.held_up_s = 0.0
+
+    @property
+    def samples(self) -> int:
+        return max(0, self.filled) // self._stride
+
+    def room(self) -> Bytes:
+        """Where the next bytes go. Call advance() with how many were put there."""
+        with self._changed:
+            if self._is_due():
+                began = time.monotonic()
+                self._changed.wait_for(lambda: self._closed or not self._is_due())
+                self.held_up_s += time.monotonic() - began
+            if self._closed or self.filled == self._limit:
+                raise Full
+            if self.filled == self._base + self._buffer.size:
+                self._renew()
+            end = self._spec.span(self._cut_frames + self._most_frames) * self._stride
+            return self._buffer[
+                self.filled - self._base : min(end, self._limit or end) - self._base
+            ]
+
+    def advance(self, count: int, mark: bool = False) -> None:
+        with self._changed:
+            self.filled += count
+            if not (waiting := self._waiting()):
+                return
+            if mark:
+                self._marks.append(self._cut_frames + waiting)
+            if self._arrived is None or self._is_due():
+                self._arrived = self._arrived or time.monotonic()
+                self._changed.notify_all()
+
+    def put(self, data: Bytes, mark: bool = False) -> None:
+        while data.size:
+            room = self.room()
+            count = min(room.size, data.size)
+            room[:count], data = data[:count], data[count:]
+            self.advance(count, mark and not data.size)
+
+    def end(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def cuts(self, delay_s: Callable[[], float]) -> Iterator[Cut]:
+        """A cut when a run is full, or when its first frame has waited `delay_s()`."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._arrived or self._ended or self._closed)
+                if self._arrived:
+                    left_s = self._arrived + delay_s() - time.monotonic()
+                    self._changed.wait_for(
+                        lambda: self._is_due() or self._ended or self._closed, left_s
+                    )
+                frames = self._waiting(pad=self._ended and self._plan.pad)
+                if self._closed or not frames:
+                    return
+                cut = self._cut(frames)
+            yield cut
+
+    def _cut(self, frames: int) -> Cut:
+        start, end = self._frame_start(), self.samples * self._stride
+        data = Memory(self._buffer[start - self._base : end - self._base], start)
+        arrived, bytes_in = self._arrived or time.monotonic(), end - self._cut_bytes
+        cut = Cut(data, self._cut_frames, frames, bytes_in, arrived, tuple(self._marks))
+        self._cut_frames, self._cut_bytes = self._cut_frames + frames, end
+        self._arrived, self._marks = None, []
+        self._changed.notify_all()
+        return cut
+
+    def _waiting(self, pad: bool = False) -> int:
+        return self._spec.frames_in(self.samples, pad) - self._cut_frames
+
+    def _is_due(self) -> bool:
+        return self._waiting() >= self._most_frames or len(self._marks) >= _MOST_MARKS
+
+    def _frame_start(self) -> int:
+        return self._cut_frames * self._spec.hop * self._stride
+
+    def _renew(self) -> None:
+        """Go on in a new buffer: tasks in flight still read the old one."""
+        start = min(self._frame_start(), self.filled)
+        kept = self._buffer[start - self._base :]
+        run_bytes = self._spec.span(self._most_frames) * self._stride
+        self._buffer = np.empty(run_bytes + max(MIB, min(3 * run_bytes, 16 * MIB)), np.uint8)
+        self._buffer[: kept.size] = kept
+        self._base = start
+
+
+def read_pipe(intake: Intake, recording: LiveRecording) -> None:
+    left = float("inf") if recording.limit_bytes is None else recording.limit_bytes
+    head = recording.head[: recording.limit_bytes]
+    intake.put(np.frombuffer(head, np.uint8))
+    left -= len(head)
+    while left:
+        room = intake.room()
+        count = recording.stream.readinto(room[: int(min(room.size, left))])  # type: ignore[attr-defined]
+        if count is None:  # a non-blocking pipe, for now empty
+            select.select([recording.stream], [], [])
+        elif count == 0:
+            return
+        else:
+            intake.advance(count)
+            left -= count

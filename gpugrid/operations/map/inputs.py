@@ -1,0 +1,122 @@
+"""Reads a map's inputs a bounded way ahead, from a list or from an iterator that may block."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from gpugrid.operations.map.packing import Item, pack
+from gpugrid.units import MIB
+
+_AHEAD_BYTES = 64 * MIB
+
+
+class Intake:
+    """Inputs that are all there already."""
+
+    def __init__(self, inputs: Iterable[Any], hints: Callable[[Any], Any] | None) -> None:
+        self.total: int | None = None
+        self.error: BaseException | None = None  # that the iterator raised
+        self.ahead = 1  # how many inputs are wanted at a time
+        self._inputs, self._hints = enumerate(inputs), hints
+        self._ready: deque[Item] = deque()
+        self._is_exhausted = False
+
+    @staticmethod
+    def of(inputs: Iterable[Any], hints: Callable[[Any], Any] | None) -> "Intake":
+        if not isinstance(inputs, Sequence | np.ndarray):
+            return _Stream(inputs, hints)
+        intake = Intake(inputs, hints)
+        with contextlib.suppress(OverflowError):
+            intake.total = len(inputs)
+        return intake
+
+    @property
+    def has_ended(self) -> bool:
+        return self._is_exhausted and not self._ready
+
+    def peek(self) -> Item | None:
+        """The next input, if it is there. This never waits."""
+        if not self._ready and (item := self._read(copies=False)):
+            self._ready.append(item)
+        return self._ready[0] if self._ready else None
+
+    def pop(self) -> None:
+        self._ready.popleft()
+
+    def arrival(self) -> Future[None]:
+        """Done once peek() has an input, or there will be no more."""
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def close(self) -> None:
+        self._is_exhausted = True
+
+    def _read(self, copies: bool) -> Item | None:
+        try:
+            if not self._is_exhausted:
+                return pack(*next(self._inputs), self._hints, copies)
+        except StopIteration:
+            pass
+        except Exception as error:  # raised to the caller after the results before it
+            self.error = error
+        self._is_exhausted = True
+        return None
+
+
+class _Stream(Intake):
+    """A thread reads it, so that results come while it waits. It may refill its arrays."""
+
+    def __init__(self, inputs: Iterable[Any], hints: Callable[[Any], Any] | None) -> None:
+        super().__init__(inputs, hints)
+        self._changed = threading.Condition()
+        self._arrival: Future[None] | None = None
+        self._ready_bytes = 0
+        self._thread = threading.Thread(target=self._fill, name="gpugrid-inputs", daemon=True)
+
+    def peek(self) -> Item | None:
+        if self._thread.ident is None:
+            self._thread.start()
+        return self._ready[0] if self._ready else None
+
+    def pop(self) -> None:
+        with self._changed:
+            self._ready_bytes -= self._ready.popleft().size
+            self._changed.notify()
+
+    def arrival(self) -> Future[None]:
+        with self._changed:
+            if self._ready or self._is_exhausted:
+                return super().arrival()
+            self._arrival = self._arrival or Future()
+            return self._arrival
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_exhausted = True
+            self._changed.notify()
+
+    def _has_room(self) -> bool:
+        is_full = len(self._ready) >= self.ahead or self._ready_bytes >= _AHEAD_BYTES
+        return self._is_exhausted or not is_full
+
+    def _fill(self) -> None:
+        while not self._is_exhausted:
+            item = None
+            try:
+                item = self._read(copies=True)
+            except BaseException as error:
+                self.error, self._is_exhausted = error, True
+            with self._changed:
+                if item:
+                    self._ready.append(item)
+                    self._ready_bytes += item.size
+                if self._arrival:
+                    self._arrival.set_result(None)
+                    self._arrival = None
+                self._changed.wait_for(self._has_room)

@@ -1,0 +1,158 @@
+"""One Dask task of a map: a batch of inputs for a user's function."""
+
+import copy
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import cloudpickle
+
+from gpugrid.data import recycling
+from gpugrid.data.files import FileSource
+from gpugrid.operations.map.array_tree import Parcel
+from gpugrid.operations.map.batch_runner import Call, Flow, Rules, Span
+from gpugrid.operations.map.failure import Failure
+from gpugrid.operations.map.planning import Hint, Planner
+from gpugrid.operations.map.program import Loaded, Program
+from gpugrid.operations.map.worker_cache import Residence
+from gpugrid.pipeline.copies import Allocate
+from gpugrid.runtime.context import Context
+from gpugrid.units import GIB, MIB
+
+# After this long a batch starts no further call. That bounds what an eviction loses, and what
+# one worker keeps from the others, when the calls are longer than the client knew.
+_LONGEST_S = 2.0
+_COMPILING_S = 5.0  # as much of its first call does not count
+_IDLE_POOL_BYTES = 8 * GIB
+_IDLE_PLAN_BYTES = 512 * MIB
+
+
+class Input(NamedTuple):
+    number: int
+    parcel: Parcel  # its arrays are Stored
+    likeness: int
+    hint: Hint | None
+
+
+@dataclass
+class Answer:
+    """An input that it does not mention was not run, and must be sent again."""
+
+    results: dict[int, Parcel | Failure] = field(default_factory=dict)
+    lacks_program: bool = False
+    busy_s: float = 0.0  # from the first call to the last result
+    planning_s: float = 0.0
+    width: int = 1  # calls that the worker makes at a time
+    spans: list[Span] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class MapTask:
+    job: str
+    # The program; or the key under which the scheduler's side holds it; or None if the worker
+    # is thought to have it.
+    program: Program | str | None
+    inputs: Sequence[Input]
+    order: str = "auto"
+    stops_on_error: bool = True
+    most_result_bytes: int = 2**62
+    traces: bool = False
+    seals: bool = False  # its results leave the process
+    allocate: Allocate | None = None  # of the results, for a caller who has pinned memory
+
+    def __call__(self, context: Context) -> Answer:
+        home = Residence.of(context.engine)
+        calls = [_call_for(each) for each in self.inputs]
+        answer = Answer(width=context.engine.lanes if context.engine.device.is_host else 1)
+        try:
+            if not (program := home.program(self.job, self._fetch)):
+                return Answer(lacks_program=True)
+        except MemoryError as error:  # the common arguments do not fit
+            return Answer(dict.fromkeys((call.index for call in calls), Failure.of(error)))
+        planner = Planner(home, home.history(program.function))
+        with home.running(self.job, False, context.cancelled):
+            ordered = planner.order(calls, [each.hint for each in self.inputs], self.order)
+            began = self._run(context, program, ordered, answer)
+        planner.learn(ordered)
+        for position, call in enumerate(calls):
+            if call.failure and (call.failure.is_out_of_memory or call.is_copy_at_fault):
+                if call.failure.is_out_of_memory:
+                    program.budget_bytes //= 2
+                calls[position] = Call(call.index, call.input, call.input_bytes, call.likeness)
+                with home.running(self.job, True, context.cancelled):
+                    self._run(context, program, [calls[position]], answer)
+        answer.planning_s, answer.busy_s = planner.seconds, time.perf_counter() - began
+        for call in calls:
+            if outcome := call.failure or call.result:
+                answer.results[call.index] = self._seal(outcome)
+        device = context.engine.device
+        if any(call.failure for call in calls) and (fault := device.fault()):
+            raise RuntimeError(fault)
+        device.forget_plans(min(_IDLE_PLAN_BYTES, device.memory_bytes // 8))
+        device.trim(min(_IDLE_POOL_BYTES, device.memory_bytes // 2))
+        return answer
+
+    def _run(self, context: Context, program: Loaded, calls: list[Call], answer: Answer) -> float:
+        """Returns when the first call began."""
+        limits = _Limits(self.stops_on_error, self.most_result_bytes)
+        spans = answer.spans if self.traces else None
+        allocate = self.allocate or recycling.empty
+        rules = Rules(limits.allows, limits.note, context.cancelled, allocate, spans)
+        Flow(Residence.of(context.engine), program, rules).run(calls)
+        return limits.began or time.perf_counter()
+
+    def _fetch(self) -> Program | None:
+        if not isinstance(self.program, str):
+            return self.program
+        from distributed import get_worker  # late: a child process has no Dask
+        from distributed.utils import sync
+
+        worker = get_worker()
+        reply = sync(worker.loop, worker.scheduler.gather, keys=[self.program])
+        found: Program | None = reply.get("data", {}).get(self.program)
+        return found
+
+    def _seal(self, outcome: Parcel | Failure) -> Parcel | Failure:
+        if isinstance(outcome, Failure) or not self.seals:
+            return outcome
+        try:
+            return outcome.sealed(cloudpickle.dumps)
+        except Exception as error:
+            return Failure(f"its result cannot be sent ({error}); return arrays and plain values")
+
+
+class _Limits:
+    """When a batch stops making calls. Its first is always made."""
+
+    def __init__(self, stops_on_error: bool, most_result_bytes: int) -> None:
+        self._stops_on_error, self._bytes_left = stops_on_error, most_result_bytes
+        self._failed = float("inf")
+        self._deadline: float | None = None
+        self.began = 0.0
+
+    def allows(self, call: Call) -> bool:
+        if self._deadline is None:
+            return True
+        is_in_time = time.perf_counter() < self._deadline
+        return call.index < self._failed and self._bytes_left > 0 and is_in_time
+
+    def note(self, call: Call, began: float) -> None:
+        if self._deadline is None:
+            self.began = began
+            self._deadline = min(time.perf_counter(), began + _COMPILING_S) + _LONGEST_S
+        self._bytes_left -= call.result_bytes
+        if self._stops_on_error and call.failure and not call.failure.is_out_of_memory:
+            self._failed = min(self._failed, call.index)
+
+
+def _call_for(each: Input) -> Call:
+    """Raises NotVisible. The files stay open only as long as the call exists."""
+    arrays = []
+    for array in each.parcel.arrays:
+        if isinstance(array.source, FileSource):
+            array = array._replace(source=copy.copy(array.source))
+            array.source.attach()
+        arrays.append(array)
+    size = sum(array.nbytes for array in arrays)
+    return Call(each.number, Parcel(each.parcel.frame, arrays), size, each.likeness)

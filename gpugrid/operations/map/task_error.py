@@ -1,0 +1,79 @@
+"""The error of one input of a map."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpugrid.errors import JobError
+
+if TYPE_CHECKING:
+    from gpugrid.operations.map.failure import Failure
+
+# Python gives these a meaning of their own, which an error that only reports one must not have.
+_SPECIAL = (StopIteration, StopAsyncIteration, SyntaxError, BaseExceptionGroup)
+
+
+class TaskError(JobError):
+    """The function failed for the input at `index`.
+
+    It is also an instance of the exception's own class, so ``except ValueError`` works as it does
+    in a loop. That exception, with its traceback, is the ``__cause__``.
+    """
+
+    index: int
+    traceback: str  # as the worker would have printed it; empty if the function did not raise
+    _original: type[Exception] | None = None
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _make, (self._original, str(self)), vars(self)
+
+
+class WorkerTraceback(Exception):
+    """Stands for an exception that could not be brought over whole."""
+
+
+def task_error(index: int, files: Sequence[str], failure: "Failure") -> TaskError:
+    cause = _cause(failure)
+    names = [name for name in files if name not in failure.summary]
+    where = f"input {index} ({', '.join(names)})" if names else f"input {index}"
+    is_plain = isinstance(cause, Exception) and not isinstance(cause, _SPECIAL)
+    error = _make(type(cause) if is_plain else None, f"{where}: {failure.summary}")
+    error.index, error.traceback = index, failure.text
+    if failure.text and not (cause and cause.__traceback__):
+        cause = WorkerTraceback(f"\n{failure.text.rstrip()}")
+    error.__cause__ = cause if failure.text else None
+    error.__suppress_context__ = True
+    return error
+
+
+def _cause(failure: "Failure") -> BaseException | None:
+    import tblib
+
+    with contextlib.suppress(Exception):  # its class may not exist here, or not rebuild itself
+        cause: BaseException = pickle.loads(failure.exception or b"")
+        if failure.frames:
+            cause.__traceback__ = tblib.Traceback.from_dict(failure.frames).as_traceback()
+        return cause
+    return None
+
+
+def _make(original: Any, message: str) -> TaskError:
+    try:
+        kind = _both(original) if original else TaskError
+        error = kind.__new__(kind)
+    except Exception:  # a class that allows no such heir
+        error = TaskError()
+    error.args = (message,)
+    return error
+
+
+@functools.lru_cache(maxsize=64)
+def _both(original: type[Exception]) -> type[TaskError]:
+    return type(
+        "TaskError", (TaskError, original), {"__module__": "gpugrid", "_original": original}
+    )

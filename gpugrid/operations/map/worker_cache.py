@@ -1,0 +1,156 @@
+"""What map keeps on one engine between tasks."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import CancelledError
+from typing import Any
+
+from gpugrid.operations.map.program import Loaded, Program
+from gpugrid.operations.map.timings import History
+from gpugrid.pipeline.device import Stream
+from gpugrid.pipeline.engine import Engine
+from gpugrid.pipeline.link import measure_link
+from gpugrid.pipeline.ordering import Link
+from gpugrid.pipeline.recent import Recent
+
+POLL_S = 0.1
+_MOST_PROGRAMS = 8
+_MOST_HISTORIES = 16
+_UNUSED_S = 60.0
+_ATTRIBUTE = "_map_residence"
+
+_founding = threading.Lock()
+_residences: "weakref.WeakSet[Residence]" = weakref.WeakSet()
+
+
+def forget(job: str) -> None:
+    """Free what an ended job left in this process. Elsewhere that goes once it lies unused."""
+    with _founding:
+        homes = list(_residences)
+    for home in homes:
+        home.forget(job)
+
+
+class Residence:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        # Inputs come from this stream's pool. No kernel runs on it, so none can still be using
+        # a block that a lane is about to fill.
+        self.input_stream = engine.device.stream()
+        self._threads = threading.local()
+        self._changed = threading.Condition()
+        self._programs: dict[str, tuple[Loaded, float]] = {}
+        self._loading: set[str] = set()
+        self._histories = Recent[History](_MOST_HISTORIES)
+        self._links: dict[bool, Link] = {}
+        self._measuring = threading.Lock()
+        self._running: Counter[str] = Counter()
+        self._is_claimed = False
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Residence":
+        with _founding:
+            if _ATTRIBUTE not in vars(engine):
+                vars(engine)[_ATTRIBUTE] = home = cls(engine)
+                _residences.add(home)
+            found: Residence = vars(engine)[_ATTRIBUTE]
+            return found
+
+    def kernel_stream(self) -> Stream:
+        """This thread's. CuPy keeps FFT plans by thread, and a plan is unsafe on two streams."""
+        if not hasattr(self._threads, "stream"):
+            self._threads.stream = self.engine.device.stream()
+        stream: Stream = self._threads.stream
+        return stream
+
+    def program(self, job: str, fetch: Callable[[], Program | None]) -> Loaded | None:
+        """A job's program, loaded once. None if it is neither here nor to be fetched."""
+        with self._changed:
+            self._changed.wait_for(lambda: job not in self._loading)
+            loaded, _ = self._programs.pop(job, (None, 0.0))
+            self._drop_unused(_UNUSED_S)
+            self._loading.add(job)
+        try:
+            loaded = loaded or self._load(fetch())
+        finally:
+            with self._changed:
+                self._loading.remove(job)
+                if loaded:
+                    self._programs[job] = loaded, time.monotonic()
+                self._changed.notify_all()
+        return loaded
+
+    def _load(self, program: Program | None) -> Loaded | None:
+        if program is None:
+            return None
+        with self.input_stream.using():
+            try:
+                loaded = Loaded(program, self.engine)
+            except MemoryError:
+                self.make_room()
+                loaded = Loaded(program, self.engine)
+        # It may hold device arrays of its own, which are still being filled.
+        self.input_stream.wait()
+        self.engine.device.join_default_stream()
+        return loaded
+
+    def forget(self, job: str) -> None:
+        with self._changed:
+            self._programs.pop(job, None)
+
+    def make_room(self) -> None:
+        with self._changed:
+            self._drop_unused(0.0)
+        self.engine.device.forget_plans(0)
+        self.engine.device.trim(0)
+
+    def _drop_unused(self, unused_s: float) -> None:
+        now = time.monotonic()
+        for job, (_, used_at) in list(self._programs.items()):
+            is_spare = now - used_at >= unused_s or len(self._programs) >= _MOST_PROGRAMS
+            if is_spare and not self._running[job]:
+                del self._programs[job]
+
+    def history(self, function: Any) -> History:
+        """It outlives the job. A stale one costs only a poorer order."""
+        code: Any = getattr(function, "__code__", type(function))
+        key: Hashable = code, str(getattr(function, "__name__", ""))
+        with self._changed:
+            return self._histories.use(key, History)
+
+    def link(self, pinned: bool) -> Link:
+        with self._measuring, self.input_stream.using():
+            if pinned not in self._links:
+                self._links[pinned] = measure_link(self.engine, pinned)
+            return self._links[pinned]
+
+    @contextlib.contextmanager
+    def running(self, job: str, alone: bool, cancelled: Callable[[], bool]) -> Iterator[None]:
+        """Batches run side by side, but for one that needs all of the memory."""
+
+        def wait_until(condition: Callable[[], bool]) -> None:
+            while not self._changed.wait_for(condition, POLL_S):
+                if cancelled():
+                    raise CancelledError
+
+        with self._changed:
+            wait_until(lambda: not self._is_claimed)
+            self._is_claimed = alone
+            self._running[job] += 1
+        try:
+            if alone:
+                with self._changed:
+                    wait_until(lambda: self._running.total() == 1)
+                self.make_room()
+            yield
+        finally:
+            with self._changed:
+                self._running -= Counter([job])
+                self._is_claimed = self._is_claimed and not alone
+                if job in self._programs:
+                    self._programs[job] = self._programs[job][0], time.monotonic()
+                self._changed.notify_all()

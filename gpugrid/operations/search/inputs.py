@@ -1,0 +1,161 @@
+"""What is searched: a file or block device, an array, a process, or a stream."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import select
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpugrid.client.executors.remote import log
+from gpugrid.data.buffers import Bytes, Memory, Source
+from gpugrid.data.files import FileSource
+from gpugrid.errors import InputError, JobError
+from gpugrid.operations.search.task import Span
+from gpugrid.readers.containers import HEAD_BYTES, compressed_container
+from gpugrid.readers.process import ProcessMemory
+from gpugrid.readers.salvage import salvage
+from gpugrid.readers.streams import is_stream, open_stream
+from gpugrid.readers.views import SlicedArray
+from gpugrid.units import MIB
+
+_BLOCK_BYTES = 16 * MIB
+_PATIENCE_S = 0.2  # for a block to fill, before what has come is searched
+
+
+@dataclass(frozen=True)
+class Part:
+    source: Source
+    spans: tuple[Span, ...]
+
+    def after(self, offset: int) -> "Part":
+        left = (span for span in self.spans if span.stop > offset)
+        return Part(self.source, tuple(s._replace(start=max(s.start, offset)) for s in left))
+
+
+class Stored:
+    """An input that can be read at any offset."""
+
+    def __init__(self, name: str, source: Source, ranges: list[tuple[int, int]]) -> None:
+        self.name = name
+        self.whole = Part(source, tuple(Span(start, stop, stop) for start, stop in ranges))
+        self.size = sum(stop - start for start, stop in ranges)
+
+
+class Stream:
+    """An input that can be read only once."""
+
+    size = None
+
+    def __init__(self, path: str) -> None:
+        self.name, self._stream = open_stream(path)
+        self.has_ended = False
+        self._kept: Bytes = np.empty(0, np.uint8)  # the end of the last block
+        self._read = self._searched = 0
+        with contextlib.suppress(OSError, AttributeError):
+            fcntl.fcntl(self._stream, fcntl.F_SETPIPE_SZ, MIB)
+
+    def parts(self, before: int, after: int) -> Iterator[Part]:
+        """Blocks, until the stream ends or pauses; call again to go on.
+
+        Each holds `before` bytes before its first offset, and `after` bytes after its last.
+        """
+        is_flowing = True
+        while is_flowing:
+            base, kept = self._read - self._kept.size, self._kept.size
+            block = np.empty(kept + _BLOCK_BYTES, np.uint8)
+            block[:kept] = self._kept
+            count = self._fill(block[kept:])
+            is_flowing, block = count == _BLOCK_BYTES, block[: kept + count]
+            if self._read < HEAD_BYTES and (block.size >= HEAD_BYTES or self.has_ended):
+                _warn_if_compressed(self.name, block)
+            self._read += count
+            self._kept = block[max(0, block.size - max(before + after, HEAD_BYTES)) :].copy()
+            stop = self._read if self.has_ended else self._read - after
+            if stop > self._searched:
+                span, self._searched = Span(self._searched, stop, self._read), stop
+                yield Part(Memory(block, base), (span,))
+
+    def _fill(self, room: Bytes) -> int:
+        deadline, filled = time.monotonic() + _PATIENCE_S, 0
+        while filled < room.size and (left_s := deadline - time.monotonic()) > 0:
+            try:
+                if select.select([self._stream], [], [], left_s)[0]:
+                    count = os.readv(self._stream.fileno(), [room[filled:].data])
+                    if count == 0:
+                        self.has_ended = True
+                        break
+                    filled += count
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                raise JobError(f"{self.name}: {error.strerror}; check what feeds it") from None
+        return filled
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _Borrowed(Source):
+    """Keeps no view between reads, since one would stop its owner from closing or resizing it."""
+
+    def __init__(self, memory: bytearray | mmap.mmap) -> None:
+        self._memory, self.size = memory, len(memory)
+
+    def view(self, offset: int, size: int) -> Bytes:
+        return np.frombuffer(self._memory, np.uint8, size, offset)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        out[:] = self.view(offset, out.size)
+
+
+def open_haystack(input: Any, pid: int | None) -> Stored | Stream:
+    if (input is None) == (pid is None):
+        raise InputError("name one thing to search: an INPUT, or --pid")
+    if pid is not None:
+        memory = ProcessMemory(pid)
+        return Stored(memory.name, memory, memory.readable)
+    source: Source
+    if not isinstance(input, str | os.PathLike):
+        name, source = "the array", _array_source(input)
+    elif is_stream(name := os.fspath(input)) or _has_no_stated_size(name):
+        return Stream(name)
+    else:
+        source = FileSource(name)
+    for run in salvage(source, 0, min(HEAD_BYTES, source.size))[0]:
+        _warn_if_compressed(name, run.data)
+    return Stored(name, source, [(0, source.size)])
+
+
+def _has_no_stated_size(path: str) -> bool:
+    """Files in /proc and /sys are made as they are read."""
+    return os.path.isfile(path) and os.path.realpath(path).startswith(("/proc/", "/sys/"))
+
+
+def _array_source(array: Any) -> Source:
+    if hasattr(array, "__cuda_array_interface__"):
+        raise InputError("the array is on a GPU; pass array.get()")
+    if isinstance(array, bytearray | mmap.mmap):
+        return _Borrowed(array)
+    if isinstance(array, bytes):
+        array = np.frombuffer(array, np.uint8)
+    elif hasattr(array, "chunks") and len(array.shape) in (1, 2):
+        return SlicedArray(array)
+    array = np.asarray(array)
+    if array.dtype.hasobject or array.dtype.kind == "T":
+        raise InputError("the input is not a path, bytes or an array of plain values")
+    if array.flags.c_contiguous or array.ndim > 2:
+        return Memory(np.ascontiguousarray(array))
+    return SlicedArray(array)
+
+
+def _warn_if_compressed(name: str, data: Bytes) -> None:
+    if container := compressed_container(data[:HEAD_BYTES].tobytes()):
+        log.warning(
+            "%s is %s, and a raw search misses what is compressed inside; %s", name, *container
+        )

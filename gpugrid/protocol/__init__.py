@@ -1,0 +1,1 @@
+"""What the grid's processes tell each other, typed and versioned."""
