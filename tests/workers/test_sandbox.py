@@ -1,4 +1,4 @@
-"""What can be tried without a booted systemd. benchmarks/systemd tries the rest."""
+"""What can be tried without a booted systemd. tests/system tries the rest."""
 
 import contextlib
 import os

@@ -2,7 +2,7 @@
 # Boots Debian 12 under qemu, installs gpugrid there from its wheel, and runs guest.py across a
 # reboot. The machine has no network. Needs root, debootstrap, qemu-system-x86 and e2fsprogs.
 #
-#   sudo [ACCEL=kvm] benchmarks/systemd/prove.sh [WORK_DIR]
+#   sudo [ACCEL=kvm] tests/system/prove.sh [WORK_DIR]
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 work=$(realpath -m "${1:-/var/tmp/gpugrid-systemd}")

@@ -3,7 +3,7 @@
 # systemd over a copy-on-write view of this machine, with the GPU but no network, and runs
 # cuda_guest.py there. Whatever that installs is in memory, and goes with it.
 #
-#   sudo benchmarks/systemd/prove_cuda.sh /opt/gpugrid/bin/python [FOLDER]
+#   sudo tests/system/prove_cuda.sh /opt/gpugrid/bin/python [FOLDER]
 #
 # That Python has gpugrid and CuPy. FOLDER is laid over the root, for a machine without systemd.
 # /usr and /opt must be on the root file system.
