@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from gpugrid.errors import InputError
 from gpugrid.expressions import terms
-from gpugrid.expressions.terms import Term
+from gpugrid.expressions.terms import Expression
 from gpugrid.units import SIZE_UNITS, TIME_UNITS, parse_size, parse_time
 
 # These also bound how deep parsing and evaluation recurse.
@@ -25,7 +25,7 @@ _TOKEN = re.compile(
 _SPELLINGS = {"&&": "and", "||": "or", "!": "not", "=": "=="}
 
 
-def parse(text: str) -> Term:
+def parse(text: str) -> Expression:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"the expression is over {MAX_CHARACTERS} characters; shorten it")
     return _Parser(text.replace("\xa0", " ")).whole()
@@ -38,7 +38,7 @@ class _Parser:
         self.at = 0
         self.nesting = 0
 
-    def whole(self) -> Term:
+    def whole(self) -> Expression:
         if len(self.tokens) > MAX_TOKENS:
             raise InputError(f"the expression is over {MAX_TOKENS} words and signs; shorten it")
         term = self.either()
@@ -46,23 +46,23 @@ class _Parser:
             raise self.expected("an operator such as 'and' or '>='")
         return term
 
-    def either(self) -> Term:
+    def either(self) -> Expression:
         return self.joined("or", lambda: self.joined("and", self.negation))
 
-    def joined(self, word: str, operand: Callable[[], Term]) -> Term:
+    def joined(self, word: str, operand: Callable[[], Expression]) -> Expression:
         start, parts = self.at, [operand()]
         while self.take(word):
             parts.append(operand())
         return parts[0] if len(parts) == 1 else terms.logic(word, self.since(start), parts)
 
-    def negation(self) -> Term:
+    def negation(self) -> Expression:
         start = self.at
         if not self.take("not"):
             return self.comparison()
         operand = self.nested(self.negation)
         return terms.logic("not", self.since(start), [operand])
 
-    def comparison(self) -> Term:
+    def comparison(self) -> Expression:
         start, left, links = self.at, self.sum(), []
         while symbol := self.take(*terms.COMPARISONS, "in", "like", "not"):
             negated = symbol == "not"
@@ -76,17 +76,17 @@ class _Parser:
             return terms.logic("and", self.since(start), links)
         return links[0] if links else left
 
-    def sum(self) -> Term:
+    def sum(self) -> Expression:
         return self.folded(("+", "-"), lambda: self.folded(("*", "/"), self.value))
 
-    def folded(self, symbols: tuple[str, ...], operand: Callable[[], Term]) -> Term:
+    def folded(self, symbols: tuple[str, ...], operand: Callable[[], Expression]) -> Expression:
         start, left = self.at, operand()
         while symbol := self.take(*symbols):
             right = operand()
             left = terms.arithmetic(symbol, self.since(start), left, right)
         return left
 
-    def value(self) -> Term:
+    def value(self) -> Expression:
         start = self.at
         if self.take("-"):
             operand = self.nested(self.value)
@@ -106,7 +106,7 @@ class _Parser:
         self.at += 1
         return _literal(token)
 
-    def nested(self, rule: Callable[[], Term]) -> Term:
+    def nested(self, rule: Callable[[], Expression]) -> Expression:
         self.nesting += 1
         if self.nesting > MAX_NESTING:
             raise InputError(f"the expression nests over {MAX_NESTING} deep; flatten it")
@@ -131,7 +131,7 @@ class _Parser:
         return InputError(f"expected {what} at {rest[:30]!r}")
 
 
-def _literal(token: re.Match[str]) -> Term:
+def _literal(token: re.Match[str]) -> Expression:
     written = token[0]
     if token["word"]:
         if written.lower() in ("true", "false"):

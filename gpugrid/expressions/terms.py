@@ -43,24 +43,26 @@ _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": ope
 
 
 @dataclass(frozen=True)
-class Term:
+class Expression:
+    """A parsed expression, or one part of it."""
+
     kind: str  # one of the kinds in FACTS, or "condition"
     text: str
     evaluate: Callable[[Facts], Any]
     reads: frozenset[str] = frozenset()
-    conjuncts: tuple["Term", ...] = ()
+    conjuncts: tuple["Expression", ...] = ()
 
 
-def constant(kind: str, text: str, value: object) -> Term:
-    return Term(kind, text, lambda _: value)
+def constant(kind: str, text: str, value: object) -> Expression:
+    return Expression(kind, text, lambda _: value)
 
 
-def fact(word: str) -> Term:
+def fact(word: str) -> Expression:
     name = word.lower()
     if name not in FACTS:
         hint = suggestion(name, FACTS)
         raise InputError(f"{word!r} is not a fact about a worker (text goes in quotes); {hint}")
-    return Term(FACTS[name], word, lambda facts: facts.get(name), frozenset([name]))
+    return Expression(FACTS[name], word, lambda facts: facts.get(name), frozenset([name]))
 
 
 def describe(name: str, facts: Facts) -> str:
@@ -76,7 +78,7 @@ def describe(name: str, facts: Facts) -> str:
     return f"{name} is {formats.get(FACTS[name], repr)(value)}"
 
 
-def logic(word: str, text: str, parts: Sequence[Term]) -> Term:
+def logic(word: str, text: str, parts: Sequence[Expression]) -> Expression:
     for part in parts:
         _expect(part, ("condition",), f"{word!r} needs a condition")
     if word == "not":
@@ -87,10 +89,10 @@ def logic(word: str, text: str, parts: Sequence[Term]) -> Term:
         values = [part.evaluate(facts) for part in parts]
         return decisive if decisive in values else None if None in values else not decisive
 
-    return Term("condition", text, evaluate, _reads(parts), () if decisive else tuple(parts))
+    return Expression("condition", text, evaluate, _reads(parts), () if decisive else tuple(parts))
 
 
-def arithmetic(symbol: str, text: str, left: Term, right: Term) -> Term:
+def arithmetic(symbol: str, text: str, left: Expression, right: Expression) -> Expression:
     for side in (left, right):
         _expect(side, (*NUMERIC, "condition"), f"{symbol!r} needs a number")
 
@@ -101,13 +103,13 @@ def arithmetic(symbol: str, text: str, left: Term, right: Term) -> Term:
     return _apply("number", text, calculate, left, right)
 
 
-def text_list(text: str, items: Sequence[Term]) -> Term:
+def text_list(text: str, items: Sequence[Expression]) -> Expression:
     for item in items:
         _expect(item, ("text",), "a list holds text in quotes")
     return _apply("list", text, lambda *values: values, *items)
 
 
-def comparison(symbol: str, text: str, left: Term, right: Term) -> Term:
+def comparison(symbol: str, text: str, left: Expression, right: Expression) -> Expression:
     if symbol not in COMPARISONS:
         return _text_test(symbol, text, left, right)
     compare, kinds = COMPARISONS[symbol], {left.kind, right.kind}
@@ -122,7 +124,7 @@ def comparison(symbol: str, text: str, left: Term, right: Term) -> Term:
     return _apply("condition", text, compare, left, right)
 
 
-def _text_test(word: str, text: str, left: Term, right: Term) -> Term:
+def _text_test(word: str, text: str, left: Expression, right: Expression) -> Expression:
     _expect(left, ("text", "version"), f"{word!r} needs text")
     _expect(right, ("text",) if word == "like" else ("text", "list"), f"{word!r} needs text")
 
@@ -136,9 +138,11 @@ def _text_test(word: str, text: str, left: Term, right: Term) -> Term:
     return _apply("condition", text, test, left, right)
 
 
-def _versions(compare: Callable[[Any, Any], bool], text: str, left: Term, right: Term) -> Term:
-    def as_text(side: Term) -> Term:
-        # As written: 550.100 is later than 550.54.
+def _versions(
+    compare: Callable[[Any, Any], bool], text: str, left: Expression, right: Expression
+) -> Expression:
+    def as_text(side: Expression) -> Expression:
+        # Compare the digits and not the number: version 550.100 is later than 550.54.
         if side.kind == "number" and re.fullmatch(r"[\d.]+", side.text):
             return constant("text", side.text, side.text)
         _expect(side, ("text", "version"), "a version is written like 550.54")
@@ -152,18 +156,18 @@ def _versions(compare: Callable[[Any, Any], bool], text: str, left: Term, right:
     return _apply("condition", text, test, as_text(left), as_text(right))
 
 
-def _apply(kind: str, text: str, function: Callable[..., object], *parts: Term) -> Term:
+def _apply(kind: str, text: str, function: Callable[..., object], *parts: Expression) -> Expression:
     def evaluate(facts: Facts) -> object:
         values = [part.evaluate(facts) for part in parts]
         return None if None in values else function(*values)
 
-    return Term(kind, text, evaluate, _reads(parts))
+    return Expression(kind, text, evaluate, _reads(parts))
 
 
-def _reads(parts: Sequence[Term]) -> frozenset[str]:
+def _reads(parts: Sequence[Expression]) -> frozenset[str]:
     return frozenset(name for part in parts for name in part.reads)
 
 
-def _expect(term: Term, kinds: Sequence[str], rule: str) -> None:
+def _expect(term: Expression, kinds: Sequence[str], rule: str) -> None:
     if term.kind not in kinds:
         raise InputError(f"{rule}, and {term.text!r} is not that")

@@ -1,7 +1,7 @@
 """The names of sample formats: after ``--format``, in SigMF and as file extensions."""
 
 import re
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +9,7 @@ from gpugrid.errors import InputError, suggestion
 from gpugrid.samples import SampleFormat
 
 _NAME = re.compile(r"([cr]?)([fisu])(8|16|24|32|40|48|56|64)(?:_?([lb])e)?")
-_KINDS: dict[str, Literal["float", "int", "uint"]] = {
-    "f": "float",
-    "i": "int",
-    "s": "int",
-    "u": "uint",
-}
+_KINDS: dict[str, Any] = {"f": "float", "i": "int", "s": "int", "u": "uint"}
 _USUAL = ("cf32", "cf64", "ci16", "ci8", "cu8", "f32", "f64", "i32", "i16", "i8", "u8")
 _ALIASES = {
     "cfile": "cf32",  # GNU Radio
@@ -39,12 +34,9 @@ _ALIASES = {
 def find_format(name: str) -> SampleFormat | None:
     """The format of that name, in any letter case, or None."""
     name = name.strip().lower()
-    if name == "ulaw":
-        return SampleFormat("ulaw", 1)
-    if name == "alaw":
-        return SampleFormat("alaw", 1)
-    match = _NAME.fullmatch(_ALIASES.get(name, name))
-    if not match:
+    if name in ("ulaw", "alaw"):
+        return SampleFormat("ulaw" if name == "ulaw" else "alaw", 1)
+    if not (match := _NAME.fullmatch(_ALIASES.get(name, name))):
         return None
     kind, width = _KINDS[match[2]], int(match[3]) // 8
     if kind == "float" and width not in (2, 4, 8):

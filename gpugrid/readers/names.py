@@ -19,7 +19,9 @@ _BARE_RATE = re.compile(_NUMBER % "k", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Hints:
+class NameHints:
+    """What a file's name says about its samples."""
+
     format: SampleFormat | None = None
     rate_hz: float | None = None
     center_hz: float | None = None
@@ -27,17 +29,17 @@ class Hints:
     unclear: tuple[str, ...] = ()  # numbers that might be the rate or the centre
 
 
-def hints_in(path: str) -> Hints:
+def hints_in(path: str) -> NameHints:
     name = os.path.basename(path)
     format = find_format(os.path.splitext(name)[1][1:])
     if gqrx := _GQRX.search(name):
-        return Hints(format or find_format("cf32"), float(gqrx[2]) or None, float(gqrx[1]))
+        return NameHints(format or find_format("cf32"), float(gqrx[2]) or None, float(gqrx[1]))
     is_iq = bool(_SDRSHARP_IQ.search(name))
     centers, rates = _CENTER.findall(name), _RATE.findall(name)
     either = centers or _BARE_CENTER.findall(name), rates or _BARE_RATE.findall(name)
-    # Alone, 2.4M could be either.
+    # A bare 2.4M could be the rate or the centre, so bare numbers count only as a pair.
     if [len(found) for found in either] == [1, 1]:
         centers, rates = either
     center_hz, rate_hz = (parse_rate(f[0]) if len(f) == 1 else None for f in (centers, rates))
     unclear = [*(either[0] if center_hz is None else ()), *(either[1] if rate_hz is None else ())]
-    return Hints(format, rate_hz or None, center_hz, is_iq, tuple(unclear))
+    return NameHints(format, rate_hz or None, center_hz, is_iq, tuple(unclear))

@@ -20,7 +20,9 @@ _MAX_HEADER_BYTES = 64 * KIB
 
 
 @dataclass(frozen=True)
-class Header:
+class NpyHeader:
+    """The header of a ``.npy`` file."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     column_major: bool
@@ -32,7 +34,7 @@ class Header:
 
 
 class _Bounded:
-    """Keeps a damaged length field from reading gigabytes."""
+    """A cursor that refuses long reads, so that a damaged length field cannot fill the memory."""
 
     def __init__(self, cursor: Cursor) -> None:
         self.cursor = cursor
@@ -47,7 +49,7 @@ def is_npy(cursor: Cursor) -> bool:
     return cursor.starts_with(npy_format.MAGIC_PREFIX)
 
 
-def read_header(cursor: Cursor) -> Header:
+def read_header(cursor: Cursor) -> NpyHeader:
     """Leaves the cursor at the first element."""
     stream: Any = _Bounded(cursor)
     try:
@@ -62,10 +64,10 @@ def read_header(cursor: Cursor) -> Header:
         raise InputError("the .npy header is damaged; save the array again") from None
     if dtype.hasobject:
         raise InputError("it holds pickled objects, which are never loaded; save plain numbers")
-    return Header(shape, dtype, fortran and sum(side > 1 for side in shape) > 1, cursor.position)
+    return NpyHeader(shape, dtype, fortran and sum(side > 1 for side in shape) > 1, cursor.position)
 
 
-def elements(header: Header, file: Source) -> Source:
+def elements(header: NpyHeader, file: Source) -> Source:
     """The elements of a 1-D or 2-D array, row by row."""
     if (present := file.size - header.start) < header.size:
         raise InputError(

@@ -15,9 +15,8 @@ from gpugrid.errors import InputError
 from gpugrid.readers import npy, sigmf, wav
 from gpugrid.readers.containers import HEAD_BYTES, compressed_container
 from gpugrid.readers.formats import format_name, parse_format
-from gpugrid.readers.names import Hints, hints_in
-from gpugrid.readers.recording import Layout, LiveRecording, Recording
-from gpugrid.readers.stored import recording_of
+from gpugrid.readers.names import NameHints, hints_in
+from gpugrid.readers.recording import Layout, LiveRecording, Recording, recording_of
 from gpugrid.readers.streams import Cursor, SourceCursor, StreamCursor, is_stream, open_stream
 from gpugrid.readers.views import Extents, SlicedArray
 from gpugrid.samples import SampleFormat
@@ -95,12 +94,12 @@ def _array(array: Any, given: _Given) -> Recording:
         layout = npy.layout_of(array.shape, array.dtype)
         if given.format and array.dtype == np.uint8 and layout.row_length is None:
             layout = _raw_layout(given.format, given)
-        layout, _ = _settle(layout, given, Hints())
+        layout, _ = _settle(layout, given, NameHints())
     contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous
     return Recording(name, layout, Memory(array) if contiguous else SlicedArray(array))
 
 
-def _file(path: str, given: _Given, hints: Hints) -> Recording:
+def _file(path: str, given: _Given, hints: NameHints) -> Recording:
     file = FileSource(path)
     cursor = SourceCursor(file)
     warnings = []
@@ -129,7 +128,7 @@ def _file(path: str, given: _Given, hints: Hints) -> Recording:
     return recording_of(layout, source, [file], warnings)
 
 
-def _live(path: str, given: _Given, hints: Hints) -> LiveRecording:
+def _live(path: str, given: _Given, hints: NameHints) -> LiveRecording:
     name, stream = open_stream(path)
     cursor = StreamCursor(stream)
     with contextlib.ExitStack() as on_error, _about(name):
@@ -151,7 +150,7 @@ def _live(path: str, given: _Given, hints: Hints) -> LiveRecording:
     return LiveRecording(name, layout, stream, cursor.ahead, limit, warnings)
 
 
-def _raw_format(path: str, cursor: Cursor, given: _Given, hints: Hints) -> SampleFormat:
+def _raw_format(path: str, cursor: Cursor, given: _Given, hints: NameHints) -> SampleFormat:
     if not cursor.peek(1):
         raise InputError("it is empty; check that the recording was made")
     if format := given.format or hints.format:
@@ -172,7 +171,7 @@ def _raw_layout(format: SampleFormat, given: _Given) -> Layout:
     return Layout(format, channels=2 if given.iq and not format.is_complex else 1)
 
 
-def _settle(layout: Layout, given: _Given, hints: Hints) -> tuple[Layout, list[str]]:
+def _settle(layout: Layout, given: _Given, hints: NameHints) -> tuple[Layout, list[str]]:
     """Apply the options and the file's name to what is stored. Also returns warnings."""
     stored, wanted = layout.format, given.format or layout.format
     if (

@@ -15,7 +15,9 @@ _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 
 @dataclass(frozen=True)
-class Mapping:
+class MemoryMapping:
+    """One line of ``/proc/PID/maps``."""
+
     start: int
     stop: int
     permissions: str
@@ -31,7 +33,7 @@ class Mapping:
 
 
 class ProcessMemory(Source):
-    """Reads without stopping the process. It cannot be pickled: take a Snapshot."""
+    """A process's memory, read while it runs. To send parts of it, make a SourceCopy."""
 
     def __init__(self, pid: int) -> None:
         if sys.platform != "linux":
@@ -59,7 +61,7 @@ class ProcessMemory(Source):
     def __reduce__(self) -> str:
         raise TypeError("process memory stays in the process that opened it")
 
-    def mapping_at(self, address: int) -> Mapping:
+    def mapping_at(self, address: int) -> MemoryMapping:
         return self.mappings[bisect.bisect_right(self.mappings, address, key=lambda m: m.stop)]
 
     def region(self, offset: int, size: int) -> Region:
@@ -76,10 +78,10 @@ class ProcessMemory(Source):
             offset, out = offset + count, out[count:]
 
 
-def _mapping(line: bytes) -> Mapping:
+def _mapping(line: bytes) -> MemoryMapping:
     addresses, permissions, _, _, _, *name = os.fsdecode(line).split(maxsplit=5)
     start, stop = (int(address, 16) for address in addresses.split("-"))
-    return Mapping(start, stop, permissions, name[0] if name else "[anonymous]")
+    return MemoryMapping(start, stop, permissions, name[0] if name else "[anonymous]")
 
 
 def _how_to_trace(pid: int) -> str:

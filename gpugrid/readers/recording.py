@@ -1,15 +1,17 @@
 """A recording: its samples as one run of bytes, and what is known about them."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from gpugrid.data.buffers import Source
+from gpugrid.data.files import FileSource
 from gpugrid.samples import SampleFormat
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Channels are interleaved, I before Q."""
+    """How a recording's samples are arranged. Channels are interleaved, I before Q."""
 
     format: SampleFormat
     channels: int = 1
@@ -25,6 +27,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Recording:
+    """Samples in a file or an array, which can be read in any order."""
+
     name: str  # for messages
     layout: Layout
     source: Source  # whole samples only: no headers, no gaps
@@ -47,3 +51,13 @@ class LiveRecording:
     head: bytes = b""  # sample bytes that were read while looking for a header
     limit_bytes: int | None = None  # where the samples end, `head` included, if the header says
     warnings: tuple[str, ...] = ()
+
+
+def recording_of(
+    layout: Layout, source: Source, files: Sequence[FileSource], warnings: Iterable[str] = ()
+) -> Recording:
+    """The recording made of `files`, the first of which holds the samples."""
+    name, paths = files[0].name, tuple(file.path for file in files)
+    fingerprint = "".join(file.fingerprint for file in files)
+    named = tuple(f"{name}: {warning}" for warning in warnings)
+    return Recording(name, layout, source, paths, fingerprint, named)

@@ -53,7 +53,7 @@ def add_range(ranges: list[tuple[int, int]], start: int, stop: int) -> None:
     ranges[low:high] = [(start, stop)]
 
 
-class Snapshot(Source):
+class SourceCopy(Source):
     """A copy of some ranges of a source, to send by value. What was unreadable stays so."""
 
     def __init__(self, source: Source, ranges: Iterable[tuple[int, int]]) -> None:

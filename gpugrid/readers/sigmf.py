@@ -7,9 +7,8 @@ from gpugrid.data.buffers import Source
 from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError
 from gpugrid.readers import sigmf_metadata
-from gpugrid.readers.recording import Recording
-from gpugrid.readers.sigmf_metadata import Metadata
-from gpugrid.readers.stored import recording_of
+from gpugrid.readers.recording import Recording, recording_of
+from gpugrid.readers.sigmf_metadata import SigmfMetadata
 from gpugrid.readers.views import Extents
 
 META, DATA, ARCHIVE = ".sigmf-meta", ".sigmf-data", ".sigmf"
@@ -45,7 +44,7 @@ def _beside(stem: str, suffix: str) -> str | None:
     return next((stem + s for s in (suffix, suffix.upper()) if os.path.exists(stem + s)), None)
 
 
-def _parse(file: FileSource, part: Source | None = None) -> Metadata:
+def _parse(file: FileSource, part: Source | None = None) -> SigmfMetadata:
     try:
         return sigmf_metadata.parse(part or file)
     except InputError as error:
@@ -91,7 +90,7 @@ def _archive(file: FileSource) -> Recording:
 
 
 def _recording(
-    metadata: Metadata, data: FileSource, start: int, size: int, *others: FileSource
+    metadata: SigmfMetadata, data: FileSource, start: int, size: int, *others: FileSource
 ) -> Recording:
     source = Extents(data, [(start + offset, length) for offset, length in metadata.ranges(size)])
     warnings = list(metadata.warnings)

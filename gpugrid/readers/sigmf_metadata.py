@@ -15,7 +15,9 @@ _FIX = "correct the metadata"
 
 
 @dataclass(frozen=True)
-class Metadata:
+class SigmfMetadata:
+    """What a ``.sigmf-meta`` file says about its samples."""
+
     layout: Layout
     dataset: str | None  # the data file's name, if it is not the usual one
     headers: tuple[tuple[int, int], ...]  # (sample, bytes before it that are not samples)
@@ -34,7 +36,7 @@ class Metadata:
         return [*ranges, (offset, end - offset)]
 
 
-def parse(source: Source) -> Metadata:
+def parse(source: Source) -> SigmfMetadata:
     document = _document(source)
     top = document.get("global") if isinstance(document, dict) else None
     if not isinstance(top, dict):
@@ -65,7 +67,7 @@ def parse(source: Source) -> Metadata:
     channels = _count(top, "core:num_channels", least=1)
     center_hz = tunings[0][1] if tunings else None
     headers = ((start, _count(capture, "core:header_bytes")) for start, capture in captures)
-    return Metadata(
+    return SigmfMetadata(
         Layout(format, channels, rate_hz, center_hz, tuple(tunings[1:])),
         dataset,
         tuple((start, size) for start, size in headers if size),
@@ -79,10 +81,7 @@ def _document(source: Source) -> Any:
     if source.size > _MAX_BYTES:
         raise InputError("the SigMF metadata is over 256 MiB; remove its annotations")
     raw = source.read(0, source.size).tobytes()
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("latin-1")  # the fields that matter here are ASCII
+    text = raw.decode(json.detect_encoding(raw), "replace")  # the fields that we read are ASCII
     try:
         return json.loads(text, object_pairs_hook=_without_contradictions, strict=False)
     except InputError:

@@ -51,7 +51,7 @@ class Cursor:
         return data
 
     def starts_with(self, *prefixes: bytes) -> bool:
-        """Looks no further than it must, so that a slow pipe is not kept waiting."""
+        """Whether a prefix comes next. Stops at the first other byte, since a pipe may be slow."""
         return any(
             all(self.peek(size) == prefix[:size] for size in range(1, len(prefix) + 1))
             for prefix in prefixes
@@ -59,6 +59,8 @@ class Cursor:
 
 
 class SourceCursor(Cursor):
+    """A cursor in a file or another source."""
+
     def __init__(self, source: Source, position: int = 0) -> None:
         self.source = source
         self.position = position
@@ -72,6 +74,8 @@ class SourceCursor(Cursor):
 
 
 class StreamCursor(Cursor):
+    """A cursor in a pipe."""
+
     def __init__(self, stream: BinaryIO) -> None:
         self.stream = stream
         self.ahead = b""  # taken from the stream, but not yet read

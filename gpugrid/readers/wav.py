@@ -16,7 +16,9 @@ _REPAIR = "copy it again, or cut off the header and pass --format"
 
 
 @dataclass(frozen=True)
-class Header:
+class WavHeader:
+    """The header of a WAV file."""
+
     layout: Layout
     order: str  # struct's mark for the byte order
     start: int  # of the samples
@@ -25,7 +27,7 @@ class Header:
 
     @property
     def stream_limit_bytes(self) -> int | None:
-        """A program that writes to a pipe declares 0, or about 2 or 4 GiB, and carries on."""
+        """Where piped samples end, or None for the placeholders 0, 2 GiB and 4 GiB."""
         near = (abs(self.size - mark) <= 64 * KIB for mark in (2 * GIB, 4 * GIB))
         return None if self.size == 0 or any(near) else self.size
 
@@ -34,7 +36,7 @@ def is_wav(cursor: Cursor) -> bool:
     return cursor.starts_with(b"RIFF", b"RIFX", b"RF64", b"BW64") and cursor.peek(12)[8:] == b"WAVE"
 
 
-def read_header(cursor: Cursor) -> Header:
+def read_header(cursor: Cursor) -> WavHeader:
     """Leaves the cursor at the first sample."""
     riff = cursor.read(12)
     order = ">" if riff.startswith(b"RIFX") else "<"
@@ -60,11 +62,11 @@ def read_header(cursor: Cursor) -> Header:
     if size == 0xFFFFFFFF and len(bodies.get(b"ds64", b"")) >= 16:
         riff_size, size = struct.unpack_from(order + "QQ", bodies[b"ds64"])
     layout = replace(_layout(bodies[b"fmt "], order), center_hz=_center(bodies.get(b"auxi", b"")))
-    return Header(layout, order, cursor.position, size, riff_size + 8)
+    return WavHeader(layout, order, cursor.position, size, riff_size + 8)
 
 
-def sample_bytes(header: Header, file: Source) -> int:
-    """How many bytes of samples the file holds, which a killed recorder never wrote down."""
+def sample_bytes(header: WavHeader, file: Source) -> int:
+    """How many bytes of samples the file holds. A killed recorder leaves a wrong size."""
     present = file.size - header.start
     if header.size >= present:
         return present

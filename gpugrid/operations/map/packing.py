@@ -126,7 +126,7 @@ def check_npy(path: str, tolerant: bool) -> int:
         raise
 
 
-def _open_header(path: str | os.PathLike[str]) -> tuple[FileSource, npy.Header]:
+def _open_header(path: str | os.PathLike[str]) -> tuple[FileSource, npy.NpyHeader]:
     file = FileSource(path)
     try:
         if not npy.is_npy(cursor := SourceCursor(file)):

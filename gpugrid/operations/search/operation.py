@@ -15,7 +15,7 @@ from gpugrid.operations.search.plan import Plan
 from gpugrid.operations.search.query import Patterns, key_dtype
 from gpugrid.operations.search.task import Found, Hits, SearchTask, Span
 from gpugrid.operations.sizing import chunks_per_task
-from gpugrid.readers.salvage import Snapshot, add_range
+from gpugrid.readers.salvage import SourceCopy, add_range
 from gpugrid.readers.views import SlicedArray
 from gpugrid.units import MIB
 
@@ -173,7 +173,7 @@ class SearchRun:
         plan, source, spans, size = self._plan, part.source, part.spans, _size(part.spans)
         if not self._by_reference:
             began = time.perf_counter()
-            source = Snapshot(source, ((span.start, span.end) for span in spans))
+            source = SourceCopy(source, ((span.start, span.end) for span in spans))
             self._job.summary.read_s += time.perf_counter() - began
         held_bytes = size if isinstance(plan.haystack, Stream) or not self._by_reference else 0
         held_bytes += self._query_bytes
