@@ -58,6 +58,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     yield from _driver(gpus)
     if any(not gpu.problem for gpu in gpus):
         yield _cupy()
+        yield copiers_built()
     yield from _agent(settings, snapshots[0])
     if not settings.scheduler:
         yield Finding("scheduler", True, "none is set, so jobs run here; `gpugrid join` sets one")
@@ -100,6 +101,15 @@ def _cupy() -> Finding:
     if "extra" not in problem:
         problem += "; install the extra that fits the driver and card: [cuda12] or [cuda13]"
     return Finding("cupy", False, problem)
+
+
+def copiers_built() -> Finding:
+    from gpugrid.pipeline.copiers import LIBRARY
+
+    if LIBRARY.exists():
+        return Finding("copiers", True, "compiled")
+    cost = "not compiled, so large copies to and from the GPU run at about half speed"
+    return Finding("copiers", False, f"{cost}; install a C compiler, then gpugrid again")
 
 
 def _agent(settings: Settings, seen: Snapshot) -> Iterator[Finding]:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -8,21 +9,28 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = "gpugrid", "workers", "scheduler_plugins", "deploy"
+LIBRARY = "gpugrid/pipeline/libcopiers.so"
 
 
-def test_a_wheel_built_from_the_source_archive_holds_every_file_and_runs(tmp_path):
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
+def test_a_wheel_built_from_the_source_archive_holds_every_file_and_runs(tmp_path, compiler):
     pytest.importorskip("hatchling")
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
-    subprocess.run(build, check=True, capture_output=True)
+    done = subprocess.run(
+        build, env={**os.environ, "CC": compiler}, check=True, capture_output=True
+    )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
         wheel.extractall(tmp_path / "site")
-    assert packed == {
+    compiles = bool(shutil.which(compiler))
+    assert (LIBRARY in packed) == ("-py3-none-linux_" in wheel.filename) == compiles
+    assert (b"without its copiers" in done.stdout + done.stderr) != compiles
+    assert packed - {LIBRARY} == {
         "gpugrid/" + Path(folder, name).relative_to(ROOT).as_posix().removeprefix("gpugrid/")
         for top in FOLDERS
         for folder, _, names in os.walk(ROOT / top)
         for name in names
-        if "__pycache__" not in folder
+        if "__pycache__" not in folder and not name.endswith(".so")
     }
     script = "import gpugrid.workers.agent.service as it, gpugrid.cli.app; print(it.__file__)"
     done = subprocess.run(

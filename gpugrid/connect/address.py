@@ -18,6 +18,8 @@ _ADDRESS = re.compile(
 
 @dataclass(frozen=True)
 class Address:
+    """A scheme, host and port."""
+
     scheme: str
     host: str
     port: int

@@ -19,7 +19,7 @@ _HANDSHAKE = {"compression": None, "python": (3, 0, 0), "pickle-protocol": 5}
 
 
 class Connection:
-    """Opened at the first request, and again after a failure. For one thread at a time."""
+    """One thread's connection to a scheduler, opened at first use and again after a failure."""
 
     def __init__(self, address: str, settings: Settings) -> None:
         self.address = parse_address(address)

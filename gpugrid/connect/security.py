@@ -8,6 +8,8 @@ from gpugrid.connect.tls import Credential
 
 
 class GridSecurity(Security):
+    """Dask's Security, with a Credential's contexts."""
+
     def __init__(self, credential: Credential) -> None:
         super().__init__(require_encryption=True)  # type: ignore[no-untyped-call]
         self.credential = credential

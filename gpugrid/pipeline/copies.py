@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.data.buffers import Bytes, Memory, Source, as_bytes
-from gpugrid.pipeline.copiers import compiled
 from gpugrid.pipeline.engine import STAGING_BYTES, Engine
 from gpugrid.pipeline.lane import Lane
 from gpugrid.units import MIB
@@ -43,6 +43,8 @@ class Stored(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """One copy, which one lane makes."""
+
     copy: Callable[[Lane], object]
     size: int
     width: int  # it starts once fewer pieces than this are under way
@@ -71,7 +73,7 @@ def plan_upload(engine: Engine, arrays: Sequence[Stored]) -> tuple[list[Any], li
         view = source.view(start, size)
         pinned = (data, view) if view is not None and _is_pinned(engine, view) else None
         for first, last, width in _cut(engine, size, bool(pinned)):
-            copy = partial(_upload, data[first:last], source, start + first)
+            copy = methodcaller("upload_into", data[first:last], source, start + first)
             pieces.append(Piece(copy, last - first, width, pinned))
     return targets, pieces
 
@@ -93,7 +95,7 @@ def plan_download(
             continue
         for data, host in pairs:
             for first, last, width in _cut(engine, host.size, _is_pinned(engine, host)):
-                copy = partial(_download, data[first:last], host[first:last])
+                copy = methodcaller("download", data[first:last], Memory(host[first:last]), 0)
                 pieces.append(Piece(copy, last - first, width))
     return hosts, pieces
 
@@ -114,23 +116,19 @@ def _is_pinned(engine: Engine, host: Bytes) -> bool:
 
 
 def _cut(engine: Engine, size: int, is_pinned: bool) -> list[tuple[int, int, int]]:
-    if is_pinned:  # one fills the link, and a second closes the gap after it
+    if is_pinned:  # two at a time, so that the link never waits between pieces
         return [(0, size, 2)]
-    step = _SHARED_PIECE_BYTES if size > _PIECE_BYTES and _has_copiers(engine) else _PIECE_BYTES
+    step = _SHARED_PIECE_BYTES if size > _PIECE_BYTES and engine.copiers.may_help else _PIECE_BYTES
     edges = itertools.pairwise([*range(0, size, step), size])
     return [(first, last, _width(engine, min(size, step))) for first, last in edges]
 
 
 def _width(engine: Engine, piece_bytes: int) -> int:
-    """Enough to keep every core copying, while half of the lanes stay free."""
+    """How many such pieces may run at once: enough for every core, on half of the lanes at most."""
     most = max(1, engine.lanes // 2)
-    if piece_bytes > BUNDLE_BYTES and _has_copiers(engine):
+    if piece_bytes > BUNDLE_BYTES and engine.copiers.may_help:
         return min(_SHARED_PIECES * _SHARED_PIECE_BYTES // piece_bytes, most)
     return most
-
-
-def _has_copiers(engine: Engine) -> bool:
-    return not engine.device.is_host and compiled() is not None
 
 
 class _Bundle(Source):
@@ -145,14 +143,6 @@ class _Bundle(Source):
             part.source.read_into(part.start, out[start : start + part.nbytes])
 
 
-def _upload(target: Any, source: Source, offset: int, lane: Lane) -> None:
-    lane.upload_into(target, source, offset)
-
-
-def _download(data: Any, host: Bytes, lane: Lane) -> None:
-    lane.download(data, Memory(host), 0)
-
-
 def _download_together(pairs: list[tuple[Any, Bytes]], lane: Lane) -> None:
     joined, start = lane.fetch(lane.xp.concatenate([data for data, _ in pairs])), 0
     for _, host in pairs:
@@ -161,14 +151,14 @@ def _download_together(pairs: list[tuple[Any, Bytes]], lane: Lane) -> None:
 
 
 @dataclass
-class _Transfer:
+class _Progress:
     left: int
     done: Future[None]
     error: BaseException | None = None
 
 
 class Copies:
-    """The pieces that go in one direction.
+    """A queue of the pieces that go in one direction.
 
     They start in order. The engine gets only as many as can run, so that the other direction
     and other jobs never queue behind a long list of them.
@@ -177,12 +167,12 @@ class Copies:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
-        self._waiting: deque[tuple[Piece, _Transfer]] = deque()
+        self._waiting: deque[tuple[Piece, _Progress]] = deque()
         self._active = 0
 
     def add(self, pieces: Sequence[Piece]) -> Future[None]:
         """Done once every piece has ended, with the error of one that failed."""
-        transfer = _Transfer(len(pieces), Future())
+        transfer = _Progress(len(pieces), Future())
         if not pieces:
             transfer.done.set_result(None)
         with self._lock:
@@ -206,7 +196,7 @@ class Copies:
         for transfer, future in started:
             future.add_done_callback(partial(self._ended, transfer))
 
-    def _ended(self, transfer: _Transfer, future: Future[object]) -> None:
+    def _ended(self, transfer: _Progress, future: Future[object]) -> None:
         with self._lock:
             self._active -= 1
             transfer.left -= 1

@@ -12,6 +12,8 @@ from gpugrid.units import MIB
 
 
 class CpuEvent:
+    """An Event that has happened as soon as it is made."""
+
     def __init__(self) -> None:
         self._at = time.perf_counter()
 
@@ -23,6 +25,8 @@ class CpuEvent:
 
 
 class CpuStream:
+    """A Stream that does everything at once."""
+
     handle = 0
 
     def use(self) -> None:
@@ -48,6 +52,8 @@ class CpuStream:
 
 
 class CpuDevice:
+    """The CPU as a Device."""
+
     backend: Backend = "cpu"
     model = "CPU"
     xp: Any = np

@@ -87,7 +87,7 @@ def fault() -> str | None:
 
 @functools.cache
 def hush_destructors() -> None:
-    """After a fault, each of CuPy's arrays, streams and events would print a traceback."""
+    """Silence the traceback that each of CuPy's objects prints when it is freed after a fault."""
     report, show = sys.unraisablehook, sys.excepthook
 
     def report_others(event: Any) -> None:
@@ -109,7 +109,7 @@ def _driver() -> Driver:
 
 
 class Kernel:
-    """Called like a one-dimensional RawKernel, on this thread's stream.
+    """A compiled kernel, called like a one-dimensional RawKernel on this thread's stream.
 
     An argument is a device array, a NumPy scalar or record, or an int, which is 64 bits wide.
     """
@@ -144,6 +144,8 @@ def _module(source: Path, header: str) -> Any:
 
 
 class CudaEvent:
+    """An Event on the GPU."""
+
     def __init__(self, cuda: Any, stream: Any) -> None:
         self._elapsed_ms = cuda.get_elapsed_time
         self.event = cuda.Event(block=True)
@@ -157,6 +159,8 @@ class CudaEvent:
 
 
 class CudaStream:
+    """A Stream on the GPU, not ordered against CUDA's default stream."""
+
     def __init__(self, cupy: Any) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime

@@ -14,7 +14,7 @@ class Event(Protocol):
         """Sleep until the stream has got there."""
 
     def seconds_since(self, earlier: Any) -> float:
-        """By the device's clock, once both have happened."""
+        """The time between two events that have happened, by the device's clock."""
 
 
 class Stream(Protocol):
@@ -26,7 +26,7 @@ class Stream(Protocol):
         """Send this thread's kernels and allocations here."""
 
     def using(self) -> AbstractContextManager[object]:
-        """The same for the length of a block."""
+        """As `use`, for the length of a `with` block."""
 
     def mark(self) -> Event: ...
 
@@ -34,7 +34,7 @@ class Stream(Protocol):
         """What is queued from now on waits for another stream's event."""
 
     def upload(self, target: Any, host: Bytes, start: int = 0) -> None:
-        """All of `host` into a device array of bytes, from `start` on."""
+        """Copy all of `host` into a device array of bytes, from `start` on."""
 
     def download(self, host: Bytes, array: Any, start: int = 0) -> None: ...
 
@@ -43,6 +43,8 @@ class Stream(Protocol):
 
 
 class Device(Protocol):
+    """A GPU, or the CPU, as the engine uses it."""
+
     backend: Backend
     model: str
     xp: Any  # the array module: CuPy or NumPy

@@ -14,7 +14,7 @@ LIBRARY = "libcuda.so.1"
 
 
 class Driver:
-    """The calling thread must have a CUDA context. Streams and memory are addresses."""
+    """The CUDA driver, for a thread that has a context. Streams and memory are addresses."""
 
     def __init__(self, error: type[Exception]) -> None:
         self._error = error

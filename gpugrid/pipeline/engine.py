@@ -5,14 +5,14 @@ way. The stages overlap because the lanes are at different points. A lane copies
 itself, and hands a large one to the copiers, which all lanes share.
 """
 
+import contextlib
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self, TypeVar
 
 from gpugrid.pipeline.copiers import Copiers
@@ -40,6 +40,8 @@ _KEPT = 3  # each may be large: a window of 2^24 points, or a table of patterns
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """The back end that an engine uses, and its limits."""
+
     backend: Backend = "cpu"
     threads: int | None = None  # by default, one for each core
     vram_bytes: int | None = None
@@ -52,6 +54,8 @@ def usable_cores() -> int:
 
 
 class Engine:
+    """A device with its lanes and copiers, which runs steps on the lanes."""
+
     def __init__(self, options: EngineOptions, device: Device | None = None) -> None:
         self.device: Device = device or (
             CudaDevice(options.vram_bytes) if options.backend == "cuda" else CpuDevice()
@@ -60,7 +64,7 @@ class Engine:
         threads = min(options.threads or usable_cores(), MAX_LANES)
         # A GPU's lanes mostly wait, so it has enough for two runs however few the cores.
         self.lanes = threads if self.device.is_host else max(threads, 2 * GPU_WIDTH)
-        self._copiers = Copiers(self.device, threads)
+        self.copiers = Copiers(self.device, threads)
         self._lock = threading.Lock()
         self._queue: deque[tuple[Callable[[Lane], Any], Future[Any]]] = deque()
         self._resting: list[threading.Lock] = []  # a stack, so that light use keeps few lanes warm
@@ -70,7 +74,7 @@ class Engine:
         self._kept = Recent[Any](_KEPT)
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Something that all lanes share, such as a job's kernels. The last few are reused."""
+        """The cached value for `key`, shared by all lanes: a job's kernels, for instance."""
         with self._keeping:
             value: T = self._kept.use(key, make)
             return value
@@ -85,7 +89,7 @@ class Engine:
             if self._resting:
                 self._resting.pop().release()
             elif len(self._threads) < self.lanes:
-                lane = Lane(self.device, len(self._threads), STAGING_BYTES, self._copiers)
+                lane = Lane(self.device, len(self._threads), STAGING_BYTES, self.copiers)
                 thread = threading.Thread(
                     target=self._serve, args=(lane,), name=f"gpugrid-lane-{lane.index}", daemon=True
                 )
@@ -110,8 +114,18 @@ class Engine:
         waiting = deque(range(len(items)))
         # Half, because a worker runs two tasks at a time.
         fit = max(1, self.device.memory_bytes // 2 // max(item_bytes, 1))
-        width = GPU_WIDTH if self._copiers.may_help else self.lanes
-        drain = partial(self._drain, step, items, results, waiting, cancelled)
+        width = GPU_WIDTH if self.copiers.may_help else self.lanes
+
+        def drain(lane: Lane) -> None:
+            for index in _popped(waiting):
+                try:
+                    if self._closed or cancelled():
+                        raise CancelledError
+                    results[index] = step(lane, items[index])
+                except BaseException:
+                    waiting.clear()
+                    raise
+
         futures = [self.submit(drain) for _ in range(min(width, fit, len(items)))]
         try:
             wait(futures)
@@ -121,28 +135,6 @@ class Engine:
         for future in futures:
             future.result()
         return results
-
-    def _drain(
-        self,
-        step: Callable[[Lane, T], R],
-        items: Sequence[T],
-        results: list[R],
-        waiting: deque[int],
-        cancelled: Callable[[], bool],
-        lane: Lane,
-    ) -> None:
-        while True:
-            try:
-                index = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                if self._closed or cancelled():
-                    raise CancelledError
-                results[index] = step(lane, items[index])
-            except BaseException:
-                waiting.clear()
-                raise
 
     def _serve(self, lane: Lane) -> None:
         wake = threading.Lock()
@@ -170,7 +162,7 @@ class Engine:
             thread.join(max(0, deadline - time.monotonic()))
         if any(thread.is_alive() for thread in self._threads):
             return  # a user's function may never end; what it uses goes with the process
-        self._copiers.close()
+        self.copiers.close()
         self._kept.clear()
         self.device.trim(0)
 
@@ -179,6 +171,12 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _popped(waiting: deque[int]) -> Iterator[int]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield waiting.popleft()
 
 
 def _perform(lane: Lane, step: Callable[[Lane], R], future: Future[R]) -> None:

@@ -16,11 +16,11 @@ from gpugrid.units import MIB
 T = TypeVar("T")
 
 _KEPT = 8
-_MOST_ALONE_BYTES = 4 * MIB  # less is not worth waking the copiers
+_COPIERS_ABOVE_BYTES = 4 * MIB  # a smaller copy is not worth waking them
 
 
 class Lane:
-    """Used by one thread at a time. Device arrays passed in are C-contiguous."""
+    """One thread's way to and from the device. Device arrays passed in are C-contiguous."""
 
     def __init__(self, device: Device, index: int, staging_bytes: int, copiers: Copiers) -> None:
         self.device = device
@@ -49,7 +49,7 @@ class Lane:
             return self._read(source, offset, target)
         if (view := source.view(offset, size)) is not None and self.device.is_pinned(view):
             return self.stream.upload(target, view)
-        if size > _MOST_ALONE_BYTES:
+        if size > _COPIERS_ABOVE_BYTES:
             place = source.region(offset, size) if view is None else view
             if place is not None and (spent := self._helped(self._copiers.upload, target, place)):
                 self.read_s += spent.host_s
@@ -71,7 +71,7 @@ class Lane:
         if (view := sink.view(offset, size)) is not None and self.device.is_pinned(view):
             self.stream.download(view, data)
             return self.wait()
-        is_large = size > _MOST_ALONE_BYTES and view is not None
+        is_large = size > _COPIERS_ABOVE_BYTES and view is not None
         if is_large and (spent := self._helped(self._copiers.download, view, data)):
             self.write_s += spent.host_s
             return None
@@ -95,7 +95,7 @@ class Lane:
         self._staging_in_use = False
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Something small that belongs to this stream, such as a plan. The last few are reused."""
+        """The cached value for `key` that belongs to this lane's stream: a plan, for instance."""
         value: T = self._kept.use(key, make)
         return value
 

@@ -23,7 +23,7 @@ _ALL_ALIKE = 1.025
 
 
 class Link(NamedTuple):
-    """Bytes a second: each direction alone, and while the other is busy too."""
+    """The link's bytes a second: each direction alone, and while the other is busy too."""
 
     upload: float
     download: float
@@ -32,6 +32,8 @@ class Link(NamedTuple):
 
 
 class Cost(NamedTuple):
+    """What one task asks of each stage."""
+
     upload_bytes: float
     kernel_s: float
     download_bytes: float

@@ -1,4 +1,4 @@
-"""A cache that drops what was used longest ago. Its owner does the locking."""
+"""A small cache."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class Recent(OrderedDict[Hashable, T]):
+    """Holds `most` values, and drops the one used longest ago. Its owner does the locking."""
+
     def __init__(self, most: int, before_drop: Callable[[], object] = bool) -> None:
         super().__init__()
         self._most, self._before_drop = most, before_drop

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import shutil
 import threading
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 from gpugrid.data.buffers import Memory, address
 from gpugrid.data.files import FileSource
+from gpugrid.deploy import doctor
 from gpugrid.errors import JobError
 from gpugrid.pipeline import copiers
 from gpugrid.pipeline.cpu import CpuDevice
@@ -17,6 +19,7 @@ from gpugrid.pipeline.engine import MAX_LANES, Engine, EngineOptions
 from gpugrid.pipeline.lane import Lane
 from gpugrid.readers.views import Extents
 from gpugrid.units import MIB
+from hatch_build import compile_copiers
 from tests.pipeline.test_engine import copy_through
 
 Copy = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)
@@ -77,10 +80,23 @@ class LateDevice(CpuDevice):
         return 0
 
 
-@pytest.fixture
-def late():
-    if not copiers.compiled():
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """Compiled afresh, so that the tests need no install and see the present source."""
+    if not shutil.which("cc"):
         pytest.skip("no C compiler")
+    compile_copiers(path := tmp_path_factory.mktemp("copiers") / copiers.LIBRARY.name)
+    return path
+
+
+def use_library(monkeypatch, path):
+    monkeypatch.setattr(copiers, "LIBRARY", path)
+    monkeypatch.setattr(copiers, "load_library", copiers.load_library.__wrapped__)  # uncached
+
+
+@pytest.fixture
+def late(library, monkeypatch):
+    use_library(monkeypatch, library)
     return LateDevice()
 
 
@@ -125,13 +141,13 @@ def test_a_copy_that_fails_is_never_taken_for_done(late):
     assert late.statuses == []
 
 
-def test_without_a_working_compiler_the_lanes_copy(monkeypatch, tmp_path):
-    (tmp_path / "cc").symlink_to("/bin/false")
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(copiers, "compiled", copiers.compiled.__wrapped__)  # not the cached one
+def test_without_the_library_the_lanes_copy_and_the_user_is_told(monkeypatch, tmp_path, caplog):
+    use_library(monkeypatch, tmp_path / "absent.so")
     with Engine(EngineOptions(), device := LateDevice()) as engine:
         assert copy_through(engine, 30 * MIB, 10 * MIB)
     assert device.copied_natively == []
+    assert "install a C compiler" in caplog.text
+    assert not (finding := doctor.copiers_built()).ok and "half speed" in finding.detail
 
 
 def test_pinned_memory_is_reused_and_bounded_whatever_the_core_count(late):

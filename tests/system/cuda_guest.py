@@ -75,7 +75,7 @@ def run_jobs():
         expected = matrix, np.fft.fft2(matrix), 2 * matrix, 1
         right = [np.allclose(*pair, atol=0.01) for pair in zip(results, expected, strict=True)]
         expect("a user's function gets CUDA's libraries and compiler", all(right))
-    expect("the copiers compile and run", on_worker(has_copiers))
+    expect("the copiers run", on_worker(has_copiers))
 
 
 def hold_vram():
