@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpugrid.bench.search import peers
-from gpugrid.bench.search.haystack import MB, Haystack
+from gpugrid.bench.search.noise import MB, Haystack
 from gpugrid.errors import JobError
 
 

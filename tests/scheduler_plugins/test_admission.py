@@ -12,7 +12,7 @@ from gpugrid.errors import InputError
 from gpugrid.protocol.messages import KEY, LEASE_S, DeviceReport, Heartbeat, from_wire, ticket
 from gpugrid.scheduler_plugins.admission.leases import FORGET_AFTER_S, Roster
 from gpugrid.workers.agent.heartbeats import Uplink
-from tests.link import Link
+from gpugrid.bench.placement.relay import Link
 from tests.pool import Pool, wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where
 

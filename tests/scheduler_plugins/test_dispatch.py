@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.placement.makespan import CASES, COUNTS, SLOWEST_S, SPEEDS, best_possible
+from gpugrid.bench.placement.makespan import CASES, COUNTS, SLOWEST_S, SPEEDS, best_possible
 from gpugrid.protocol.messages import DeviceReport, Scores
 from gpugrid.scheduler_plugins.admission.leases import Device
 from gpugrid.scheduler_plugins.placement.dispatch import Dispatcher

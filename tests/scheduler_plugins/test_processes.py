@@ -12,7 +12,7 @@ import psutil
 import pytest
 from distributed import Client, KilledWorker
 
-from benchmarks.placement import chaos, scale, slow_reader
+from gpugrid.bench.placement import chaos, scale, slow_reader
 from gpugrid import Grid
 from gpugrid.client.job import WINDOW_BYTES
 from tests.pool import DEADLINE_S, Agent, Pool, Process, wait_for

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from gpugrid.bench.local_pool import GPUGRID
 from gpugrid.bench.report import Figure, seconds
 from gpugrid.bench.search import peers
-from gpugrid.bench.search.haystack import MB, Haystack
+from gpugrid.bench.search.noise import MB, Haystack
 from gpugrid.errors import JobError
 from gpugrid.grid import Grid
 from gpugrid.pipeline.cuda import CudaDevice

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from gpugrid import Grid, connect, dask_client
-from tests.link import Link
+from gpugrid.bench.placement.relay import Link
 from tests.pool import Pool, Process, wait_for
 from tests.signals import assert_close, noise, spectra
 

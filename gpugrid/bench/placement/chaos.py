@@ -22,7 +22,7 @@ import numpy as np
 import psutil
 
 from gpugrid import Grid
-from tests.link import Link
+from gpugrid.bench.placement.relay import Link
 from tests.pool import Agent, Pool, wait_for
 
 # Out of 20. The last two cost a lease or more each before the scheduler may act.

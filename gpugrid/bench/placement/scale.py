@@ -18,7 +18,7 @@ import dask
 import psutil
 from distributed import Client, wait
 
-from benchmarks.placement import stock
+from gpugrid.bench.placement import stock
 from tests.pool import Pool, Process, wait_for
 
 SIZES = ((100, 10_000), (1000, 100_000))
@@ -40,7 +40,7 @@ def measure(folder, case, workers, tasks, task_s=1.0):
             pool = stack.enter_context(Pool(folder))
             scheduler, address = pool.scheduler, pool.address
         arguments = address, workers, task_s, "stock" if case == "stock" else "gpugrid"
-        module = "benchmarks.placement.simulated"
+        module = "gpugrid.bench.placement.simulated"
         machines = stack.enter_context(Process(folder / "machines.log", *arguments, module=module))
         client = stack.enter_context(Client(address, set_as_default=False))
         wait_for(lambda: client.scheduler_info(0)["n_workers"] == workers, "the workers", 600)

@@ -18,7 +18,7 @@ from pathlib import Path
 import dask
 from distributed import Client, get_worker
 
-from benchmarks.placement import stock
+from gpugrid.bench.placement import stock
 from tests.pool import Pool, wait_for
 
 SPEEDS = {"slow": 1, "mid": 2, "fast": 4}
