@@ -34,6 +34,8 @@ _WELCH_SIZE = 1024
 
 @dataclass(frozen=True)
 class Point:
+    """The throughput and latency at one chunk size."""
+
     chunk_bytes: int
     gbps: float
     p50_ms: float

@@ -31,7 +31,7 @@ from gpugrid.runtime.context import Context
 from gpugrid.units import GIB, MIB
 
 _PEER_CHUNK_BYTES = 32 * MIB
-# This process has used the GPU too.
+# The benchmark itself uses the GPU, which must not count as an owner's program.
 SHARING = ALWAYS_IDLE + f'ignore = ["{psutil.Process().name()}"]\n'
 _DASK_THREADS = (4, 8, 16)
 

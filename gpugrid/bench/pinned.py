@@ -23,7 +23,7 @@ Timing = tuple[float, NDArray[np.float64]]  # GB/s, and each chunk's latency in 
 
 
 class PinnedArrays:
-    """Chunks arrive flat out, or one each period. Latency runs from arrival to the result."""
+    """An input and an output in pinned memory, and ways to time the transform between them."""
 
     def __init__(self, engine: Engine, size_bytes: int) -> None:
         self.engine, self.size_bytes = engine, size_bytes

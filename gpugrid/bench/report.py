@@ -15,7 +15,7 @@ from gpugrid.units import MIB
 
 @dataclass(frozen=True)
 class Figure:
-    """Ours beside a peer's from the same run, or beside a limit."""
+    """One measurement of ours, beside a peer's from the same run or beside a limit."""
 
     case: str
     ours: float

@@ -1,16 +1,16 @@
-"""`gpugrid bench`: each benchmark runs gpugrid and its peers on this machine's GPU."""
+"""`gpugrid bench`: each benchmark runs gpugrid and its peers on this machine."""
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gpugrid.cli import bench_evict
-from gpugrid.units import parse_size
+from gpugrid.flags import Device, Json, print_json, say
+from gpugrid.units import format_size, parse_size
 
 app = typer.Typer(help="Measure gpugrid beside its peers.", no_args_is_help=True)
-app.add_typer(bench_evict.app)
 
 _SEARCH_SIZES = ("4MB", "400MB", "2GB", "16GB")
 
@@ -91,3 +91,68 @@ def streams(
     from gpugrid.bench.streams.run import run
 
     show(run(seeds, folder))
+
+
+@app.command()
+def evict(
+    trials: Annotated[int, typer.Option(min=1, max=1000, help="Trials of each kind.")] = 20,
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Time how fast the owner gets the GPU back. Keep your hands off the terminal meanwhile."""
+    from gpugrid.bench.evict.run import run
+    from gpugrid.config import load
+
+    chosen = "cpu" if load(device=device).device == "cpu" else "gpu"
+    found = run(chosen, trials, say if sys.stderr.isatty() else lambda _: None)
+    if json:
+        print_json(found)
+        return
+    print(f"{found['device']:<38}{'trials':>7}{'median':>10}{'p95':>10}")
+    for row in found["timings"]:
+        label, times = f"{row['what']}, {row['when']}", (row["median_s"], row["p95_s"])
+        print(f"{label:<38}{len(row['seconds']):>7}" + "".join(f"{1e3 * t:7.0f} ms" for t in times))
+    if chosen == "gpu":
+        tried, failed = found["large_program_trials"], found["large_program_failures"]
+        print(f"The large program got its VRAM {tried - failed} times out of {tried}.")
+    agent = found["agent"]
+    print(
+        f"While the owner types, the agent and its sensors use {agent['percent_of_a_core']:.2f}% of"
+        f" a core, {format_size(agent['rss_bytes'])} of memory"
+        f" and {format_size(agent['vram_bytes'])} of VRAM."
+    )
+
+
+@app.command()
+def chaos(
+    seed: Annotated[int, typer.Option(help="Decides the order of the blows.")] = 0,
+    blows: Annotated[int, typer.Option(min=1, help="Evictions, kills and cut links.")] = 200,
+) -> None:
+    """Jobs whose workers keep vanishing, against the same jobs undisturbed."""
+    from gpugrid.bench.placement.chaos import run
+
+    show(run(seed, blows))
+
+
+@app.command()
+def makespan() -> None:
+    """Placement on unequal workers, against the best possible and stock Dask."""
+    from gpugrid.bench.placement.makespan import run
+
+    show(run())
+
+
+@app.command()
+def scale() -> None:
+    """The scheduler's CPU time for up to 1,000 workers, against stock Dask."""
+    from gpugrid.bench.placement.scale import run
+
+    show(run())
+
+
+@app.command()
+def slow_reader() -> None:
+    """Each process's memory while an endless job is read slowly."""
+    from gpugrid.bench.placement.slow_reader import run
+
+    show(run())

@@ -7,12 +7,12 @@ import pytest
 from distributed import Client
 from distributed.versions import get_versions
 
+from gpugrid.bench.placement.relay import Relay
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError
 from gpugrid.protocol.messages import KEY, LEASE_S, DeviceReport, Heartbeat, from_wire, ticket
 from gpugrid.scheduler_plugins.admission.leases import FORGET_AFTER_S, Roster
 from gpugrid.workers.agent.heartbeats import Uplink
-from gpugrid.bench.placement.relay import Link
 from tests.pool import Pool, wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where
 
@@ -166,7 +166,7 @@ def test_an_agent_is_told_of_a_worker_that_the_scheduler_lost(lab):
 
 def test_a_client_that_reconnects_is_not_removed_with_its_old_connection(lab):
     lab.lend("desk")
-    with Link(lab.scheduler.address) as link, Client(link.address, set_as_default=False) as client:
+    with Relay(lab.scheduler.address) as link, Client(link.address, set_as_default=False) as client:
         old, stream = lab.scheduler.client_comms[client.id], client.scheduler_comm
         link.hide_hang_ups()
         client.loop.add_callback(stream.comm.abort)

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from distributed import Client, KilledWorker
 
-from gpugrid.bench.placement import chaos, scale, slow_reader
 from gpugrid import Grid
+from gpugrid.bench.placement import chaos, scale, slow_reader
 from gpugrid.client.job import WINDOW_BYTES
 from tests.pool import DEADLINE_S, Agent, Pool, Process, wait_for
 
@@ -155,7 +155,7 @@ def test_the_plugin_loads_into_a_stock_scheduler(tmp_path):
 def test_outputs_are_identical_through_evictions_kills_and_cuts(tmp_path):
     names = "fft_file", "fft_stream", "map", "graph"
     blows = ["evict", "cut client", "stall", "kill agent", "kill worker", "cut", "evict", "evict"]
-    runs, wrong, lost = chaos.run(tmp_path, blows, seed=0, agents=2, samples=2**18, names=names)
+    runs, wrong, lost = chaos.disturb(tmp_path, blows, 0, agents=2, samples=2**18, names=names)
     assert runs.keys() == set(names)
     assert not +wrong
     assert lost

@@ -6,7 +6,6 @@ import json
 import os
 import struct
 import subprocess
-import time
 import traceback
 
 import attempts
@@ -56,7 +55,7 @@ def expect(what, holds):
 
 
 def until(what, condition):
-    value = wait_for(lambda: time.sleep(1) or condition(), what, limit_s=LIMIT_S)
+    value = wait_for(condition, what, LIMIT_S, every_s=1)
     print("ok ", what)
     return value
 

@@ -25,7 +25,7 @@ def pool():
 
 @pytest.fixture
 def held_bytes(pool):
-    return lambda: open_cards(processes.Family([pool.agent_pid]))[0].read(0, []).our_bytes
+    return lambda: open_cards(processes.Family([pool.agents["desk"].pid]))[0].read(0, []).our_bytes
 
 
 def hold_a_gibibyte(pool):
@@ -57,11 +57,15 @@ def test_another_program_evicts_and_is_named(pool, held_bytes):
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as owner:
         named = f"blender, pid {owner.pid}, "
-        wait_for(lambda: named in str(control.ask(pool.state, "check")["findings"]["reasons"]))
+        wait_for(
+            lambda: (
+                named in str(control.ask(pool.agents["desk"].state, "check")["findings"]["reasons"])
+            )
+        )
         wait_for(lambda: not processes.stat(pid))
         assert held_bytes() == 0
         owner.communicate(b"\n")
-    wait_for(lambda: control.ask(pool.state, "check")["findings"]["idle"])
+    wait_for(lambda: control.ask(pool.agents["desk"].state, "check")["findings"]["idle"])
 
 
 def test_a_monitor_does_not_evict(pool):
@@ -85,7 +89,7 @@ def test_a_worker_whose_context_a_plain_task_broke_is_replaced(pool):
     pid = hold_a_gibibyte(pool)
     with Client(pool.address) as client:
         assert "llegal" in str(client.submit(illegal_access).exception(90))
-    wait_for(lambda: "worker crashed: CUDA error 700" in (pool.folder / "log").read_text())
+    wait_for(lambda: "worker crashed: CUDA error 700" in pool.agents["desk"].log())
     assert hold_a_gibibyte(pool) != pid
 
 

@@ -13,6 +13,8 @@ _KEY_PRESS = struct.pack("llHHi", 0, 0, 1, 30, 1)
 
 
 class Keyboard:
+    """A named pipe that takes key presses as an input device reports them."""
+
     def __init__(self, devices: Path, name: str = "event0") -> None:
         devices.mkdir(exist_ok=True)
         os.mkfifo(devices / name)

@@ -1,7 +1,6 @@
 """Runs the trials in rounds and sums them up."""
 
 import contextlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from distributed import Client
 from gpugrid import processes
 from gpugrid.bench.evict.keyboard import Keyboard
 from gpugrid.bench.evict.trials import LOADS, SETTLE_S, Trials
-from gpugrid.bench.local_pool import local_pool, running
+from gpugrid.bench.local_pool import Daemon, local_pool
 from gpugrid.workers.sensors.nvml import open_cards
 
 _SETTINGS = f"""
@@ -24,30 +23,26 @@ cpu_below = 100
 gpus = [0]
 """
 _COST_SPAN_S = 10.0
-_ROUNDS_PER_YARDSTICK = 5
+_ROUNDS_PER_BASELINE = 5
 
 
 def run(device: str, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
     """Each round is one trial of each kind. After Ctrl-C, it reports the trials so far."""
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(local_pool(device, _SETTINGS))
-        ours = processes.Family([pool.agent_pid])
+        agent = pool.agents["desk"]
+        ours = processes.Family([agent.pid])
         card = open_cards(ours)[0] if device == "gpu" else None
         keyboard = stack.enter_context(contextlib.closing(Keyboard(pool.folder / "input")))
-        service = [
-            "-m",
-            "gpugrid.bench.evict.keyboard",
-            str(pool.folder / "input"),
-            str(pool.state),
-        ]
-        reader = stack.enter_context(running([sys.executable, *service], pool.folder / "log"))
-        trials = Trials(pool, stack.enter_context(Client(pool.address)), keyboard, card)
+        service = pool.folder / "input.log", pool.folder / "input", agent.state
+        reader = stack.enter_context(Daemon(*service, module=Keyboard.__module__, tied=True))
+        trials = Trials(agent, stack.enter_context(Client(pool.address)), keyboard, card)
         cost = trials.agent_cost(_COST_SPAN_S, reader.pid)
         with contextlib.suppress(KeyboardInterrupt):
             for done in range(rounds):
                 progress(f"round {done + 1} of {rounds}")
                 for load in LOADS:
-                    _round(trials, load, bool(card), done % _ROUNDS_PER_YARDSTICK == 0)
+                    _round(trials, load, bool(card), done % _ROUNDS_PER_BASELINE == 0)
     return {
         "device": card.read(0, []).model if card else "CPU",
         "timings": [_timing(*key, seconds) for key, seconds in sorted(trials.seconds.items())],
@@ -57,13 +52,13 @@ def run(device: str, rounds: int, progress: Callable[[str], None]) -> dict[str, 
     }
 
 
-def _round(trials: Trials, load: str, on_gpu: bool, with_yardsticks: bool) -> None:
+def _round(trials: Trials, load: str, on_gpu: bool, with_baselines: bool) -> None:
     trials.evict("input", load)
     trials.evict("pause", load)
     if on_gpu:
         trials.evict("foreign program", load)
-        trials.large_program(load, and_alone=with_yardsticks)
-    if with_yardsticks:
+        trials.large_program(load, and_alone=with_baselines)
+    if with_baselines:
         trials.evict("bare kill", load)
 
 

@@ -17,11 +17,10 @@ from distributed import Client
 from gpugrid import processes
 from gpugrid.bench.evict import loads
 from gpugrid.bench.evict.keyboard import Keyboard
-from gpugrid.bench.local_pool import LocalPool, wait_for
+from gpugrid.bench.local_pool import LocalAgent, wait_for
 from gpugrid.protocol.messages import KEY
 from gpugrid.runtime.worker import run_task
 from gpugrid.units import MIB
-from gpugrid.workers.control import client as control
 from gpugrid.workers.sensors.nvml import Card
 
 SETTLE_S = 0.2
@@ -31,10 +30,12 @@ _SLACK_BYTES = 256 * MIB
 
 
 class Trials:
-    def __init__(self, pool: LocalPool, client: Client, keyboard: Keyboard, card: Card | None):
+    """Evicts a worker in each way, and keeps how long each eviction took."""
+
+    def __init__(self, agent: LocalAgent, client: Client, keyboard: Keyboard, card: Card | None):
         self.seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
         self.large_trials = self.large_failures = 0
-        self._pool, self._client, self._keyboard, self._card = pool, client, keyboard, card
+        self._agent, self._client, self._keyboard, self._card = agent, client, keyboard, card
         self._gpu = card.read(time.monotonic(), []) if card else None
         self._idle_again: tuple[str, float] | None = None
         self._random = random.Random(0)
@@ -52,7 +53,7 @@ class Trials:
                     *processes.LAUNCH,
                     "pause",
                     "--state",
-                    str(self._pool.state),
+                    str(self._agent.state),
                 ]
                 with contextlib.ExitStack() as stack:
                     launch = partial(subprocess.Popen, words, stderr=subprocess.DEVNULL)
@@ -62,7 +63,7 @@ class Trials:
             else:
                 self._timed(cue, load, pid, lambda: os.kill(pid, signal.SIGKILL))
         if cue == "pause":
-            control.resume(self._pool.state)
+            self._agent.resume()
             self._idle_again = "resume", time.monotonic()
 
     def large_program(self, load: str, and_alone: bool) -> None:
@@ -71,7 +72,7 @@ class Trials:
         size_bytes = int(0.9 * self._gpu.total_bytes)
         with self._foreign() as start, self._working(load, self._gpu.total_bytes // 2):
             took_s = start(size_bytes)()
-            control.pause(self._pool.state, None)
+            self._agent.pause()
         self.large_trials += 1
         if took_s is None:
             self.large_failures += 1
@@ -81,12 +82,12 @@ class Trials:
             with self._foreign() as start:
                 if took_s := start(size_bytes)():
                     self.seconds["large program", "empty GPU"].append(took_s)
-        control.resume(self._pool.state)
+        self._agent.resume()
 
     def agent_cost(self, span_s: float, input_service: int) -> dict[str, float]:
         """While the owner types: the agent, its probe and the input service together."""
         self._type(2.0)
-        agent = self._pool.agent_pid
+        agent = self._agent.pid
         pids = [agent, *processes.descendants(agent), input_service]
         clocks = [(~pid << 3) | 2 for pid in pids]  # as clock_getcpuclockid(3) gives them
         before_s, began_at = sum(map(time.clock_gettime, clocks)), time.monotonic()
@@ -109,10 +110,10 @@ class Trials:
     @contextlib.contextmanager
     def _working(self, load: str, hold_bytes: int = 0) -> Iterator[int]:
         """Yields the worker's PID once it is at full speed."""
-        mark = self._pool.folder / f"mark-{time.monotonic_ns()}"
+        mark = self._agent.pool.folder / f"mark-{time.monotonic_ns()}"
         task = partial(LOADS[load], mark, hold_bytes)
         future = self._client.submit(run_task, task, key=f"{KEY}-{mark.name}")
-        wait_for(lambda: mark.exists() or (future.done() and future.result()), "the job to start")
+        wait_for(lambda: mark.exists() or (future.done() and future.result()), "a start", 90, 0.002)
         pid, first_task_at = mark.read_text().split()
         if self._idle_again:
             after, idle_at = self._idle_again
@@ -127,7 +128,7 @@ class Trials:
     def _timed(self, cue: str, load: str, pid: int, act: Callable[[], object]) -> None:
         began_at = time.monotonic()
         act()
-        wait_for(partial(self._is_free, pid), "the eviction", limit_s=20)
+        wait_for(partial(self._is_free, pid), "the eviction", timeout_s=20, every_s=0.002)
         self.seconds[cue, load].append(time.monotonic() - began_at)
 
     def _is_free(self, pid: int) -> bool:

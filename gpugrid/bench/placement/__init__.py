@@ -1,1 +1,1 @@
-"""Benchmarks of the scheduler plugin. Run them from the checkout, with ``python -m``."""
+"""Benchmarks of the scheduler plugin, on CPU workers."""

@@ -1,11 +1,10 @@
-"""Makespan on workers of speed 1:2:4, against the best possible and against stock Dask.
-
-    python -m benchmarks.placement.makespan
+"""`gpugrid bench makespan`: workers of speed 1:2:4, against the best possible and stock Dask.
 
 Real schedulers, agents and workers. A task sleeps 1.6, 0.8 or 0.4 s by its worker's speed.
 """
 
 import contextlib
+import functools
 import heapq
 import random
 import statistics
@@ -13,17 +12,19 @@ import tempfile
 import threading
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import dask
 from distributed import Client, get_worker
 
+from gpugrid.bench.local_pool import scratch_pool, wait_for
 from gpugrid.bench.placement import stock
-from tests.pool import Pool, wait_for
 
-SPEEDS = {"slow": 1, "mid": 2, "fast": 4}
+SPEEDS: dict[str, float] = {"slow": 1, "mid": 2, "fast": 4}
 COUNTS = (3, 9, 17, 70)
 SLOWEST_S = 1.6
+_PIPELINE = threading.Lock()  # in each worker
 # name: the scores that the agents advertise, whether the fastest joins late, threads at work.
 # Our own tasks take turns on a worker's one pipeline; a plain script's use both of its threads.
 CASES = {
@@ -34,9 +35,10 @@ CASES = {
     "middle claims 0.5": (SPEEDS | {"mid": 0.5}, False, 1),
     "plain script": (SPEEDS, False, 2),
 }
+Step = Callable[[], None]
 
 
-def best_possible(count, lanes, joins_at=0.0):
+def best_possible(count: int, lanes: int, joins_at: float = 0.0) -> float:
     """Equal tasks are best placed one by one, each where it finishes first."""
     steps = {name: SLOWEST_S / speed for name, speed in SPEEDS.items()}
     ends = [(joins_at * (name == "fast") + step, step) for name, step in steps.items()] * lanes
@@ -47,11 +49,10 @@ def best_possible(count, lanes, joins_at=0.0):
     return end
 
 
-def work(_, lanes):
+def work(_: int, lanes: int) -> None:
     worker = get_worker()
-    pipeline = vars(worker).setdefault("pipeline", threading.Lock())
-    key, seconds = worker.get_current_task(), SLOWEST_S / SPEEDS[worker.name]
-    with pipeline if lanes == 1 else contextlib.nullcontext():
+    key, seconds = worker.get_current_task(), SLOWEST_S / SPEEDS[str(worker.name)]
+    with _PIPELINE if lanes == 1 else contextlib.nullcontext():
         end = time.monotonic() + seconds
         # As the real pipeline does between chunks, notice when the task is cancelled.
         while (left := end - time.monotonic()) > 0:
@@ -60,7 +61,7 @@ def work(_, lanes):
             time.sleep(min(left, 0.02))
 
 
-def ratio(client, count, lanes, join=None):
+def ratio(client: Client, count: int, lanes: int, join: Step | None = None) -> float:
     """One job, with nothing learnt from earlier ones."""
     name = uuid.uuid4().hex
     annotation = {"job": name, "kind": name, "work": 1} if lanes == 1 else {}
@@ -78,9 +79,9 @@ def ratio(client, count, lanes, join=None):
     return seconds / best_possible(count, lanes, joins_at)
 
 
-def ratios(client, counts, lanes, leave, join):
+def ratios(client: Client, lanes: int, leave: Step, join: Step | None) -> Iterator[float]:
     ratio(client, 6, lanes)  # a new worker is still importing what it will need
-    for count in counts:
+    for count in COUNTS:
         runs = []
         for _ in range(3 if count < 20 else 1):
             if join:
@@ -89,43 +90,35 @@ def ratios(client, counts, lanes, leave, join):
         yield statistics.median(runs)
 
 
-def ours(folder, scores, late, lanes, counts=COUNTS):
-    with Pool(folder) as pool:
+def ours(scores: dict[str, float], late: bool, lanes: int) -> list[float]:
+    with scratch_pool() as pool:
         for name in random.Random(0).sample(list(scores), len(scores)):
             pool.add_agent(name, score=scores[name])
-        client, fast = pool.client(), pool.agents["fast"]
-        yield from ratios(client, counts, lanes, fast.pause, fast.resume if late else None)
+        fast = pool.agents["fast"]
+        return list(ratios(pool.client(), lanes, fast.pause, fast.resume if late else None))
 
 
-def theirs(folder, late, lanes):
+@functools.cache
+def theirs(late: bool, lanes: int) -> list[float]:
     with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         scheduler, address = stock.start_scheduler(folder)
         stack.enter_context(scheduler)
         workers = {}
 
-        def start(name="fast"):
+        def start(name: str = "fast") -> None:
             workers[name] = stack.enter_context(stock.start_worker(folder, address, name))
 
         for name in SPEEDS:
             start(name)
         client = stack.enter_context(Client(address))
         client.wait_for_workers(len(SPEEDS))
-        yield from ratios(
-            client, COUNTS, lanes, lambda: workers["fast"].stop(), start if late else None
-        )
+        return list(ratios(client, lanes, lambda: workers["fast"].stop(), start if late else None))
 
 
-def main():
-    print("makespan / best possible: gpugrid (stock Dask)")
-    print(f"{'tasks':<20}" + "".join(f"{count:>14}" for count in COUNTS))
-    peers = {}
+def run() -> Iterator[str]:
+    yield "makespan / best possible: gpugrid (stock Dask)"
+    yield f"{'tasks':<20}" + "".join(f"{count:>14}" for count in COUNTS)
     for case, (scores, late, lanes) in CASES.items():
-        with tempfile.TemporaryDirectory() as folder:
-            if (late, lanes) not in peers:
-                peers[late, lanes] = list(theirs(Path(folder), late, lanes))
-            pairs = zip(list(ours(folder, scores, late, lanes)), peers[late, lanes], strict=True)
-            print(f"{case:<20}" + "".join(f"{a:>7.2f} ({b:.2f})" for a, b in pairs), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        pairs = zip(ours(scores, late, lanes), theirs(late, lanes), strict=True)
+        yield f"{case:<20}" + "".join(f"{a:>7.2f} ({b:.2f})" for a, b in pairs)

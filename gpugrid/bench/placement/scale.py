@@ -1,6 +1,4 @@
-"""The scheduler's CPU time for a big pool, with our plugin and without.
-
-    python -m benchmarks.placement.scale
+"""`gpugrid bench scale`: the scheduler's CPU time for a big pool, with our plugin and without.
 
 A real scheduler process and a real client; the workers, of speeds 1:2:4, are simulated.
 The time counts everything from submit to the last result, heartbeats and history included.
@@ -11,6 +9,7 @@ import contextlib
 import resource
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
@@ -18,8 +17,9 @@ import dask
 import psutil
 from distributed import Client, wait
 
+from gpugrid.bench.local_pool import Daemon, LocalPool, wait_for
 from gpugrid.bench.placement import stock
-from tests.pool import Pool, Process, wait_for
+from gpugrid.errors import JobError
 
 SIZES = ((100, 10_000), (1000, 100_000))
 ROUNDS = 3  # the cases take turns, as a machine's speed drifts
@@ -30,18 +30,20 @@ ANNOTATIONS = {
 }
 
 
-def measure(folder, case, workers, tasks, task_s=1.0):
+def measure(
+    folder: Path, case: str, workers: int, tasks: int, task_s: float = 1.0
+) -> tuple[float, int]:
     """Seconds of the scheduler's CPU, and how many workers got a task."""
     with contextlib.ExitStack() as stack:
         if case == "stock":
             scheduler, address = stock.start_scheduler(folder)
             stack.enter_context(scheduler)
         else:
-            pool = stack.enter_context(Pool(folder))
+            pool = stack.enter_context(LocalPool(folder))
             scheduler, address = pool.scheduler, pool.address
         arguments = address, workers, task_s, "stock" if case == "stock" else "gpugrid"
         module = "gpugrid.bench.placement.simulated"
-        machines = stack.enter_context(Process(folder / "machines.log", *arguments, module=module))
+        machines = stack.enter_context(Daemon(folder / "machines.log", *arguments, module=module))
         client = stack.enter_context(Client(address, set_as_default=False))
         wait_for(lambda: client.scheduler_info(0)["n_workers"] == workers, "the workers", 600)
         cpu = psutil.Process(scheduler.pid).cpu_times
@@ -49,7 +51,8 @@ def measure(folder, case, workers, tasks, task_s=1.0):
         with dask.annotate(gpugrid=ANNOTATIONS[case]), client.as_current():
             futures = client.map(abs, range(tasks))
             while not futures[-1].done():
-                assert machines.popen.poll() is None, "the scheduler dropped a simulated worker"
+                if machines.popen.poll() is not None:
+                    raise JobError("the scheduler dropped a simulated worker")
                 time.sleep(0.1)
             wait(futures)
         cpu_s = sum(cpu()[:2]) - before
@@ -57,24 +60,17 @@ def measure(folder, case, workers, tasks, task_s=1.0):
         return cpu_s, sum(map(bool, client.has_what().values()))
 
 
-def main():
+def run() -> Iterator[str]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    print("workers    tasks  scheduler       CPU s  µs/task  / stock  each round's CPU s")
+    yield "workers    tasks  scheduler       CPU s  µs/task  / stock  each round's CPU s"
     for workers, tasks in SIZES:
-        rounds = {case: [] for case in ANNOTATIONS}
+        rounds: dict[str, list[float]] = {case: [] for case in ANNOTATIONS}
         for case in [*ANNOTATIONS] * ROUNDS:
             with tempfile.TemporaryDirectory() as folder:
                 rounds[case].append(measure(Path(folder), case, workers, tasks)[0])
         for case, times in rounds.items():
             cpu_s = median(times)
-            print(
-                f"{workers:>7} {tasks:>8}  {case:<13} {cpu_s:>7.1f} {cpu_s / tasks * 1e6:>8.0f}"
-                f" {cpu_s / median(rounds['stock']):>8.2f} ",
-                *(f"{each:.1f}" for each in times),
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    main()
+            row = f"{workers:>7} {tasks:>8}  {case:<13} {cpu_s:>7.1f} {cpu_s / tasks * 1e6:>8.0f}"
+            ratio = cpu_s / median(rounds["stock"])
+            yield f"{row} {ratio:>8.2f}  " + " ".join(f"{each:.1f}" for each in times)

@@ -8,8 +8,9 @@ import sys
 import time
 from collections import deque
 from dataclasses import asdict
+from typing import Any
 
-from distributed.comm import connect
+from distributed.comm import Comm, connect
 from distributed.core import send_recv
 from distributed.versions import get_versions
 
@@ -25,17 +26,21 @@ METRICS = {
 VERSIONS = get_versions()
 
 
-class Machine:
-    def __init__(self, scheduler, number, task_s):
+class SimulatedDesk:
+    """Speaks for one agent and its worker, whose tasks are timers."""
+
+    def __init__(self, scheduler: str, number: int, task_s: float) -> None:
         self.scheduler, self.name = scheduler, f"desk{number}"
         # The scheduler never dials these: no result is gathered.
         self.address = f"tcp://127.0.0.1:{20000 + number}"
         self.random = random.Random(number)
         self.speed = self.random.choice([1, 2, 4])
         self.seconds = task_s * 2 / self.speed
-        self.ready, self.running, self.outbox = deque(), set(), asyncio.Queue()
+        self.ready: deque[dict[str, Any]] = deque()
+        self.running: set[int] = set()
+        self.outbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
 
-    async def agent(self):
+    async def agent(self) -> None:
         scores = Scores(*[self.speed] * 7)
         began = time.monotonic()
         comm = await connect(self.scheduler)
@@ -48,34 +53,19 @@ class Machine:
             reply = await send_recv(comm, op="gpugrid_heartbeat", heartbeat=heartbeat)
             await asyncio.sleep(reply["interval_s"])
 
-    async def worker(self):
+    async def worker(self) -> None:
         comm = await connect(self.scheduler)
-        await comm.write(
-            {
-                "op": "register-worker",
-                "reply": False,
-                "address": self.address,
-                "status": "init",
-                "nthreads": THREADS,
-                "name": self.name,
-                "now": time.time(),
-                "resources": {},
-                "memory_limit": 0,
-                "local_directory": "",
-                "services": {},
-                "nanny": None,
-                "versions": VERSIONS,
-                "metrics": METRICS,
-                "extra": {KEY: {"version": PROTOCOL, "lease": self.name}},
-                "stimulus_id": "join",
-                "server_id": self.name,
-            }
-        )
+        hello: dict[str, Any] = {"op": "register-worker", "reply": False, "stimulus_id": "join"}
+        hello |= {"address": self.address, "name": self.name, "server_id": self.name}
+        hello |= {"status": "init", "nthreads": THREADS, "now": time.time(), "nanny": None}
+        hello |= {"resources": {}, "memory_limit": 0, "local_directory": "", "services": {}}
+        hello |= {"versions": VERSIONS, "metrics": METRICS}
+        await comm.write(hello | {"extra": {KEY: {"version": PROTOCOL, "lease": self.name}}})
         assert (await comm.read())["status"] == "OK"
         self.say("worker-status-change", status="running")
         await asyncio.gather(self.listen(comm), self.speak(comm), self.beat())
 
-    async def beat(self):
+    async def beat(self) -> None:
         comm = await connect(self.scheduler)
         while True:
             reply = await send_recv(
@@ -83,13 +73,13 @@ class Machine:
             )
             await asyncio.sleep(reply["heartbeat-interval"])
 
-    async def speak(self, comm):
+    async def speak(self, comm: Comm) -> None:
         while True:
             batch = [await self.outbox.get()]
             await asyncio.sleep(0.002)
             await comm.write(batch + [self.outbox.get_nowait() for _ in range(self.outbox.qsize())])
 
-    async def listen(self, comm):
+    async def listen(self, comm: Comm) -> None:
         while True:
             for message in await comm.read():
                 keys = message.get("keys") or [message.get("key")]
@@ -104,14 +94,14 @@ class Machine:
                     self.say("steal-response", key=keys[0], state=state, stimulus_id=stimulus)
             self.start()
 
-    def start(self):
+    def start(self) -> None:
         while self.ready and len(self.running) < THREADS:
             task = self.ready.popleft()
             self.running.add(task["run_id"])
             seconds = self.seconds * self.random.uniform(0.9, 1.1)
             asyncio.get_running_loop().call_later(seconds, self.finish, task, time.time())
 
-    def finish(self, task, start):
+    def finish(self, task: dict[str, Any], start: float) -> None:
         self.running.remove(task["run_id"])
         spans = [{"action": "compute", "start": start, "stop": time.time()}]
         result = {"nbytes": 8, "type": pickle.dumps(int), "typename": "int", "metadata": {}}
@@ -120,14 +110,14 @@ class Machine:
         )
         self.start()
 
-    def say(self, op, **fields):
+    def say(self, op: str, **fields: object) -> None:
         self.outbox.put_nowait({"op": op, "stimulus_id": op, **fields})
 
 
-async def main(scheduler, count, task_s, with_agents):
+async def main(scheduler: str, count: int, task_s: float, with_agents: bool) -> None:
     tasks = []
     for number in range(count):
-        machine = Machine(scheduler, number, task_s)
+        machine = SimulatedDesk(scheduler, number, task_s)
         parts = [machine.agent, machine.worker] if with_agents else [machine.worker]
         tasks += [asyncio.create_task(part()) for part in parts]
         await asyncio.sleep(0.02)

@@ -1,31 +1,33 @@
-"""Memory of client, scheduler and workers while the client reads an endless job slowly.
-
-    python -m benchmarks.placement.slow_reader
+"""`gpugrid bench slow-reader`: each process's memory while an endless job is read slowly.
 
 The input is ready at once, so anything that ran ahead without a bound would pile up.
 """
 
 import contextlib
 import itertools
-import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import psutil
 
-from gpugrid import Grid
+from gpugrid.bench.local_pool import LocalPool, scratch_pool
+from gpugrid.grid import Grid
 from gpugrid.units import MIB
-from tests.pool import Pool
 
 BLOCK_BYTES = 4 * MIB
 
 
-def measure(pool, grid, job, blocks, pause_s):
+def measure(
+    pool: LocalPool, grid: Grid, job: str, blocks: int, pause_s: float
+) -> tuple[list[int], dict[str, list[int]]]:
     """After each block: how many blocks were read ahead, and each process's resident bytes."""
     block, taken = np.ones(BLOCK_BYTES // 8, np.complex64), itertools.count(1)
     supplied = 0
 
-    def source():
+    def source() -> Iterator[Any]:
         nonlocal supplied
         while supplied := next(taken):
             yield block
@@ -33,10 +35,10 @@ def measure(pool, grid, job, blocks, pause_s):
     processes = {"client": psutil.Process(), "scheduler": psutil.Process(pool.scheduler.pid)}
     processes |= {name: psutil.Process(agent.worker_pid()) for name, agent in pool.agents.items()}
     if job == "fft_stream":
-        results = grid.fft_stream(source(), 1024, chunk=BLOCK_BYTES)
+        results: Any = grid.fft_stream(source(), 1024, chunk=BLOCK_BYTES)
     else:
         results = grid.map(lambda x: x * 2, source())
-    ahead, resident, read_bytes = [], {name: [] for name in processes}, 0
+    ahead, resident, read_bytes = [], defaultdict(list), 0
     with contextlib.closing(results):
         while read_bytes < blocks * BLOCK_BYTES:
             read_bytes += next(results).nbytes
@@ -47,20 +49,13 @@ def measure(pool, grid, job, blocks, pause_s):
     return ahead, resident
 
 
-def main(blocks=600):
-    print(f"{blocks} blocks of {BLOCK_BYTES // MIB} MiB; peak resident MiB in each quarter")
+def run(blocks: int = 600) -> Iterator[str]:
+    yield f"{blocks} blocks of {BLOCK_BYTES // MIB} MiB; peak resident MiB in each quarter"
     for job in ("fft_stream", "map"):
-        with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            pool = stack.enter_context(Pool(folder, ["worker a", "worker b"]))
-            grid = stack.enter_context(Grid(pool.address))
+        with scratch_pool("worker a", "worker b") as pool, Grid(pool.address) as grid:
             ahead, resident = measure(pool, grid, job, blocks, pause_s=0.15)
-        print(f"{job}: at most {max(ahead)} blocks ahead of the reader")
+        yield f"{job}: at most {max(ahead)} blocks ahead of the reader"
         for name, series in resident.items():
             peaks = [part.max() / MIB for part in np.array_split(np.array(series), 4)]
             cells = "".join(f"{peak:>7.0f}" for peak in peaks)
-            print(f"  {name:<10}{cells}   last / second: {peaks[3] / peaks[1]:.2f}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            yield f"  {name:<10}{cells}   last / second: {peaks[3] / peaks[1]:.2f}"

@@ -14,8 +14,8 @@ _PERIOD_BYTES = 61 * MB  # which no chunk size shares
 _SLOT_BYTES = 1000  # a word stays inside one, so an input of whole megabytes cuts none
 
 
-class Haystack:
-    """The same bytes as an array and as a cached file. `words[0]` is there once in 61 MB."""
+class Noise:
+    """The input, both as an array and as a cached file. Each of `words` is there once in 61 MB."""
 
     def __init__(self, path: Path, words: int) -> None:
         rng = np.random.default_rng(0)

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from gpugrid.bench.local_pool import GPUGRID
 from gpugrid.bench.report import Figure, seconds
 from gpugrid.bench.search import peers
-from gpugrid.bench.search.noise import MB, Haystack
+from gpugrid.bench.search.noise import MB, Noise
 from gpugrid.errors import JobError
 from gpugrid.grid import Grid
 from gpugrid.pipeline.cuda import CudaDevice
@@ -36,6 +36,8 @@ _MOST_RUNS, _ENOUGH_S, _SLOW_S = 15, 0.3, 2.0
 
 
 class Peer(NamedTuple):
+    """Another tool that does the same search, and our target against it."""
+
     name: str
     action: Callable[[], Any]  # returns offsets, or None if it does not search
     at_least: float | None = None
@@ -44,9 +46,11 @@ class Peer(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
+    """One search, with its right answer and its peers."""
+
     name: str
     search: Callable[[Grid], NDArray[np.int64]]
-    in_block: NDArray[np.int64]  # the right offsets in one block of the haystack
+    in_block: NDArray[np.int64]  # the right offsets in one block of the noise
     peers: Sequence[Peer]
 
 
@@ -55,19 +59,17 @@ def run(sizes: Sequence[int], folder: Path | None) -> Iterator[Figure | str]:
         gpu, cpu = (stack.enter_context(Grid("local", device=name)) for name in ("gpu", "cpu"))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpugrid-", dir=folder))
         pool = stack.enter_context(ThreadPoolExecutor(usable_cores()))
-        device, haystack = CudaDevice(), Haystack(Path(scratch, "noise"), _WORDS)
+        device, noise = CudaDevice(), Noise(Path(scratch, "noise"), _WORDS)
         yield f"{device.model}, {usable_cores()} cores"
-        cases = yield from _cases(haystack, device, pool)
-        timer = _Timer(haystack)
+        cases = yield from _cases(noise, device, pool)
+        timer = _Timer(noise)
         sizes = sorted({max(size // MB, 1) * MB for size in sizes})
         for size in sizes:
-            memory = psutil.virtual_memory().available + haystack.size
-            if size > min(
-                memory / _MEMORY_PER_BYTE, shutil.disk_usage(scratch).free + haystack.size
-            ):
+            memory = psutil.virtual_memory().available + noise.size
+            if size > min(memory / _MEMORY_PER_BYTE, shutil.disk_usage(scratch).free + noise.size):
                 yield f"{_label(size)}: left out, for lack of memory or of room in {scratch}"
                 continue
-            haystack.grow_to(size)
+            noise.grow_to(size)
             for case in cases:
                 on_device = Peer("gpugrid", partial(case.search, gpu), needs_warming=True)
                 ours = timer.gbps(case, on_device, least_runs=3)
@@ -78,19 +80,17 @@ def run(sizes: Sequence[int], folder: Path | None) -> Iterator[Figure | str]:
                     yield Figure(f"{case.name}, {_label(size)}", ours, "GB/s", name, theirs, target)
             if size not in (sizes[0], sizes[-1]):
                 continue
-            on_gpu, on_cpu = (_command_seconds(haystack, name) for name in ("gpu", "cpu"))
+            on_gpu, on_cpu = (_command_seconds(noise, name) for name in ("gpu", "cpu"))
             yield Figure(f"the whole command, {_label(size)}", on_gpu, "s", "--device cpu", on_cpu)
 
 
-def _cases(
-    haystack: Haystack, device: CudaDevice, pool: Executor
-) -> Generator[str, None, list[Case]]:
+def _cases(noise: Noise, device: CudaDevice, pool: Executor) -> Generator[str, None, list[Case]]:
     """Yields a line for each peer that is not installed."""
-    path, words = haystack.path, haystack.words
+    path, words = noise.path, noise.words
     buffers = [device.pinned(_READ_BYTES) for _ in range(usable_cores())]
     on_values = [
-        Peer("CuPy", lambda: peers.cupy_fifths(haystack.values), 3, needs_warming=True),
-        Peer("NumPy", lambda: peers.numpy_fifths(haystack.values), 20),
+        Peer("CuPy", lambda: peers.cupy_fifths(noise.values), 3, needs_warming=True),
+        Peer("NumPy", lambda: peers.numpy_fifths(noise.values), 20),
     ]
     on_one = [Peer("reading alone", partial(peers.read_into, buffers, pool, path), 0.8)]
     on_many = []
@@ -106,20 +106,18 @@ def _cases(
     return [
         Case(
             "v % 5 == 0",
-            lambda grid: grid.search(haystack.values, where="v % 5 == 0"),
-            haystack.fifth_offsets,
+            lambda grid: grid.search(noise.values, where="v % 5 == 0"),
+            noise.fifth_offsets,
             on_values,
         ),
-        Case("one pattern", lambda g: g.search(path, words[0]), haystack.word_offsets[:1], on_one),
-        Case(
-            "1,000 patterns", lambda g: g.search(path, words)[:, 0], haystack.word_offsets, on_many
-        ),
+        Case("one pattern", lambda g: g.search(path, words[0]), noise.word_offsets[:1], on_one),
+        Case("1,000 patterns", lambda g: g.search(path, words)[:, 0], noise.word_offsets, on_many),
     ]
 
 
 class _Timer:
-    def __init__(self, haystack: Haystack) -> None:
-        self._haystack = haystack
+    def __init__(self, noise: Noise) -> None:
+        self._noise = noise
         self._last: dict[tuple[str, str], tuple[int, float]] = {}  # a peer's size and rate
 
     def gbps(self, case: Case, peer: Peer, least_runs: int = 1) -> float:
@@ -128,16 +126,16 @@ class _Timer:
         found = peer.action()
         first_s = time.perf_counter() - began
         if found is not None:
-            self._haystack.check(peer.name, found, case.in_block)
+            self._noise.check(peer.name, found, case.in_block)
         del found
         times = [first_s] if first_s > _SLOW_S / 2 and not peer.needs_warming else []
         while len(times) < least_runs or (len(times) < _MOST_RUNS and sum(times) < _ENOUGH_S):
             times.append(seconds(peer.action))
-        return self._haystack.size / statistics.median(times) / 1e9
+        return self._noise.size / statistics.median(times) / 1e9
 
     def capped(self, case: Case, peer: Peer) -> tuple[str, float]:
         """A peer that would be slow, or run out of memory, keeps its rate at the last size."""
-        key, size = (case.name, peer.name), self._haystack.size
+        key, size = (case.name, peer.name), self._noise.size
         last_size, rate = self._last.get(key, (0, 0.0))
         if last_size < _TARGETS_FROM_BYTES or size / rate / 1e9 < _SLOW_S:
             try:
@@ -149,17 +147,17 @@ class _Timer:
         return f"{peer.name} at {_label(last_size)}", rate
 
 
-def _command_seconds(haystack: Haystack, device: str) -> float:
+def _command_seconds(noise: Noise, device: str) -> float:
     """One pattern, from the start of the process to its end."""
-    command = [*GPUGRID, "submit", "search", str(haystack.path), "--scheduler=local"]
-    command += [f"--device={device}", f"--text={haystack.words[0].decode()}"]
+    command = [*GPUGRID, "submit", "search", str(noise.path), "--scheduler=local"]
+    command += [f"--device={device}", f"--text={noise.words[0].decode()}"]
 
     def search() -> None:
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode > 1:
             raise JobError(f"the command failed: {done.stderr.strip()}")
         found = np.array(done.stdout.split(), np.int64)
-        haystack.check("the command", found, haystack.word_offsets[:1])
+        noise.check("the command", found, noise.word_offsets[:1])
 
     return seconds(search)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.bench.report import Figure, fill_with_noise
-from gpugrid.bench.streams.workload import Job, check, make_jobs, work
+from gpugrid.bench.streams.workload import Load, check, make_loads, work
 from gpugrid.data.buffers import as_bytes
 from gpugrid.operations.map.packing import make_program, pack, to_input
 from gpugrid.operations.map.task import MapTask
@@ -41,16 +41,16 @@ class _Rig:
         start, self._used = self._used, self._used + math.prod(shape) * dtype.itemsize
         return self.results[start : self._used].view(dtype).reshape(shape)
 
-    def serial(self, jobs: list[Job]) -> tuple[float, float]:
+    def serial(self, loads: list[Load]) -> tuple[float, float]:
         """The seconds of a loop on one stream; and from its stages' times, the lower bound."""
         stream, xp, stages = self.stream, self.engine.xp, []
-        for job in jobs:
-            samples = xp.empty(job.samples.size, np.float32)
-            work(job._replace(samples=samples, kernel_s=0.0))  # so that no stage waits for malloc
+        for load in loads:
+            samples = xp.empty(load.samples.size, np.float32)
+            work(load._replace(samples=samples, kernel_s=0.0))  # so that no stage waits for malloc
             marks = [stream.mark()]
-            stream.upload(samples, as_bytes(job.samples))
+            stream.upload(samples, as_bytes(load.samples))
             marks.append(stream.mark())
-            result = work(job._replace(samples=samples))
+            result = work(load._replace(samples=samples))
             marks.append(stream.mark())
             stream.download(self.results[: result.nbytes], result)
             marks.append(stream.mark())
@@ -60,14 +60,14 @@ class _Rig:
         through_kernels = uploads.min() + kernels.sum() + downloads.min()
         return float(np.sum(stages)), float(max(through_kernels, uploads.sum(), downloads.sum()))
 
-    def ordered(self, jobs: list[Job], order: str, checks: bool = False) -> float:
-        inputs = [to_input(pack(*each, None, False), False, None) for each in enumerate(jobs)]
+    def ordered(self, loads: list[Load], order: str, checks: bool = False) -> float:
+        inputs = [to_input(pack(*each, None, False), False, None) for each in enumerate(loads)]
         task = MapTask("orders", make_program(work, {}), inputs, order, allocate=self.allocate)
         self._used, began = 0, time.perf_counter()
         answer: Any = task(Context(self.engine))
         seconds = time.perf_counter() - began
         if checks:
-            check(jobs, [answer.results[index].arrays[0] for index in range(len(jobs))])
+            check(loads, [answer.results[index].arrays[0] for index in range(len(loads))])
         return seconds
 
 
@@ -90,7 +90,7 @@ def run(engine: Engine, seeds: int) -> Iterator[Figure | str]:
             size = min(most_bytes, int((1 - share) * _SERIAL_S / byte_s))
             kernel_s = size * byte_s * share / (1 - share)
             rows = table[apart, share] = [
-                _row(rig, make_jobs(samples[: size // 4], kernel_s, seed, apart), _RUNS[share])
+                _row(rig, make_loads(samples[: size // 4], kernel_s, seed, apart), _RUNS[share])
                 for seed in range(seeds)
             ]
             means = "".join(f"{_mean_ms(rows, name):12.1f}" for name in _COLUMNS)
@@ -98,13 +98,13 @@ def run(engine: Engine, seeds: int) -> Iterator[Figure | str]:
     yield from _figures(table)
 
 
-def _row(rig: _Rig, jobs: list[Job], runs: int) -> dict[str, float]:
+def _row(rig: _Rig, loads: list[Load], runs: int) -> dict[str, float]:
     row = dict.fromkeys(ORDERS, math.inf)
     with rig.stream.using():
-        row["serial"], row["bound"] = rig.serial(jobs)
+        row["serial"], row["bound"] = rig.serial(loads)
     for run in range(runs):
         for order in reversed(ORDERS):  # auto is last, and has learned from the others' tasks
-            row[order] = min(row[order], rig.ordered(jobs, order, checks=not run))
+            row[order] = min(row[order], rig.ordered(loads, order, checks=not run))
     row["fixed"] = min(row[order] for order in _FIXED)
     return row
 

@@ -15,7 +15,7 @@ from gpugrid.bench.dask_cuda_peer import dask_cuda_client, has_dask_cuda
 from gpugrid.bench.fft import SHARING
 from gpugrid.bench.local_pool import local_pool
 from gpugrid.bench.report import Figure, check_close, gbps, seconds
-from gpugrid.bench.streams.workload import check, make_jobs, work
+from gpugrid.bench.streams.workload import check, make_loads, work
 from gpugrid.grid import Grid
 from gpugrid.pipeline.cuda import load_cupy
 from gpugrid.pipeline.ordering import ORDERS
@@ -27,17 +27,17 @@ _DASK_THREADS = 8  # its default of one would overlap nothing
 
 def in_memory(samples: NDArray[np.float32], kernel_s: float) -> Iterator[Figure | str]:
     """`kernel_s` is what copying `samples` up and down takes from pinned memory."""
-    cupy, jobs = load_cupy(), make_jobs(samples, kernel_s, seed=0, apart=False)
+    cupy, loads = load_cupy(), make_loads(samples, kernel_s, seed=0, apart=False)
 
     def loop() -> list[NDArray[np.float32]]:
-        return [work(job._replace(samples=cupy.asarray(job.samples))).get() for job in jobs]
+        return [work(load._replace(samples=cupy.asarray(load.samples))).get() for load in loads]
 
     with Grid("local", device="gpu") as grid:
 
         def ours(order: str) -> list[NDArray[np.float32]]:
-            return list(grid.map(work, jobs, order=order))
+            return list(grid.map(work, loads, order=order))
 
-        check(jobs, ours("auto"))
+        check(loads, ours("auto"))
         times = {
             order: 1e3 * min(seconds(partial(ours, order)) for _ in range(2)) for order in ORDERS
         }
@@ -54,7 +54,9 @@ def in_memory(samples: NDArray[np.float32], kernel_s: float) -> Iterator[Figure 
         ):
             yield Figure(case, rate, "GB/s", "a plain loop", by_loop, at_least=3)
         many = [
-            job for seed in range(8) for job in make_jobs(samples, kernel_s, seed, True, count=125)
+            load
+            for seed in range(8)
+            for load in make_loads(samples, kernel_s, seed, True, count=125)
         ]
         deque(grid.map(work, many), maxlen=0)
         planning_s, run_s = grid.summary["planning_s"], grid.summary["seconds"]
@@ -64,14 +66,16 @@ def in_memory(samples: NDArray[np.float32], kernel_s: float) -> Iterator[Figure 
 
 def from_files(samples: NDArray[np.float32], folder: Path | None) -> Iterator[Figure | str]:
     with tempfile.TemporaryDirectory(prefix="gpugrid-bench-", dir=folder) as scratch:
-        jobs = [job for seed in (0, 1) for job in make_jobs(samples, 0, seed, False, _FILES // 2)]
-        paths = [str(Path(scratch, f"{number}.npy")) for number in range(len(jobs))]
-        for path, job in zip(paths, jobs, strict=True):
-            np.save(path, job.samples)
-        size_bytes = sum(job.samples.nbytes for job in jobs)
+        loads = [
+            load for seed in (0, 1) for load in make_loads(samples, 0, seed, False, _FILES // 2)
+        ]
+        paths = [str(Path(scratch, f"{number}.npy")) for number in range(len(loads))]
+        for path, load in zip(paths, loads, strict=True):
+            np.save(path, load.samples)
+        size_bytes = sum(load.samples.nbytes for load in loads)
         with local_pool("gpu", SHARING) as pool, Grid(pool.address) as grid:
             found = np.array(list(grid.map(_extremes, paths)))
-            check_close("ours", found[-1], _extremes(jobs[-1].samples))
+            check_close("ours", found[-1], _extremes(loads[-1].samples))
             ours = gbps(size_bytes, lambda: list(grid.map(_extremes, paths)), runs=5)
         case = f"{len(paths)} cached files, separate grid"
         if not has_dask_cuda():

@@ -13,15 +13,17 @@ from gpugrid.pipeline.cuda import load_cupy
 _GRAIN = 1024  # floats
 
 
-class Job(NamedTuple):
+class Load(NamedTuple):
+    """One call's input, the length of its result, and how long its kernel runs."""
+
     samples: Any
     result_count: int
     kernel_s: float
 
 
-def make_jobs(
+def make_loads(
     samples: NDArray[np.float32], kernel_s: float, seed: int, apart: bool, count: int = 8
-) -> list[Job]:
+) -> list[Load]:
     """Together they read `samples`, return as many, and compute for `kernel_s`.
 
     Their sizes are uniform from 1 to 3. If the stages vary `apart`, each is also multiplied by a
@@ -33,23 +35,23 @@ def make_jobs(
     uploads, downloads = (shares[:2] * samples.size // _GRAIN).astype(int) * _GRAIN
     ends = np.cumsum(uploads)
     return [
-        Job(samples[end - upload : end], int(download), float(share * kernel_s))
+        Load(samples[end - upload : end], int(download), float(share * kernel_s))
         for end, upload, download, share in zip(ends, uploads, downloads, shares[2], strict=True)
     ]
 
 
-def work(job: Job) -> Any:
-    result = load_cupy().empty(job.result_count, np.float32)
-    counts = np.uint32(job.samples.size // 4), np.uint32(job.result_count // 4)
-    nanoseconds = np.uint64(1e9 * job.kernel_s)
-    _kernel()((512,), (256,), (job.samples, counts[0], result, counts[1], nanoseconds))
+def work(load: Load) -> Any:
+    result = load_cupy().empty(load.result_count, np.float32)
+    counts = np.uint32(load.samples.size // 4), np.uint32(load.result_count // 4)
+    nanoseconds = np.uint64(1e9 * load.kernel_s)
+    _kernel()((512,), (256,), (load.samples, counts[0], result, counts[1], nanoseconds))
     return result
 
 
-def check(jobs: list[Job], results: list[NDArray[np.float32]]) -> None:
-    for job, result in zip(jobs, results, strict=True):
-        probes = np.arange(0, job.result_count, 10007)
-        check_close("a result", result[probes], job.samples[probes % job.samples.size] + 1)
+def check(loads: list[Load], results: list[NDArray[np.float32]]) -> None:
+    for load, result in zip(loads, results, strict=True):
+        probes = np.arange(0, load.result_count, 10007)
+        check_close("a result", result[probes], load.samples[probes % load.samples.size] + 1)
 
 
 @functools.cache

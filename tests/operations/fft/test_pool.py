@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from gpugrid import Grid, connect, dask_client
-from gpugrid.bench.placement.relay import Link
+from gpugrid.bench.placement.relay import Relay
 from tests.pool import Pool, Process, wait_for
 from tests.signals import assert_close, noise, spectra
 
@@ -137,7 +137,7 @@ def test_a_job_outlives_a_restart_of_the_scheduler(pool, recording, tmp_path):
 
 
 def test_a_job_outlives_a_cut_in_the_clients_connection(pool):
-    with Link(pool.address) as link, Grid(link.address) as grid:
+    with Relay(pool.address) as link, Grid(link.address) as grid:
         blocks = []
         for block in grid.fft_stream(noise(2**12).reshape(32, -1), 16, chunk="1KiB"):
             blocks.append(block)
@@ -155,7 +155,7 @@ def test_a_scheduler_that_is_only_just_starting_is_waited_for(pool, monkeypatch)
         try:
             return call(*args, **options)
         finally:
-            links[:] = links or [Link(pool.address, port)]
+            links[:] = links or [Relay(pool.address, port)]
 
     monkeypatch.setattr(connect, "call", start_after_the_first_try)
     with dask_client(f"tcp://127.0.0.1:{port}", set_as_default=False) as client:
