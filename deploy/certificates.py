@@ -21,6 +21,8 @@ _CLOCK_SKEW = timedelta(days=1)
 
 @dataclass(frozen=True)
 class Identity:
+    """A certificate and its private key."""
+
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 

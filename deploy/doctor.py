@@ -18,12 +18,16 @@ from gpugrid.config import Settings
 from gpugrid.connect import Connection, parse_address
 from gpugrid.errors import GridError
 from gpugrid.units import format_time
-from gpugrid.workers.agent import state as stored
-from gpugrid.workers.control import check as inspection
-from gpugrid.workers.control import client as control
+from gpugrid.workers.agent.state import (
+    SYSTEM_FOLDER,
+    state_folder,
+)
+from gpugrid.workers.control import client
+from gpugrid.workers.control.check import look
+from gpugrid.workers.control.messages import Check
 from gpugrid.workers.idle import conditions
-from gpugrid.workers.idle.readings import Failure, Gpu, Snapshot
-from gpugrid.workers.process import launch as orders
+from gpugrid.workers.idle.readings import Gpu, NoReading, Readings
+from gpugrid.workers.process import launch
 from gpugrid.workers.sensors.openers import UVM
 
 _PATIENCE_S = 60.0  # a slow sensor is not a broken one
@@ -45,6 +49,8 @@ except Exception as error:
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of `gpugrid doctor`."""
+
     name: str
     ok: bool
     detail: str  # for a failure, with its fix
@@ -53,13 +59,13 @@ class Finding:
 def examine(settings: Settings) -> Iterator[Finding]:
     if settings.scheduler:
         parse_address(settings.scheduler)
-    snapshots = list(inspection.look(settings, _PATIENCE_S).values())
-    gpus = [snapshot.gpu for snapshot in snapshots if snapshot.gpu]
+    readings = list(look(settings, _PATIENCE_S).values())
+    gpus = [snapshot.gpu for snapshot in readings if snapshot.gpu]
     yield from _driver(gpus)
     if any(not gpu.problem for gpu in gpus):
         yield _cupy()
         yield copiers_built()
-    yield from _agent(settings, snapshots[0])
+    yield from _agent(settings, readings[0])
     if not settings.scheduler:
         yield Finding("scheduler", True, "none is set, so jobs run here; `gpugrid join` sets one")
         return
@@ -112,23 +118,23 @@ def copiers_built() -> Finding:
     return Finding("copiers", False, f"{cost}; install a C compiler, then gpugrid again")
 
 
-def _agent(settings: Settings, seen: Snapshot) -> Iterator[Finding]:
-    state = stored.folder(settings.state)
+def _agent(settings: Settings, seen: Readings) -> Iterator[Finding]:
+    state = state_folder(settings.state)
     try:
-        answer = control.ask(state, "check")
+        answer = client.ask(state, Check())
     except GridError as error:
         yield Finding("agent", False, str(error))
         return
     if answer:  # only the agent hears the input service
-        problem = answer["link"] or answer["trouble"]
+        problem = answer.link or answer.trouble
         yield Finding("agent", not problem, problem or "running and connected")
-        blind = answer["blind"]
+        blind = answer.blind
     else:
-        installed = state == stored.SYSTEM_FOLDER
+        installed = state == SYSTEM_FOLDER
         fix = "see `journalctl -u gpugrid-agent`" if installed else "`gpugrid install` starts one"
         yield Finding("agent", not installed, f"none runs; {fix}")
         blind = conditions.blind_spot(seen.presence, settings.idle)
-    blind = seen.host.problem if isinstance(seen.host, Failure) else blind
+    blind = seen.host.problem if isinstance(seen.host, NoReading) else blind
     if answer or not blind or seen.gpu:
         yield Finding("sensors", not blind, blind or "can tell when the owner is there")
 
@@ -153,7 +159,7 @@ def _scheduler(connection: Connection, settings: Settings) -> Iterator[Finding]:
         received_at = time.time()
         took = format_time(received_at - sent_at)
         yield Finding("scheduler", True, f"{connection.address} answers in {took}")
-        yield _way_back(connection, orders.worker_ports(settings))
+        yield _way_back(connection, launch.worker_ports(settings))
     except GridError as error:
         yield Finding("scheduler", False, str(error))
         return
@@ -176,9 +182,9 @@ def _way_back(connection: Connection, ports: range | None) -> Finding:
     for port in ports or [0]:
         with (
             contextlib.suppress(OSError),
-            socket.create_server((host, port), family=family) as door,
+            socket.create_server((host, port), family=family) as server,
         ):
-            if connection.call("gpugrid_probe", port=door.getsockname()[1])["reached"]:
+            if connection.call("gpugrid_probe", port=server.getsockname()[1])["reached"]:
                 return Finding("workers", True, f"the scheduler can reach {where} here")
             fix = "to lend this machine, open them in its firewall"
             return Finding("workers", False, f"the scheduler cannot reach {where} here; {fix}")

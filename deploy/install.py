@@ -18,7 +18,9 @@ from gpugrid.config.network import HEAD_SETTINGS, head_state
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError, JobError
 from gpugrid.processes import LAUNCH
-from gpugrid.workers.agent import state as stored
+from gpugrid.workers.agent.state import (
+    SYSTEM_FOLDER,
+)
 from gpugrid.workers.process.sandbox import AGENT_USER, INPUT_USER, JOB_USER, uid_of
 
 AGENT, INPUT = "gpugrid-agent.service", "gpugrid-input.service"
@@ -40,7 +42,9 @@ _RELOAD = ("systemctl", "daemon-reload")
 
 
 @dataclass(frozen=True)
-class Write:
+class WriteFile:
+    """A step that writes a file, whole or not at all."""
+
     path: Path
     text: str
     mode: int = 0o644
@@ -57,7 +61,9 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Link:
+class MakeLink:
+    """A step that makes a symbolic link."""
+
     path: Path
     target: str
 
@@ -71,7 +77,9 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Remove:
+class RemovePath:
+    """A step that removes a file or folder."""
+
     path: Path
 
     def __str__(self) -> str:
@@ -88,7 +96,9 @@ class Remove:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunCommand:
+    """A step that runs a command."""
+
     command: tuple[str, ...]
     fix: str | None = "see its message"  # None: it may fail
 
@@ -100,7 +110,7 @@ class Run:
             raise JobError(f"`{shlex.join(self.command)}` failed; {self.fix}")
 
 
-Step = Write | Link | Remove | Run
+Step = WriteFile | MakeLink | RemovePath | RunCommand
 
 
 def install_steps(root: Path | None, head: bool) -> list[Step]:
@@ -111,41 +121,41 @@ def install_steps(root: Path | None, head: bool) -> list[Step]:
     steps: list[Step] = []
     for target, source in _FILES.items():
         text = (resources.files("gpugrid.deploy") / source).read_text(encoding="utf-8")
-        steps.append(Write(_under(root, target), text.replace("/usr/bin/env gpugrid", command)))
+        steps.append(WriteFile(_under(root, target), text.replace("/usr/bin/env gpugrid", command)))
     if not os.path.lexists(launcher := _under(root, _LAUNCHER)) or _is_our_launcher(launcher):
         script = f'{_LAUNCHER_START}exec {shlex.join([python, *LAUNCH])} "$@"\n'
-        steps.append(Write(launcher, script, 0o755))
+        steps.append(WriteFile(launcher, script, 0o755))
     if not head:
-        steps.append(Write(_under(root, _THIS_MACHINE), _machine_settings(root)))
+        steps.append(WriteFile(_under(root, _THIS_MACHINE), _machine_settings(root)))
     units = (SCHEDULER,) if head else (AGENT, INPUT, SESSION)
-    steps += [Link(_under(root, _wanted(unit)), f"../{unit}") for unit in units]
+    steps += [MakeLink(_under(root, _wanted(unit)), f"../{unit}") for unit in units]
     if root:
         return steps
     started = units[:2]
     return [
         *steps,
-        Run(("systemd-sysusers", "gpugrid.conf")),
-        Run(_RELOAD),
-        Run(("systemctl", "reload", "dbus.service"), fix=None),
-        Run(("systemctl", "restart", *started), f"see `journalctl -u {started[0]}`"),
+        RunCommand(("systemd-sysusers", "gpugrid.conf")),
+        RunCommand(_RELOAD),
+        RunCommand(("systemctl", "reload", "dbus.service"), fix=None),
+        RunCommand(("systemctl", "restart", *started), f"see `journalctl -u {started[0]}`"),
     ]
 
 
 def uninstall_steps(root: Path | None) -> list[Step]:
     """Settings, certificates, and the head's state with its user, stay."""
     paths = [*map(_wanted, (AGENT, INPUT, SCHEDULER, SESSION)), _THIS_MACHINE, *_FILES]
-    found = [_under(root, path) for path in (*paths, stored.SYSTEM_FOLDER)]
+    found = [_under(root, path) for path in (*paths, SYSTEM_FOLDER)]
     if _is_our_launcher(launcher := _under(root, _LAUNCHER)):
         found.append(launcher)
-    removals: list[Step] = [Remove(path) for path in found if os.path.lexists(path)]
+    removals: list[Step] = [RemovePath(path) for path in found if os.path.lexists(path)]
     if root or not removals:
         return removals
     users = [user for user in (AGENT_USER, JOB_USER, INPUT_USER) if uid_of(user) is not None]
     return [
-        Run(("systemctl", "stop", AGENT, INPUT, SCHEDULER, "gpugrid.slice"), fix=None),
+        RunCommand(("systemctl", "stop", AGENT, INPUT, SCHEDULER, "gpugrid.slice"), fix=None),
         *removals,
-        Run(_RELOAD),
-        *(Run(("userdel", user), fix=None) for user in users),
+        RunCommand(_RELOAD),
+        *(RunCommand(("userdel", user), fix=None) for user in users),
     ]
 
 

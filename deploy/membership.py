@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import msgspec
 import tomlkit
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
+from msgspec import MsgspecError
 
 from gpugrid import config
 from gpugrid.config.network import HEAD_SETTINGS, REVOKED
@@ -30,9 +32,19 @@ _USE_SUDO = "use sudo, or choose another folder with --state"
 
 @dataclass(frozen=True)
 class Joined:
+    """What `join` set up."""
+
     name: str
     scheduler: str
     settings_file: Path
+
+
+class _Invitation(msgspec.Struct):
+    version: int
+    scheduler: str
+    ca: str
+    cert: str
+    key: str
 
 
 def found(state: Path, address: str | None, listen: str | None) -> Address:
@@ -71,18 +83,14 @@ def invite(state: Path, name: str, life_s: float, output: Path | None, force: bo
         raise InputError(f"{output} exists; pass --force to replace it, or -o for another file")
     authority = _authority(state)
     member = certificates.issue(authority, name, "member", timedelta(seconds=life_s))
-    invitation = {
-        "version": INVITATION_VERSION,
-        "scheduler": config.load(state / HEAD_SETTINGS).scheduler,
-        "ca": authority.certificate_pem,
-        "cert": member.certificate_pem,
-        "key": member.key_pem,
-    }
+    scheduler = str(config.load(state / HEAD_SETTINGS).scheduler)
+    pems = authority.certificate_pem, member.certificate_pem, member.key_pem
+    invitation = _Invitation(INVITATION_VERSION, scheduler, *pems)
     # Recorded first, so that no credential exists that `revoke` cannot find.
     with explained(state, _USE_SUDO):
         record = state / _MEMBERS / f"{member.certificate.serial_number:x}.pem"
         write(record, member.certificate_pem, 0o644, adopt=True)
-    text = json.dumps(invitation, indent=1) + "\n"
+    text = json.dumps(msgspec.to_builtins(invitation), indent=1) + "\n"
     if not output:
         sys.stdout.write(text)
         return
@@ -169,16 +177,16 @@ def _read_invitation(source: Path | None) -> tuple[str, str, Identity]:
     with explained(where, "name the file that `gpugrid invite` made"), open(source or 0, "rb") as f:
         raw = f.read(64 * KIB)
     try:
-        invitation = json.loads(raw)
-        if (version := invitation["version"]) != INVITATION_VERSION:
+        record = json.loads(raw)
+        if (version := record["version"]) != INVITATION_VERSION:
             raise InputError(f"{where} has version {version}; upgrade gpugrid on this machine")
-        member = Identity.parse(invitation["cert"], invitation["key"])
-        ca: str = invitation["ca"]
+        invitation = msgspec.convert(record, _Invitation)
+        ca, member = invitation.ca, Identity.parse(invitation.cert, invitation.key)
         member.certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(ca.encode()))
-        scheduler = str(parse_address(invitation["scheduler"]))
+        scheduler = str(parse_address(invitation.scheduler))
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, InvalidSignature):
+    except (ValueError, LookupError, TypeError, RecursionError, InvalidSignature, MsgspecError):
         raise InputError(f"{where} is not an invitation, or is damaged; {again}") from None
     if (end := member.certificate.not_valid_after_utc) < datetime.now(UTC):
         raise InputError(f"{where} expired on {end:%Y-%m-%d}; {again}")

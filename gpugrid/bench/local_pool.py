@@ -20,7 +20,7 @@ from gpugrid.errors import JobError
 from gpugrid.processes import die_with_parent
 from gpugrid.protocol.messages import Scores
 from gpugrid.workers.agent import calibration
-from gpugrid.workers.control import client as control
+from gpugrid.workers.control.client import pause, resume
 
 T = TypeVar("T")
 Variables = dict[str, str | None]  # changes to the environment; None unsets
@@ -152,10 +152,10 @@ class LocalAgent(Daemon):
 
     def pause(self) -> None:
         """Returns once the worker is gone."""
-        control.pause(self.state, None)
+        pause(self.state, None)
 
     def resume(self) -> None:
-        control.resume(self.state)
+        resume(self.state)
 
     def evict(self) -> None:
         """End the worker as an owner would, and let the agent start another."""

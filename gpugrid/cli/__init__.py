@@ -30,16 +30,16 @@ def _pause_if_plain(args: list[str]) -> bool:
         del words[at : at + 2]
     if len(words) > 1 or any(word.startswith("-") for word in words):
         return False
-    from gpugrid.workers.control.fast_pause import knock
+    from gpugrid.workers.control.fast_pause import hold
 
     # A mistyped time must evict nothing. The rarer spellings wait for the real check.
-    held = knock(state) if all(map(_is_plain_time, words)) else None
+    held = hold(state) if all(map(_is_plain_time, words)) else None
     try:
         from pathlib import Path
 
-        from gpugrid.cli import pause
+        from gpugrid.cli.pause import pause_agent
 
-        pause.run(words[0] if words else None, None, Path(state) if state else None)
+        pause_agent(words[0] if words else None, None, Path(state) if state else None)
     finally:
         if held:
             held.close()

@@ -18,23 +18,23 @@ Root = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List the steps, and take none.")]
 
 
-@app.command()
-def install(
+@app.command("install")
+def install_services(
     head: Annotated[bool, typer.Option("--head", help="Run the scheduler, not an agent.")] = False,
     root: Root = None,
     dry_run: DryRun = False,
 ) -> None:
     """Install and start the systemd services."""
-    from gpugrid.deploy import install as services
+    from gpugrid.deploy import install
 
     if not root and not dry_run:
-        services.check_ready(head)
-    elif hidden := services.hidden_part():
+        install.check_ready(head)
+    elif hidden := install.hidden_part():
         say(f"warning: {hidden}")
-    for step in services.install_steps(root, head):
+    for step in install.install_steps(root, head):
         print(printable(str(step)), flush=True)
         if not dry_run:
-            services.apply(step)
+            install.apply(step)
     if not root and not dry_run:
         say(f"Installed. Next: `sudo gpugrid {'invite NAME' if head else 'doctor'}`.")
 
@@ -42,16 +42,16 @@ def install(
 @app.command()
 def uninstall(root: Root = None, dry_run: DryRun = False) -> None:
     """Stop and remove the systemd services. Settings, certificates and history stay."""
-    from gpugrid.deploy import install as services
+    from gpugrid.deploy import install
 
-    if not (steps := services.uninstall_steps(root)):
+    if not (steps := install.uninstall_steps(root)):
         say("Nothing is installed.")
     elif not root and not dry_run:
-        services.check_allowed()
+        install.check_allowed()
     for step in steps:
         print(printable(str(step)), flush=True)
         if not dry_run:
-            services.apply(step)
+            install.apply(step)
 
 
 @app.command()

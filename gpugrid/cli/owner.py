@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from gpugrid.cli.pause import agent_folder
-from gpugrid.cli.pause import run as run_pause
+from gpugrid.cli.pause import agent_folder, pause_agent
 from gpugrid.errors import JobError, printable
 from gpugrid.flags import Config, Device, Json, Scheduler, State, print_json, say
 from gpugrid.units import format_size
@@ -41,26 +40,29 @@ def check(
     config: Config = None, device: Device = None, state: State = None, json: Json = False
 ) -> None:
     """Say whether this machine is idle, and why not."""
+    from msgspec import to_builtins
+
     from gpugrid.config import load
-    from gpugrid.workers.agent.state import folder
-    from gpugrid.workers.control import check as inspection
-    from gpugrid.workers.control import client as control
+    from gpugrid.workers.agent.state import state_folder
+    from gpugrid.workers.control import client
+    from gpugrid.workers.control.check import check_now
+    from gpugrid.workers.control.messages import Check
 
     settings = load(config, device=device, state=state)
     # A running agent knows more, unless the question is about other settings than its own.
-    answer = None if config or device else control.ask(folder(settings.state), "check")
-    found = (answer and answer["findings"]) or inspection.check(settings)
+    answer = None if config or device else client.ask(state_folder(settings.state), Check())
+    found = (answer and answer.findings) or check_now(settings)
     if json:
-        print_json(found)
+        print_json(to_builtins(found))
     else:
-        for each in found["devices"]:
-            print(f"{each['name']} is {'idle' if each['idle'] else 'not idle'}")
-            for condition in each["conditions"]:
-                mark = "ok" if condition["met"] else "NO"
-                print(f"  {mark}  {condition['name']:<12} {condition['reading']}")
-    if answer and answer["link"]:
-        say(f"The agent has no scheduler: {answer['link']}")
-    raise typer.Exit(0 if found["idle"] else 1)
+        for each in found.devices:
+            print(f"{each.name} is {'idle' if each.idle else 'not idle'}")
+            for condition in each.conditions:
+                mark = "ok" if condition.met else "NO"
+                print(f"  {mark}  {condition.name:<12} {condition.reading}")
+    if answer and answer.link:
+        say(f"The agent has no scheduler: {answer.link}")
+    raise typer.Exit(0 if found.idle else 1)
 
 
 @app.command()
@@ -72,16 +74,16 @@ def pause(
     state: State = None,
 ) -> None:
     """Take this machine back. Returns once the GPU is free."""
-    run_pause(time, config, state)
+    pause_agent(time, config, state)
 
 
 @app.command()
 def resume(config: Config = None, state: State = None) -> None:
     """End a pause."""
-    from gpugrid.workers.control import client as control
+    from gpugrid.workers.control import client
 
     folder = agent_folder(config, state)
-    running = control.resume(folder)
+    running = client.resume(folder)
     say("Resumed. " + ("Lending starts when idle." if running else f"No agent runs in {folder}."))
 
 
@@ -90,22 +92,24 @@ def calibrate(
     config: Config = None, device: Device = None, state: State = None, json: Json = False
 ) -> None:
     """Record the quiet desktop's baseline, then measure each GPU and check its answers."""
-    from dataclasses import asdict
+    from msgspec import to_builtins
 
     from gpugrid.config import load
-    from gpugrid.workers.control import check as inspection
-    from gpugrid.workers.control.findings import title
+    from gpugrid.workers.control.check import calibrate_devices
+    from gpugrid.workers.idle.conditions import title
 
-    results = inspection.calibrate(load(config, device=device, state=state))
+    results = calibrate_devices(load(config, device=device, state=state))
     if json:
-        print_json({"devices": [{"name": title(gpu), **asdict(known)} for gpu, known in results]})
+        print_json(
+            {"devices": [{"name": title(gpu), **to_builtins(known)} for gpu, known in results]}
+        )
     for gpu, known in () if json else results:
         print(title(gpu))
         if quiet := known.baseline:
             programs = ", ".join(map(printable, quiet.programs)) or "no programs"
             held = format_size(quiet.vram_bytes)
             print(f"  {'desktop':<9} {held} of VRAM, {quiet.load_percent:.0f}% load, {programs}")
-        for key, rate in asdict(known.scores).items() if known.scores else ():
+        for key, rate in to_builtins(known.scores).items() if known.scores else ():
             what, unit = key.split("_")
             print(f"  {what:<9} {rate:,.1f} {'GB/s' if unit == 'gbps' else 'GFLOP/s'}")
     if failed := [f"{title(gpu)}: {known.wrong}" for gpu, known in results if known.wrong]:

@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 
 from gpugrid.errors import InputError, printable
-from gpugrid.workers.agent.state import folder
-from gpugrid.workers.control import client as control
 
 
-def run(time: str | None, config: Path | None, state: Path | None) -> None:
+def pause_agent(time: str | None, config: Path | None, state: Path | None) -> None:
+    from gpugrid.workers.control import client  # late: every command loads this module
+
     seconds, span = None, "until `gpugrid resume`"
     if time is not None:
         from gpugrid.units import format_time, parse_time
@@ -16,11 +16,13 @@ def run(time: str | None, config: Path | None, state: Path | None) -> None:
         seconds = parse_time(time)
         span = f"for {format_time(seconds)}"
     where = agent_folder(config, state)
-    outcome = "The GPU is free." if control.pause(where, seconds) else f"No agent runs in {where}."
+    outcome = "The GPU is free." if client.pause(where, seconds) else f"No agent runs in {where}."
     print(printable(f"Paused {span}. {outcome}"), file=sys.stderr)
 
 
 def agent_folder(config: Path | None, state: Path | None) -> Path:
+    from gpugrid.workers.agent.state import state_folder
+
     if state is None:
         from gpugrid.config import load
 
@@ -30,4 +32,4 @@ def agent_folder(config: Path | None, state: Path | None) -> Path:
             if config:
                 raise
             print(printable(f"gpugrid: {error}"), file=sys.stderr)
-    return folder(state)
+    return state_folder(state)

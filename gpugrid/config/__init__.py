@@ -1,6 +1,6 @@
 """Settings: a flag, then a ``GPUGRID_*`` variable, then the TOML file, then the default."""
 
-import codecs
+import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -19,6 +19,8 @@ SYSTEM_FILE = Path("/etc/gpugrid/config.toml")
 
 @dataclass(frozen=True)
 class Settings:
+    """All the settings in force."""
+
     scheduler: str | None = setting(None, text)
     listen: str | None = setting(None, text)
     name: str | None = setting(None, text)
@@ -59,9 +61,8 @@ def _read(file: Path) -> dict[str, Any]:
         raise InputError(f"{file}: {error.strerror}; check --config or GPUGRID_CONFIG") from None
     if len(raw) > MIB:
         raise InputError(f"{file}: over 1 MiB, so not a settings file; check --config")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        return tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except UnicodeDecodeError:
         raise InputError(f"{file}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:

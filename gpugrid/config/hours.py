@@ -14,8 +14,8 @@ _SPAN = re.compile(rf"([a-z, -]*)(?:{_TIME} *- *{_TIME})?")
 
 
 @dataclass(frozen=True)
-class Span:
-    """Starts on each of `days`, and runs into the next day if it ends earlier than it starts."""
+class OpeningHours:
+    """One weekly period. It starts on each of `days`, and may run into the next day."""
 
     text: str
     days: frozenset[int]
@@ -30,12 +30,12 @@ class Span:
         )
 
 
-def parse_hours(value: object) -> tuple[Span, ...]:
+def parse_hours(value: object) -> tuple[OpeningHours, ...]:
     items = value if isinstance(value, list) else text(value).split(";")
     return tuple(_span(text(item).strip()) for item in items if item != "")
 
 
-def _span(written: str) -> Span:
+def _span(written: str) -> OpeningHours:
     wrong = InputError(f'{written!r} is not a time of the week; write "Mon-Fri 19:00-07:00"')
     match = _SPAN.fullmatch(written.lower().replace("–", "-"))
     if not match or not written:
@@ -50,7 +50,9 @@ def _span(written: str) -> Span:
         if len(ends) > 2 or -1 in ends:
             raise wrong
         days.update((ends[0] + step) % 7 for step in range((ends[-1] - ends[0]) % 7 + 1))
-    return Span(written, frozenset(days), start, (end - start) % _DAY_MINUTES or _DAY_MINUTES)
+    return OpeningHours(
+        written, frozenset(days), start, (end - start) % _DAY_MINUTES or _DAY_MINUTES
+    )
 
 
 def _day(name: str) -> int:

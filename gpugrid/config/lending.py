@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpugrid.config.hours import Span, parse_hours
+from gpugrid.config.hours import OpeningHours, parse_hours
 from gpugrid.config.schema import one_of, setting
 from gpugrid.errors import InputError
 from gpugrid.units import GIB, parse_size, parse_time
@@ -60,11 +60,13 @@ def _ports(value: object) -> range:
 
 @dataclass(frozen=True)
 class Idle:
+    """The [idle] section: when the machine counts as idle."""
+
     after: float = setting(300.0, parse_time)
     cpu_below: float = setting(10.0, _number("a percentage", 100, "%"))
     presence: str = setting("auto", one_of("auto", "headless", "ignore"))
     settle: float = setting(10.0, parse_time)
-    hours: tuple[Span, ...] = setting((), parse_hours)
+    hours: tuple[OpeningHours, ...] = setting((), parse_hours)
     temperature_below: float = setting(88.0, _number("a temperature in °C", 120, "°?C"))
     memory_above: int = setting(GIB, parse_size)
     vram_margin: int = setting(GIB, parse_size)
@@ -74,6 +76,8 @@ class Idle:
 
 @dataclass(frozen=True)
 class Lend:
+    """The [lend] section: what is lent, and to whom."""
+
     gpus: tuple[str, ...] = setting((), _words)
     vram: int | None = setting(None, _cap)
     ram: int | None = setting(None, _cap)

@@ -29,6 +29,8 @@ def _port(value: object) -> int:
 
 @dataclass(frozen=True)
 class Tls:
+    """The [tls] section: this member's credential."""
+
     ca: Path | None = setting(None, path)
     cert: Path | None = setting(None, path)
     key: Path | None = setting(None, path)
@@ -36,5 +38,7 @@ class Tls:
 
 @dataclass(frozen=True)
 class Head:
+    """The [head] section: the scheduler's own services."""
+
     dashboard: str = setting("127.0.0.1:8787", text)  # or "off"
     storage_port: int = setting(8788, _port)

@@ -10,7 +10,7 @@ import pytest
 
 from gpugrid import config
 from gpugrid.deploy import doctor, membership
-from gpugrid.workers.process import launch as orders
+from gpugrid.workers.process import launch
 from tests.pool import Pool
 from tests.workers.desktop import Nvml
 
@@ -61,7 +61,7 @@ def test_a_worker_has_one_port_and_it_answers_no_stranger(lab):
 
 
 def test_off_loopback_workers_keep_to_a_fixed_range():
-    assert orders.worker_ports(config.Settings(scheduler="tls://192.0.2.1")) == range(8790, 8800)
+    assert launch.worker_ports(config.Settings(scheduler="tls://192.0.2.1")) == range(8790, 8800)
 
 
 def test_the_doctor_passes_a_sound_desktop(lab, cli):

@@ -1,5 +1,7 @@
-from dataclasses import astuple
+import itertools
+from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from gpugrid.errors import JobError
@@ -8,8 +10,17 @@ from gpugrid.pipeline.cpu import CpuDevice, CpuStream
 from gpugrid.pipeline.engine import Engine, EngineOptions
 
 
-def test_a_sound_device_gets_every_score(engine):
-    assert all(0 < score < 1e7 for score in astuple(measure(engine)))
+def test_each_score_is_the_work_done_over_the_best_time(engine, monkeypatch):
+    # Of each four timings, the third is the best: a millisecond.
+    ticks = itertools.accumulate(itertools.cycle([0, 0.009, 0, 0.002, 0, 0.001, 0, 0.003]))
+    clock = SimpleNamespace(perf_counter=lambda: next(ticks))
+    monkeypatch.setattr("gpugrid.operations.calibrate.time", clock)
+    copied, moved, transformed, order = (
+        (16, 16, 8, 384) if engine.device.is_host else (128, 256, 128, 2048)
+    )
+    gbps, gflops = 2**20 / 1e6, 2 * order**3 / 1e6
+    expected = [*[copied * gbps] * 3, 2 * moved * gbps, transformed * gbps, gflops, gflops]
+    assert list(msgspec.to_builtins(measure(engine)).values()) == pytest.approx(expected)
 
 
 class FlippingStream(CpuStream):

@@ -12,7 +12,7 @@ from gpugrid.connect import Connection
 from gpugrid.errors import InputError
 from gpugrid.protocol.messages import KEY, LEASE_S, DeviceReport, Heartbeat, from_wire, ticket
 from gpugrid.scheduler_plugins.admission.leases import FORGET_AFTER_S, Roster
-from gpugrid.workers.agent.heartbeats import Uplink
+from gpugrid.workers.agent.heartbeats import HeartbeatSender
 from tests.pool import Pool, wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where
 
@@ -70,7 +70,7 @@ def test_an_agent_counts_on_the_longer_lease_of_a_big_pool(tmp_path):
     with Pool(tmp_path) as pool:
         for number in range(1000):
             pool.call("gpugrid_heartbeat", heartbeat=asdict(heartbeat(str(number), lease=None)))
-        uplink = Uplink(Connection(pool.address, pool.settings), wake=lambda: None)
+        uplink = HeartbeatSender(Connection(pool.address, pool.settings), wake=lambda: None)
         uplink.send(heartbeat())
         wait_for(lambda: uplink.reply(time.monotonic() + 6))
         assert uplink.interval_s() == 5

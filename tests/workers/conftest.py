@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 import tomlkit
+from msgspec import to_builtins
 
 from gpugrid.protocol.messages import Scores
 from gpugrid.workers.agent import calibration
-from gpugrid.workers.control import client as control
+from gpugrid.workers.control.client import ask
+from gpugrid.workers.control.messages import Check
 from gpugrid.workers.idle.readings import Gpu
 from tests.pool import Pool, Process, wait_for
 from tests.workers import desktop
@@ -50,7 +52,7 @@ def pool(tmp_path_factory):
         yield pool
 
 
-class Desk(Process):
+class LocalAgent(Process):
     """An agent. `measured` names the devices that it need not calibrate."""
 
     def __init__(self, state, address, device, measured, env, **sections):
@@ -66,8 +68,12 @@ class Desk(Process):
 
     def findings(self):
         assert self.popen.poll() is None, self.log()
-        answer = control.ask(self.state, "check")
-        return (answer and answer["findings"]) or {"idle": False, "reasons": [], "devices": []}
+        answer = ask(self.state, Check())
+        return to_builtins(answer and answer.findings) or {
+            "idle": False,
+            "reasons": [],
+            "devices": [],
+        }
 
     def becomes_idle(self):
         wait_for(lambda: self.findings()["idle"], "the machine to be idle")
@@ -93,7 +99,9 @@ def agent(tmp_path, nobody):
         def start(pool=None, state=None, device="cpu", measured=("cpu",), env=None, **sections):
             address = pool.address if pool else nobody
             state = state or tmp_path / f"desk{next(numbers)}"
-            return stack.enter_context(Desk(state, address, device, measured, env, **sections))
+            return stack.enter_context(
+                LocalAgent(state, address, device, measured, env, **sections)
+            )
 
         yield start
 

@@ -6,14 +6,14 @@ from datetime import datetime
 from gpugrid.config.lending import Idle
 from gpugrid.units import GIB
 from gpugrid.workers.idle.policy import Verdict, decide
-from gpugrid.workers.idle.readings import Baseline, Gpu, Host, Presence, Snapshot
+from gpugrid.workers.idle.readings import Baseline, Gpu, Host, Presence, Readings
 
 MONDAY_NOON = datetime(2024, 1, 1, 12)
 CARD = Gpu("GPU-0", 0, total_bytes=8 * GIB, used_bytes=0, load_percent=0, celsius=40)
 
 
 def quiet(cpu=0.0, **changes):
-    return replace(Snapshot(MONDAY_NOON, Host(cpu, 8 * GIB), Presence(), CARD), **changes)
+    return replace(Readings(MONDAY_NOON, Host(cpu, 8 * GIB), Presence(), CARD), **changes)
 
 
 def card(**changes):

@@ -8,7 +8,7 @@ from gpugrid import processes
 from gpugrid.runtime.worker import run_task
 from gpugrid.units import GIB
 from gpugrid.workers.agent import calibration
-from gpugrid.workers.control import client as control
+from gpugrid.workers.control.client import pause
 from tests.conftest import has_gpu
 from tests.pool import wait_for
 from tests.workers.conftest import worker_pid
@@ -61,7 +61,7 @@ def test_a_broken_nvml_evicts_and_the_agent_lives_on(pool, lender, nvml, fault, 
     nvml.say({"compute": fault})
     wait_for(lambda: not processes.stat(pid))
     desk.objects(reason)
-    assert control.pause(desk.state, None)
+    assert pause(desk.state, None)
 
 
 def test_a_driver_update_withdraws_the_card_until_the_driver_works(lender, nvml, tmp_path):
@@ -79,6 +79,7 @@ def test_a_job_past_its_vram_cap_is_ended(pool, lender, nvml):
     pid = worker_pid(pool, desk := lender(pool, lend={"vram": "2GiB"}))
     nvml.say({"compute": [[pid, 4 * GIB]], "used": 4 * GIB})
     desk.wait_for_log("worker crashed.*more VRAM than this machine lends")
+    assert not processes.stat(pid)
 
 
 def test_a_card_without_cuda_fails_no_task_and_is_withdrawn(pool, lender):

@@ -14,7 +14,7 @@ import pytest
 import gpugrid
 from gpugrid import processes
 from gpugrid.workers.agent import calibration, state
-from gpugrid.workers.control import client as control
+from gpugrid.workers.control.client import connect, pause, resume
 from tests.pool import wait_for
 from tests.workers.conftest import worker_pid
 from tests.workers.desktop import running
@@ -45,7 +45,7 @@ def test_check_shows_each_condition_and_real_cpu_load(cli, tmp_path):
 def test_a_pause_survives_a_restart_and_ends_on_time(agent, cli, tmp_path):
     assert "No agent runs" in cli("pause", "2h", "--state", tmp_path / "desk").stderr
     (desk := agent(state=tmp_path / "desk")).objects(" h more")
-    control.pause(desk.state, None)
+    pause(desk.state, None)
     desk.kill()
     (desk := agent(state=desk.state)).objects("paused by the owner")
     assert cli("check", "--state", desk.state).returncode == 1
@@ -55,7 +55,7 @@ def test_a_pause_survives_a_restart_and_ends_on_time(agent, cli, tmp_path):
 
 def test_a_damaged_pause_leaves_the_machine_with_its_owner(tmp_path):
     (tmp_path / "pause.json").write_text("")
-    assert state.paused_until(tmp_path) == float("inf")
+    assert state.load_pause(tmp_path) == float("inf")
 
 
 def test_pause_loads_neither_dask_nor_numpy_nor_the_option_parser(tmp_path):
@@ -114,14 +114,23 @@ def test_the_agent_is_small_reports_to_systemd_and_shrugs_off_junk(agent, cli, n
         b'{"version": 1, "op": "pause", "until": NaN}\n',
         b'{"version": 1, "op": ["activity"]}\n',
     ):
-        with contextlib.closing(control.connect(desk.state)) as channel:
+        with contextlib.closing(connect(desk.state)) as channel:
             channel.socket.sendall(junk)
-            assert "done" not in (channel.wait() or {})
+            assert channel.wait() is None
     desk.becomes_idle()
     mapped = [each.path for each in psutil.Process(desk.pid).memory_maps()]
     assert not any("numpy" in path or "libcuda" in path for path in mapped)
     second = cli("agent", "--scheduler", nobody, "--state", desk.state)
     assert (second.returncode, "already runs" in second.stderr) == (2, True)
+
+
+def test_the_socket_still_speaks_to_the_first_release(agent):
+    (desk := agent()).becomes_idle()
+    with contextlib.closing(connect(desk.state)) as channel, channel.socket.makefile() as replies:
+        channel.socket.sendall(b'{"version": 1, "op": "pause", "until": Infinity}\n')
+        assert (reply := json.loads(replies.readline()))["done"] and "error" not in reply
+        channel.socket.sendall(b'{"version": 1, "op": "check"}\n')
+        assert json.loads(replies.readline())["findings"]["reasons"] == ["paused by the owner"]
 
 
 def test_a_device_that_computes_wrong_answers_is_not_lent(pool, agent, cli, tmp_path):
@@ -137,14 +146,14 @@ def test_a_device_that_computes_wrong_answers_is_not_lent(pool, agent, cli, tmp_
 
 
 def test_it_calibrates_once_and_only_while_idle(pool, agent, tmp_path):
-    control.pause(folder := tmp_path / "desk", None)
+    pause(folder := tmp_path / "desk", None)
     (desk := agent(pool, folder, measured=())).objects("paused")
     assert not psutil.Process(desk.pid).children()
-    control.resume(folder)
+    resume(folder)
     pid = worker_pid(pool, desk)
     first = calibration.load(folder, "cpu").scores
-    control.pause(folder, None)
-    control.resume(folder)
+    pause(folder, None)
+    resume(folder)
     worker_pid(pool, desk, other_than=pid)
     assert desk.log().count("calibrated") == 1
     assert first.fft_gbps > 0

@@ -9,12 +9,12 @@ from gpugrid.units import GIB, MIB
 from gpugrid.workers.control.check import baseline_of
 from gpugrid.workers.idle.readings import (
     Activity,
-    Failure,
     GpuProgram,
     Host,
     Logins,
+    LoginSession,
+    NoReading,
     Presence,
-    Session,
 )
 from tests.workers.snapshots import MONDAY_NOON, card, objections, quiet
 
@@ -41,11 +41,11 @@ def presence(*sessions, reports=()):
         card(programs=(GpuProgram(1, "evince", False, 30 * MIB),)),
         card(used_bytes=6 * GIB, our_bytes=6 * GIB, load_percent=None),
         presence(),
-        presence(Session(1000, graphical=True, in_use=False)),
-        presence(Session(1000, graphical=False, remote=True)),
-        presence(Session(1000, graphical=True, idle_hint=True)),
-        presence(Session(1000, graphical=True), reports=(LONG_AGO,)),
-        presence(Session(1000, True, remote=True), reports=(Activity("session", 1000, 0.0),)),
+        presence(LoginSession(1000, graphical=True, in_use=False)),
+        presence(LoginSession(1000, graphical=False, remote=True)),
+        presence(LoginSession(1000, graphical=True, idle_hint=True)),
+        presence(LoginSession(1000, graphical=True), reports=(LONG_AGO,)),
+        presence(LoginSession(1000, True, remote=True), reports=(Activity("session", 1000, 0.0),)),
     ],
 )
 def test_a_quiet_machine_is_idle(seen):
@@ -69,19 +69,22 @@ def test_a_quiet_machine_is_idle(seen):
         (quiet(cpu=None), "CPU load is unknown"),
         (quiet(host=Host(0.0, 100 * MIB)), "100.0 MiB of memory"),
         (quiet(host=Host(0.0, 8 * GIB, on_battery=True)), "on battery"),
-        (quiet(host=Failure("it hangs")), "it hangs"),
+        (quiet(host=NoReading("it hangs")), "it hangs"),
         (quiet(paused_until=math.inf), "paused"),
         (quiet(presence=Presence(terminal_at=900.0)), "a terminal was used"),
-        (quiet(presence=Presence(terminal_at=Failure("no ttys"))), "no ttys"),
-        (quiet(presence=Presence(Failure("no logind"))), "no logind"),
+        (quiet(presence=Presence(terminal_at=NoReading("no ttys"))), "no ttys"),
+        (quiet(presence=Presence(NoReading("no logind"))), "no logind"),
         (quiet(presence=Presence(Logins(sleeping=True))), "going to sleep"),
         (quiet(presence=Presence(Logins(inhibitors=("mpv",)))), "(mpv)"),
         (quiet(presence=Presence(has_console=True)), "sudo gpugrid install"),
-        (presence(Session(1000, graphical=True)), "sudo gpugrid install"),
-        (presence(Session(1000, True), reports=(Activity("input", 0, None),)), "cannot see"),
-        (presence(Session(1000, True), reports=(Activity("session", 1001, 0.0),)), "cannot see"),
-        (presence(Session(1000, True, remote=True), reports=(LONG_AGO,)), "a remote desktop"),
-        (presence(Session(1000, True, idle_hint=False), reports=(LONG_AGO,)), "was in use"),
+        (presence(LoginSession(1000, graphical=True)), "sudo gpugrid install"),
+        (presence(LoginSession(1000, True), reports=(Activity("input", 0, None),)), "cannot see"),
+        (
+            presence(LoginSession(1000, True), reports=(Activity("session", 1001, 0.0),)),
+            "cannot see",
+        ),
+        (presence(LoginSession(1000, True, remote=True), reports=(LONG_AGO,)), "a remote desktop"),
+        (presence(LoginSession(1000, True, idle_hint=False), reports=(LONG_AGO,)), "was in use"),
         (presence(reports=(LONG_AGO, Activity("session", 1, 0.0, inhibited=True))), "screensaver"),
         (presence(reports=(replace(LONG_AGO, stale=True),)), "restart gpugrid-input"),
     ],
@@ -91,7 +94,7 @@ def test_anything_else_is_busy_and_says_why(seen, reason):
 
 
 def test_headless_waives_the_keyboard_but_not_ssh():
-    assert not objections(presence(Session(1000, graphical=True)), presence="headless")
+    assert not objections(presence(LoginSession(1000, graphical=True)), presence="headless")
     typing = quiet(presence=Presence(terminal_at=999.0))
     assert objections(typing, presence="headless")
     assert not objections(typing, presence="ignore")

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from gpugrid import processes
-from gpugrid.workers.control import client as control
+from gpugrid.workers.control.client import pause
 from tests.pool import Pool, wait_for
 from tests.workers.conftest import worker_pid
 
@@ -37,13 +37,13 @@ def never_return(mark):
     libc.sleep(300)
 
 
-class Job:
+class StubbornWorker:
     """A worker that resists, on the only agent in the pool."""
 
     def __init__(self, pool, desk):
         self.pid, client = worker_pid(pool, desk), pool.client()
         self.daemon, self.litter = client.submit(dig_in, pure=False).result(90)
-        self.keeper = processes.stat(self.pid).parent
+        self.supervisor = processes.stat(self.pid).parent
         assert processes.stat(self.daemon) and all(map(os.path.exists, self.litter))
         future = client.submit(never_return, mark := desk.state / "mark")
         wait_for(mark.exists)
@@ -61,7 +61,7 @@ def is_alive(pid):
 
 
 def test_a_stalled_scheduler_neither_ends_a_worker_nor_holds_up_a_pause(pool, agent, cli):
-    job = Job(pool, desk := agent(pool))
+    job = StubbornWorker(pool, desk := agent(pool))
     pool.scheduler.popen.send_signal(signal.SIGSTOP)
     try:
         desk.wait_for_log("does not answer")
@@ -78,24 +78,24 @@ def test_a_stalled_scheduler_neither_ends_a_worker_nor_holds_up_a_pause(pool, ag
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
 def test_no_job_outlives_its_agent(pool, agent, number):
-    job = Job(pool, desk := agent(pool))
+    job = StubbornWorker(pool, desk := agent(pool))
     desk.popen.send_signal(number)
     wait_for(lambda: not job.remains())
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_job_that_disables_its_keeper_is_evicted_all_the_same(pool, agent, number):
-    job = Job(pool, desk := agent(pool))
-    os.kill(job.keeper, number)
-    control.pause(desk.state, None)
+def test_a_job_that_disables_its_supervisor_is_evicted_all_the_same(pool, agent, number):
+    job = StubbornWorker(pool, desk := agent(pool))
+    os.kill(job.supervisor, number)
+    pause(desk.state, None)
     assert not job.remains()
 
 
-def test_the_next_agent_sweeps_up_after_one_that_was_killed_with_its_keeper(pool, agent):
+def test_the_next_agent_sweeps_up_after_one_that_was_killed_with_its_supervisor(pool, agent):
     pid = worker_pid(pool, desk := agent(pool))
-    scratch, keeper = Path(psutil.Process(pid).cwd()), processes.stat(pid).parent
+    scratch, supervisor = Path(psutil.Process(pid).cwd()), processes.stat(pid).parent
     desk.popen.send_signal(signal.SIGSTOP)
-    os.kill(keeper, signal.SIGKILL)
+    os.kill(supervisor, signal.SIGKILL)
     desk.kill()
     wait_for(lambda: not is_alive(pid))
     assert scratch.exists()

@@ -8,7 +8,8 @@ from distributed import Client
 
 from gpugrid import processes
 from gpugrid.bench.local_pool import ALWAYS_IDLE, local_pool
-from gpugrid.workers.control import client as control
+from gpugrid.workers.control.client import ask
+from gpugrid.workers.control.messages import Check
 from gpugrid.workers.sensors.nvml import open_cards
 from tests.pool import wait_for
 
@@ -57,15 +58,11 @@ def test_another_program_evicts_and_is_named(pool, held_bytes):
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as owner:
         named = f"blender, pid {owner.pid}, "
-        wait_for(
-            lambda: (
-                named in str(control.ask(pool.agents["desk"].state, "check")["findings"]["reasons"])
-            )
-        )
+        wait_for(lambda: named in str(ask(pool.agents["desk"].state, Check()).findings.reasons))
         wait_for(lambda: not processes.stat(pid))
         assert held_bytes() == 0
         owner.communicate(b"\n")
-    wait_for(lambda: control.ask(pool.agents["desk"].state, "check")["findings"]["idle"])
+    wait_for(lambda: ask(pool.agents["desk"].state, Check()).findings.idle)
 
 
 def test_a_monitor_does_not_evict(pool):

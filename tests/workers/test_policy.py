@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gpugrid.config.lending import Idle
 from gpugrid.units import GIB
 from gpugrid.workers.idle.policy import Verdict, decide
-from gpugrid.workers.idle.readings import Activity, Baseline, Failure, GpuProgram, Host, Presence
+from gpugrid.workers.idle.readings import Activity, Baseline, GpuProgram, Host, NoReading, Presence
 from tests.workers.snapshots import card, quiet
 
 SPIKE_S = 5.0
@@ -17,7 +17,7 @@ AT_ONCE = {
     "program": lambda _: card(programs=(GpuProgram(1, "blender", True),)),
     "pause": lambda _: quiet(paused_until=math.inf),
     "battery": lambda _: quiet(host=Host(0.0, 8 * GIB, on_battery=True)),
-    "failure": lambda _: quiet(host=Failure("hangs")),
+    "failure": lambda _: quiet(host=NoReading("hangs")),
     "lost": lambda _: card(problem="lost"),
 }
 EVENTS = {"quiet": lambda _: quiet(), "cpu": lambda _: quiet(cpu=90.0), **AT_ONCE}

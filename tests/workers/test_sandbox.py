@@ -7,9 +7,10 @@ import subprocess
 
 import pytest
 
-from gpugrid.workers.agent.event_loop import Loop
-from gpugrid.workers.control import client as control
-from gpugrid.workers.control.server import Desk
+from gpugrid.workers.agent.event_loop import EventLoop
+from gpugrid.workers.control.client import connect
+from gpugrid.workers.control.messages import Pause
+from gpugrid.workers.control.server import ControlServer
 from gpugrid.workers.process.sandbox import Sandbox
 
 
@@ -33,10 +34,10 @@ def test_a_job_is_not_shown_the_way_to_the_owners_session(monkeypatch, tmp_path)
 
 def test_the_jobs_user_cannot_give_the_agent_orders(tmp_path):
     heard = []
-    with contextlib.closing(Loop()) as loop:
-        desk = Desk(loop, tmp_path, os.getuid(), lambda _, message: heard.append(message))
-        with contextlib.closing(control.connect(tmp_path)) as job:
-            job.send(op="pause", until=None)
+    with contextlib.closing(EventLoop()) as loop:
+        desk = ControlServer(loop, tmp_path, os.getuid(), lambda _, message: heard.append(message))
+        with contextlib.closing(connect(tmp_path)) as job:
+            job.send(Pause(None))
             loop.run(10)
             loop.run(0)
             assert not heard

@@ -1,48 +1,50 @@
 """What is known of each device: the owner's quiet desktop, and the device's scores."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from gpugrid.errors import InputError
-from gpugrid.protocol.messages import Scores, from_wire
-from gpugrid.workers.agent import state as stored
+import msgspec
+
+from gpugrid.protocol.messages import Scores
+from gpugrid.workers.agent.state import (
+    read_record,
+    write_record,
+)
 from gpugrid.workers.idle.readings import Baseline, Gpu
-from gpugrid.workers.process.process_tree import Job
+from gpugrid.workers.worker.messages import Outcome
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """A device's stored baseline and scores."""
+
     baseline: Baseline | None = None
     measured_on: str | None = None  # see `hardware`
     scores: Scores | None = None
     wrong: str | None = None  # the check that it failed
 
-    def after(self, job: Job, gpu: Gpu | None) -> "Calibration | None":
-        """With the findings of a calibration job; None if it was cut short."""
-        if "wrong" in job.said:
-            return replace(self, measured_on=hardware(gpu), scores=None, wrong=job.text("wrong"))
-        try:
-            scores = from_wire(Scores, job.said.get("scores"))
-        except InputError:
+    def after(self, outcome: Outcome | None, gpu: Gpu | None) -> "Calibration | None":
+        """This, updated by a calibration's outcome; None if it was cut short."""
+        if not outcome or outcome.kind not in ("measured", "wrong"):
             return None
-        return replace(self, measured_on=hardware(gpu), scores=scores, wrong=None)
+        return Calibration(self.baseline, hardware(gpu), outcome.scores, outcome.detail or None)
 
 
 def hardware(gpu: Gpu | None) -> str:
-    """Scores hold for as long as this stays the same."""
+    """What the scores depend on. A device is measured again when this changes."""
     return f"{gpu.model}, driver {gpu.driver}" if gpu else f"{os.cpu_count()} cores"
 
 
 def load(state: Path, device: str) -> Calibration:
     try:
-        return from_wire(Calibration, stored.read(_file(state, device)))
-    except (OSError, ValueError):
+        return read_record(_file(state, device), Calibration)
+    except (OSError, ValueError, msgspec.DecodeError):
         return Calibration()
 
 
 def save(state: Path, device: str, calibration: Calibration) -> None:
-    stored.write(_file(state, device), **asdict(calibration))
+    write_record(_file(state, device), calibration)
 
 
 def _file(state: Path, device: str) -> Path:

@@ -10,29 +10,31 @@ from collections.abc import Callable
 from typing import Any
 
 from gpugrid import processes
-from gpugrid.workers.process.channel import Channel, Message
+from gpugrid.workers.process.channel import Channel
 
-Handler = Callable[[Message | None], None]  # None: the other side has gone
+Handler = Callable[[Any], None]  # gets each message, then None when the other side has gone
 
 
-class Loop:
+class EventLoop:
+    """Waits on sockets and child processes, and calls their handlers."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._children: list[subprocess.Popen[bytes]] = []
         # A shell that execs the agent hands its own children down.
         self._inherited = set(processes.descendants(os.getpid()))
-        self._snoozed = False
-        self._alarm, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
-        self.watch(self._alarm, lambda: self._alarm.recv(4096))
+        self._unimportant = False
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self.watch(self._wake_reader, lambda: self._wake_reader.recv(4096))
 
-    def watch(self, source: socket.socket | Channel, readable: Callable[[], object]) -> None:
+    def watch(self, source: socket.socket | Channel[Any], readable: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, readable)
 
-    def listen(self, sock: socket.socket, handle: Handler) -> Channel:
+    def listen(self, sock: socket.socket, kind: Any, handle: Handler) -> Channel[Any]:
         """Hand each message on `sock` to `handle`."""
         sock.setblocking(False)
-        channel = Channel(sock)
+        channel: Channel[Any] = Channel(sock, kind)
 
         def readable() -> None:
             if (messages := channel.receive()) is None:
@@ -44,14 +46,14 @@ class Loop:
         self.watch(channel, readable)
         return channel
 
-    def drop(self, source: socket.socket | Channel) -> None:
+    def drop(self, source: socket.socket | Channel[Any]) -> None:
         if source.fileno() >= 0:
             self._selector.unregister(source)
             source.close()
 
     def spawn(
-        self, command: list[str], handle: Handler, **options: Any
-    ) -> tuple[subprocess.Popen[bytes], Channel]:
+        self, command: list[str], kind: Any, handle: Handler, **options: Any
+    ) -> tuple[subprocess.Popen[bytes], Channel[Any]]:
         """Start a child, out of reach of the terminal's signals, with a channel as its input."""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -59,7 +61,7 @@ class Loop:
                 command, stdin=theirs.fileno(), start_new_session=True, **options
             )
         self._children.append(child)
-        return child, self.listen(ours, handle)
+        return child, self.listen(ours, kind, handle)
 
     def kill_orphans(self) -> bool:
         """Kill the processes that this one has adopted. Returns whether there were any."""
@@ -74,11 +76,11 @@ class Loop:
     def wake(self) -> None:
         """End the current `run`. Safe in other threads and in signal handlers."""
         with contextlib.suppress(OSError):
-            self._bell.send(b".")
+            self._wake_writer.send(b".")
 
-    def snooze(self) -> None:
-        """For a handler: what it got is no reason to end the current `run`."""
-        self._snoozed = True
+    def keep_waiting(self) -> None:
+        """Called by a handler whose message changes nothing, so that `run` does not return."""
+        self._unimportant = True
 
     def run(self, timeout_s: float) -> None:
         """Wait for something to happen, and handle it."""
@@ -86,10 +88,10 @@ class Loop:
         while ready := self._selector.select(max(until - time.monotonic(), 0)):
             news = False
             for key, _ in ready:
-                self._snoozed = False
+                self._unimportant = False
                 if self._selector.get_map().get(key.fd) is key:  # not dropped by another handler
                     key.data()
-                news |= not self._snoozed
+                news |= not self._unimportant
             if news or time.monotonic() >= until:
                 break
         self._children = [child for child in self._children if child.poll() is None]
@@ -99,4 +101,4 @@ class Loop:
             assert isinstance(key.fileobj, socket.socket | Channel)
             self.drop(key.fileobj)
         self._selector.close()
-        self._bell.close()
+        self._wake_writer.close()

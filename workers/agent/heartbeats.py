@@ -4,7 +4,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
+
+import msgspec
 
 from gpugrid.connect import Connection
 from gpugrid.errors import GridError, JobError, printable
@@ -22,10 +24,12 @@ from gpugrid.protocol.messages import (
 log = logging.getLogger(__name__)
 
 _MAX_EXITS = 256
-_FAREWELL_S = 1.0
+_LAST_HEARTBEAT_S = 1.0
 
 
-class Uplink:
+class HeartbeatSender:
+    """The agent's connection to the scheduler."""
+
     def __init__(self, connection: Connection, wake: Callable[[], None]) -> None:
         self.problem: str | None = "not connected yet"
         self._connection, self._wake = connection, wake
@@ -33,11 +37,11 @@ class Uplink:
         self._next: Heartbeat | None = None
         self._exits: list[WorkerExit] = []
         self._answer: tuple[float, HeartbeatReply] | None = None
-        self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="heartbeats", daemon=True)
         self._thread.start()
 
     def send(self, heartbeat: Heartbeat) -> None:
-        """Replaces one that still waits, but keeps its exits. One without devices is the last."""
+        """Queue it, in place of any unsent one but with its exits. No devices: stop after it."""
         with self._changed:
             self._next = heartbeat
             self._exits = [*self._exits, *heartbeat.exits][-_MAX_EXITS:]
@@ -55,7 +59,7 @@ class Uplink:
 
     def close(self, last: Heartbeat) -> None:
         self.send(last)
-        self._thread.join(_FAREWELL_S)
+        self._thread.join(_LAST_HEARTBEAT_S)
 
     def _run(self) -> None:
         with self._connection:
@@ -72,7 +76,7 @@ class Uplink:
         problem, before = None, self.reply(time.monotonic())
         try:
             answer = self._connection.call(
-                "gpugrid_heartbeat", LEASE_S, heartbeat=asdict(heartbeat)
+                "gpugrid_heartbeat", LEASE_S, heartbeat=msgspec.to_builtins(heartbeat)
             )
             if (reply := from_wire(HeartbeatReply, answer)).error:
                 self._answer = None

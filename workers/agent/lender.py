@@ -1,4 +1,4 @@
-"""Lends one device: acts on the policy's verdict by starting and ending jobs."""
+"""Lends one device: acts on the policy's verdict by starting and ending process trees."""
 
 import logging
 import os
@@ -11,13 +11,14 @@ from gpugrid.errors import InputError, printable
 from gpugrid.protocol.messages import DeviceReport, HeartbeatReply, WorkerExit
 from gpugrid.units import GIB, format_time
 from gpugrid.workers.agent import calibration
-from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.agent.event_loop import EventLoop
 from gpugrid.workers.idle.conditions import Condition
 from gpugrid.workers.idle.policy import Verdict, decide
-from gpugrid.workers.idle.readings import Baseline, Gpu, Snapshot
-from gpugrid.workers.process import launch as orders
-from gpugrid.workers.process.process_tree import Ending, Job
+from gpugrid.workers.idle.readings import Baseline, Gpu, Readings
+from gpugrid.workers.process import launch
+from gpugrid.workers.process.process_tree import Ending, ProcessTree
 from gpugrid.workers.process.sandbox import Sandbox
+from gpugrid.workers.worker.messages import Stage
 
 log = logging.getLogger(__name__)
 
@@ -30,64 +31,66 @@ _PATIENCE_S = 60.0
 
 
 @dataclass(frozen=True)
-class Premises:
+class AgentContext:
     """What the lenders of one agent share."""
 
-    loop: Loop
+    loop: EventLoop
     sandbox: Sandbox
     settings: Settings
     state: Path
 
 
 class Lender:
-    def __init__(self, premises: Premises, device: str) -> None:
+    """Keeps one worker on a device while it is idle, and none while it is not."""
+
+    def __init__(self, context: AgentContext, device: str) -> None:
         self._name, self.verdict = device, Verdict()
-        self.job: Job | None = None
+        self.tree: ProcessTree | None = None
         self.gpu: Gpu | None = None
-        self.known = calibration.load(premises.state, device)
+        self.known = calibration.load(context.state, device)
         self.needs_self_test = False
-        self._premises, self._device = premises, device
-        self._lease: str | None = None  # None while the job is a calibration
+        self._context, self._device = context, device
+        self._lease: str | None = None  # None while the tree is a calibration
         self._scheduler_id: str | None = None
         self._started_at = self._grid_seen_at = self._retry_at = self._retry_s = 0.0
         self._trouble: str | None = None
 
     def update(
-        self, name: str, seen: Snapshot, now: float, grid: HeartbeatReply | None
+        self, name: str, seen: Readings, now: float, grid: HeartbeatReply | None
     ) -> list[WorkerExit]:
         """`grid` is the scheduler's last answer, or None while it is out of reach."""
         before, self._name, self.gpu = self.verdict, name, seen.gpu
-        idle, baseline = self._premises.settings.idle, self.known.baseline or Baseline()
+        idle, baseline = self._context.settings.idle, self.known.baseline or Baseline()
         self.verdict = decide(before, seen, now, idle, baseline)
         if grid:
             self._grid_seen_at = now
-        if self.job:
-            self._supervise(self.job, now, grid)
+        if self.tree:
+            self._supervise(self.tree, now, grid)
         ended = self._collect(now)
-        if not self.job and self.verdict.idle and now >= self._retry_at:
+        if not self.tree and self.verdict.idle and now >= self._retry_at:
             self._start(now, grid)
         if self.verdict.idle != before.idle or not before.conditions:
             log.info("%s: %s", self._name, "; ".join(self._objections(names=True)) or "idle")
         return ended
 
     def withdraw(self, now: float, why: str) -> list[WorkerExit]:
-        """Call until `job` is None."""
-        if self.job:
-            self.job.end("evicted", why)
+        """Evict. Call it until `tree` is None."""
+        if self.tree:
+            self.tree.end("evicted", why)
         return self._collect(now)
 
     def _collect(self, now: float) -> list[WorkerExit]:
-        """Take leave of the job if nothing of it is left."""
-        if not self.job or not (ending := self.job.tend(now)):
+        """Forget the tree if all of it has ended. Returns the exit to report, if any."""
+        if not self.tree or not (ending := self.tree.poll(now)):
             return []
-        job, lease, self.job, self._lease = self.job, self._lease, None, None
+        tree, lease, self.tree, self._lease = self.tree, self._lease, None, None
         if lease is None:
-            self._learn(job, ending, now)
+            self._learn(tree, ending, now)
             return []
         took = f" in {format_time(ending.latency_s)}" if ending.latency_s else ""
         log.info("%s: worker %s%s: %s", self._name, ending.cause, took, ending.detail)
-        self.needs_self_test |= "unfit" in job.said
-        if "ready" in job.said:
+        self.needs_self_test |= bool(tree.outcome and tree.outcome.kind == "unfit")
+        if tree.stage is Stage.ADMITTED:
             self._retry_s = 0.0
         elif ending.cause == "crashed":
             self._retry_later(now, f"the worker did not start: {ending.detail}")
@@ -101,20 +104,20 @@ class Lender:
         return found
 
     def is_kept_by_owner(self) -> bool:
-        """Then no further sign of the owner can change anything."""
-        return not self.job and not self.verdict.idle
+        """Whether nothing is lent or about to be, so that more input changes nothing."""
+        return not self.tree and not self.verdict.idle
 
     def trouble(self) -> str | None:
         return (None if self._is_due_for_measuring() else self.known.wrong) or self._trouble
 
-    def gist(self) -> object:
-        """Changes when the scheduler should hear at once."""
-        stage = self.job and (self.job.is_ending, len(self.job.said))
+    def summary(self) -> object:
+        """A value that changes whenever the scheduler needs a heartbeat at once."""
+        stage = self.tree and (self.tree.is_ending, self.tree.stage)
         return self._lease, stage, self.verdict.idle
 
     def report(self, now: float) -> DeviceReport:
-        gpu, lend, job = self.gpu, self._premises.settings.lend, self.job
-        lease = self._lease if job and not job.is_ending else None
+        gpu, lend, tree = self.gpu, self._context.settings.lend, self.tree
+        lease = self._lease if tree and not tree.is_ending else None
         reasons = self._objections(names=lend.share_names)
         if not lease and not reasons:
             reasons = ["calibrating" if self._is_due_for_measuring() else "starting a worker"]
@@ -131,7 +134,7 @@ class Lender:
             driver=gpu.driver if gpu else None,
             scores=self.known.scores,
             idle_for_s=0.0 if since is None else now - since,
-            pid=job.pid if job and lease and "started" in job.said else None,
+            pid=tree.pid if tree and lease and tree.stage >= Stage.LOADED else None,
         )
 
     def _objections(self, names: bool) -> list[str]:
@@ -140,48 +143,48 @@ class Lender:
     def _is_due_for_measuring(self) -> bool:
         return self.needs_self_test or self.known.measured_on != calibration.hardware(self.gpu)
 
-    def _supervise(self, job: Job, now: float, grid: HeartbeatReply | None) -> None:
-        lend = self._premises.settings.lend
+    def _supervise(self, tree: ProcessTree, now: float, grid: HeartbeatReply | None) -> None:
+        lend = self._context.settings.lend
         held = self.gpu.our_bytes if self.gpu else None
         if not self.verdict.idle:
-            job.end(
+            tree.end(
                 "evicted", printable(self.verdict.objections[0].describe(lend.share_names)), now
             )
         elif lend.vram and held and held > lend.vram + _CONTEXT_BYTES:
-            job.end("crashed", "it used more VRAM than this machine lends")
-        elif "ready" not in job.said and now - self._started_at > _START_LIMIT_S:
-            job.end("crashed", f"no sign of life in {format_time(_START_LIMIT_S)}")
+            tree.end("crashed", "it used more VRAM than this machine lends")
+        elif tree.stage < Stage.ADMITTED and now - self._started_at > _START_LIMIT_S:
+            tree.end("crashed", f"no sign of life in {format_time(_START_LIMIT_S)}")
         elif self._lease is None:
             return
         elif self._is_due_for_measuring() or self.known.wrong:
-            job.end("retired", "the device needs a self-test")
+            tree.end("retired", "the device needs a self-test")
         elif not grid:
-            if "ready" not in job.said or now - self._grid_seen_at > _PATIENCE_S:
-                job.end("retired", "the scheduler is out of reach")
-        elif "ready" not in job.said:
+            if tree.stage < Stage.ADMITTED or now - self._grid_seen_at > _PATIENCE_S:
+                tree.end("retired", "the scheduler is out of reach")
+        elif tree.stage < Stage.ADMITTED:
             self._scheduler_id = grid.scheduler_id
         elif grid.scheduler_id != self._scheduler_id or self._lease in grid.dropped:
-            job.end("retired", "the scheduler lost it")
+            tree.end("retired", "the scheduler lost it")
         else:
             self._trouble = None
 
     def _start(self, now: float, grid: HeartbeatReply | None) -> None:
-        premises, lease, order = self._premises, None, {}
+        context, lease, order = self._context, None, None
         try:
             if not self._is_due_for_measuring():
                 if self.known.wrong or not grid:
                     return
                 lease, self._scheduler_id = secrets.token_hex(16), grid.scheduler_id
-                order = orders.worker_order(premises.settings, self._name, lease)
-            self.job = orders.start(
-                premises.loop, premises.sandbox, premises.settings, self.gpu, order
+                order = launch.worker_order(context.settings, self._name, lease)
+            self.tree = launch.start(
+                context.loop, context.sandbox, context.settings, self.gpu, order
             )
             self._lease, self._started_at = lease, now
         except (OSError, InputError) as error:
             self._retry_later(now, f"cannot start a worker: {error}")
 
-    def _learn(self, job: Job, ending: Ending, now: float) -> None:
-        if not (learnt := self.known.after(job, self.gpu)):
+    def _learn(self, tree: ProcessTree, ending: Ending, now: float) -> None:
+        if not (learnt := self.known.after(tree.outcome, self.gpu)):
             if ending.cause != "evicted":
                 self._retry_later(now, f"calibration failed: {ending.detail}")
             return
@@ -189,7 +192,7 @@ class Lender:
         self._trouble, self._retry_s = None, 0.0
         log.info("%s: %s", self._name, learnt.wrong or "calibrated")
         try:
-            calibration.save(self._premises.state, self._device, learnt)
+            calibration.save(self._context.state, self._device, learnt)
         except InputError as error:
             log.warning("%s", error)
 

@@ -16,18 +16,22 @@ from gpugrid.connect import Connection
 from gpugrid.errors import InputError
 from gpugrid.protocol.messages import Heartbeat, WorkerExit
 from gpugrid.workers.agent import calibration
-from gpugrid.workers.agent import state as stored
-from gpugrid.workers.agent.event_loop import Loop
-from gpugrid.workers.agent.heartbeats import Uplink
-from gpugrid.workers.agent.lender import Lender, Premises
-from gpugrid.workers.control.findings import findings
-from gpugrid.workers.control.server import Caller, Desk
-from gpugrid.workers.idle.conditions import blind_spot
-from gpugrid.workers.idle.readings import Logins, Snapshot
-from gpugrid.workers.process.channel import Message
+from gpugrid.workers.agent.event_loop import EventLoop
+from gpugrid.workers.agent.heartbeats import HeartbeatSender
+from gpugrid.workers.agent.lender import AgentContext, Lender
+from gpugrid.workers.agent.state import (
+    load_pause,
+    save_pause,
+    state_folder,
+)
+from gpugrid.workers.control.findings import summarize
+from gpugrid.workers.control.messages import Check, Hold, InputReport, Pause, Reload, Reply, Request
+from gpugrid.workers.control.server import Caller, ControlServer
+from gpugrid.workers.idle.conditions import blind_spot, title
+from gpugrid.workers.idle.readings import Logins, Readings
 from gpugrid.workers.process.sandbox import INPUT_USER, Sandbox, uid_of
-from gpugrid.workers.sensors.machine import Machine
-from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S
+from gpugrid.workers.sensors.machine import Sensors
+from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S, SetPace
 
 log = logging.getLogger(__name__)
 
@@ -42,29 +46,32 @@ def run(settings: Settings) -> None:
         raise InputError("no scheduler is set; pass --scheduler ADDRESS, or run `gpugrid join`")
     connection = Connection(settings.scheduler, settings)
     processes.adopt_orphans()
-    with contextlib.closing(Agent(settings, stored.folder(settings.state), connection)) as agent:
+    with contextlib.closing(Agent(settings, state_folder(settings.state), connection)) as agent:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: agent.stop())
         agent.serve()
 
 
 class Agent:
+    """The daemon: the sensors, a lender for each device, and the owner's socket."""
+
     def __init__(self, settings: Settings, state: Path, connection: Connection) -> None:
-        self._loop, self._settings, self._state = Loop(), settings, state
+        self._loop, self._settings, self._state = EventLoop(), settings, state
         sandbox = Sandbox.for_agent(state)
-        self._premises = Premises(self._loop, sandbox, settings, state)
-        self._desk = Desk(self._loop, state, sandbox.uid, self._hear)
-        sandbox.sweep_leftovers()
-        self._paused_until = stored.paused_until(state)
-        self._machine = Machine(self._loop, settings, [os.getpid()], sandbox.uid)
-        self._uplink = Uplink(connection, self._loop.wake)
+        self._context = AgentContext(self._loop, sandbox, settings, state)
+        self._server = ControlServer(self._loop, state, sandbox.uid, self._handle)
+        sandbox.remove_leftovers()
+        self._paused_until = load_pause(state)
+        self._sensors = Sensors(self._loop, settings, [os.getpid()], sandbox.uid)
+        self._heartbeats = HeartbeatSender(connection, self._loop.wake)
         self._name, self._instance = settings.name or socket.gethostname(), secrets.token_hex(8)
         self._lenders: dict[str, Lender] = {}
         self._exits: list[WorkerExit] = []
         self._awaiting_eviction: list[Caller] = []
         self._holds: set[Caller] = set()  # each a pause that lasts as long as its connection
         self._helpers: dict[Caller, bool] = {}  # whether each has been told to hurry
-        self._told: tuple[float, object] = -math.inf, None
+        self._reported_at = -math.inf
+        self._reported: object = None
         self._slept_s = _seconds_asleep()
         self._stopping = False
 
@@ -73,62 +80,64 @@ class Agent:
         self._loop.wake()
 
     def serve(self) -> None:
-        self._machine.await_first_readings()
-        if self._machine.no_gpu and self._settings.device == "gpu":
-            raise InputError(self._machine.no_gpu)
-        if self._machine.no_gpu:
+        self._sensors.await_first_readings()
+        if self._sensors.no_gpu and self._settings.device == "gpu":
+            raise InputError(self._sensors.no_gpu)
+        if self._sensors.no_gpu:
             log.warning("found no NVIDIA GPU, so lending the CPU")
-        if self._premises.sandbox.uid is None:
+        if self._context.sandbox.uid is None:
             log.warning("jobs run as you and can read your files; `gpugrid install` confines them")
         systemd.notify("READY=1")
         while not self._stopping:
             self._step(time.monotonic())
-            self._loop.run(_LENT_STEP_S if self._has_jobs() else self._rest_s())
+            self._loop.run(_LENT_STEP_S if self._is_lending() else self._rest_s())
 
     def _rest_s(self) -> float:
         due = [lender.verdict.due_at for lender in self._lenders.values()]
-        wake_at = min([self._told[0] + 1.2 * self._uplink.interval_s(), *due])
+        wake_at = min([self._reported_at + 1.2 * self._heartbeats.interval_s(), *due])
         return max(wake_at - time.monotonic(), _LENT_STEP_S)
 
     def close(self) -> None:
         deadline = time.monotonic() + _STOP_LIMIT_S
-        while self._has_jobs() and (now := time.monotonic()) < deadline:
+        while self._is_lending() and (now := time.monotonic()) < deadline:
             for lender in self._lenders.values():
                 self._exits += lender.withdraw(now, "the agent stopped")
             self._loop.run(0.01)
-        if self._told[1] is not None:
-            self._uplink.close(Heartbeat(self._name, self._instance, (), tuple(self._exits)))
-        self._machine.close()
-        self._desk.close()
+        if self._reported is not None:
+            self._heartbeats.close(Heartbeat(self._name, self._instance, (), tuple(self._exits)))
+        self._sensors.close()
+        self._server.close()
 
-    def _has_jobs(self) -> bool:
-        return any(lender.job for lender in self._lenders.values())
+    def _is_lending(self) -> bool:
+        return any(lender.tree for lender in self._lenders.values())
 
     def _step(self, now: float) -> None:
-        snapshots = self._machine.snapshots(now, math.inf if self._holds else self._paused_until)
-        sleeping = self._notice_sleep(next(iter(snapshots.values())))
+        readings = self._sensors.readings(now, math.inf if self._holds else self._paused_until)
+        sleeping = self._notice_sleep(next(iter(readings.values())))
         for device, lender in list(self._lenders.items()):
-            if device not in snapshots:
+            if device not in readings:
                 self._exits += lender.withdraw(now, "the GPU is no longer listed")
-                if not lender.job:
+                if not lender.tree:
                     del self._lenders[device]
-        for device, seen in snapshots.items():
+        for device, seen in readings.items():
             if device not in self._lenders:
-                self._lenders[device] = Lender(self._premises, device)
+                self._lenders[device] = Lender(self._context, device)
             name = (
-                f"{self._name}/{seen.gpu.index}" if seen.gpu and len(snapshots) > 1 else self._name
+                f"{self._name}/{seen.gpu.index}" if seen.gpu and len(readings) > 1 else self._name
             )
-            self._exits += self._lenders[device].update(name, seen, now, self._uplink.reply(now))
-        lent = self._has_jobs()
+            self._exits += self._lenders[device].update(
+                name, seen, now, self._heartbeats.reply(now)
+            )
+        lent = self._is_lending()
         self._set_pace(now, lent)
-        self._tell_scheduler(now, [self._lenders[device] for device in snapshots])
+        self._tell_scheduler(now, [self._lenders[device] for device in readings])
         if not lent and sleeping:
-            self._machine.logind.may_sleep.set()
-        if not any(lender.job and lender.job.is_ending for lender in self._lenders.values()):
+            self._sensors.logind.may_sleep.set()
+        if not any(lender.tree and lender.tree.is_ending for lender in self._lenders.values()):
             while self._awaiting_eviction:
-                self._awaiting_eviction.pop().channel.send(done=True)
+                self._awaiting_eviction.pop().channel.send(Reply(done=True))
 
-    def _notice_sleep(self, seen: Snapshot) -> bool:
+    def _notice_sleep(self, seen: Readings) -> bool:
         """Returns whether the machine is about to sleep. Drivers often wake up damaged."""
         sleeping = isinstance(logins := seen.presence.logins, Logins) and logins.sleeping
         before_s, self._slept_s = self._slept_s, _seconds_asleep()
@@ -140,77 +149,70 @@ class Agent:
     def _set_pace(self, now: float, fast: bool) -> None:
         until = now + 2 * RESTING_INTERVAL_S
         kept = all(lender.verdict.is_kept_by_presence(until) for lender in self._lenders.values())
-        self._machine.tend(now, fast, resting=kept and not fast)
+        self._sensors.tend(now, fast, resting=kept and not fast)
         for helper, told in self._helpers.items():
             if told != fast:
-                helper.channel.send(fast=fast)
+                helper.channel.send(SetPace(fast))
                 self._helpers[helper] = fast
 
     def _tell_scheduler(self, now: float, lenders: list[Lender]) -> None:
-        gist = [lender.gist() for lender in lenders]
+        summary = [lender.summary() for lender in lenders]
         # A little early is fine: it saves waking up for the heartbeat alone.
-        due = now - self._told[0] >= 0.8 * self._uplink.interval_s()
-        if not (due or self._exits or gist != self._told[1]):
+        due = now - self._reported_at >= 0.8 * self._heartbeats.interval_s()
+        if not (due or self._exits or summary != self._reported):
             return
         lend, devices = self._settings.lend, tuple(lender.report(now) for lender in lenders)
-        exits, self._exits, self._told = tuple(self._exits), [], (now, gist)
-        self._uplink.send(
+        exits, self._exits, self._reported_at, self._reported = tuple(self._exits), [], now, summary
+        self._heartbeats.send(
             Heartbeat(self._name, self._instance, devices, exits, lend.labels, lend.users)
         )
         systemd.notify("WATCHDOG=1")
 
-    def _hear(self, caller: Caller, message: Message | None) -> None:
-        if message is None:
-            self._helpers.pop(caller, None)
-            self._holds.discard(caller)
-            self._machine.reporters.forget(caller)
-        elif (op := message.get("op")) == "activity":
+    def _handle(self, caller: Caller, request: Request | None) -> None:
+        match request:
+            case None:
+                self._helpers.pop(caller, None)
+                self._holds.discard(caller)
+                self._sensors.helpers.forget(caller)
             # Any user may speak for their own session, but not for the input devices.
-            if message.get("source") != "input" or _may_read_input(caller.uid):
+            case InputReport() if request.source == "session" or _may_read_input(caller.uid):
                 self._helpers.setdefault(caller, False)
-                self._machine.reporters.hear(caller, caller.uid, message)
+                self._sensors.helpers.record(caller, caller.uid, request)
                 if all(lender.is_kept_by_owner() for lender in self._lenders.values()):
-                    self._loop.snooze()
-        elif op == "pause" and _is_time(message.get("until")):
-            self._pause(caller, message.get("until"))
-        elif op == "hold":
-            self._holds.add(caller)
-            self._awaiting_eviction.append(caller)
-        elif op == "check":
-            caller.channel.send(**self._account())
-        elif op == "reload":
-            for device, lender in self._lenders.items():
-                lender.known = calibration.load(self._state, device)
-            caller.channel.send(done=True)
-        else:
-            caller.channel.send(error="the agent does not know this request; restart it")
+                    self._loop.keep_waiting()
+            case Pause():
+                self._pause(caller, request.until)
+            case Hold():
+                self._holds.add(caller)
+                self._awaiting_eviction.append(caller)
+            case Check():
+                caller.channel.send(self._check())
+            case Reload():
+                for device, lender in self._lenders.items():
+                    lender.known = calibration.load(self._state, device)
+                caller.channel.send(Reply(done=True))
 
-    def _account(self) -> Message:
-        """For `check` and `doctor`."""
+    def _check(self) -> Reply:
         lenders = self._lenders.values()
-        seen = [(lender.gpu, lender.conditions()) for lender in lenders]
-        snapshot, *_ = self._machine.snapshots(time.monotonic(), None).values()
-        return {
-            "findings": findings(seen) if seen else None,
-            "link": self._uplink.problem,
-            "trouble": next(filter(None, (lender.trouble() for lender in lenders)), None),
-            "blind": blind_spot(snapshot.presence, self._settings.idle),
-        }
+        found = {title(each.gpu): [c.finding() for c in each.conditions()] for each in lenders}
+        seen, *_ = self._sensors.readings(time.monotonic(), None).values()
+        return Reply(
+            findings=summarize(found) if found else None,
+            link=self._heartbeats.problem,
+            trouble=next(filter(None, (lender.trouble() for lender in lenders)), None),
+            blind=blind_spot(seen.presence, self._settings.idle),
+        )
 
     def _pause(self, caller: Caller, until: float | None) -> None:
         self._paused_until = until
         if self._lenders:
             self._step(time.monotonic())  # evict first: a disk can be slow
         try:
-            stored.save_pause(self._state, until)
+            save_pause(self._state, until)
         except InputError as error:
-            caller.channel.send(error=f"done, but a restart will forget it: {error}")
+            caller.channel.send(Reply(error=f"done, but a restart will forget it: {error}"))
         else:
             self._awaiting_eviction.append(caller)
-
-
-def _is_time(until: object) -> bool:
-    return until is None or (isinstance(until, float) and until > 0)
 
 
 def _may_read_input(uid: int) -> bool:

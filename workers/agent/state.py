@@ -1,61 +1,72 @@
 """The agent's folder, and the pause that it keeps across restarts."""
 
 import contextlib
-import json
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeVar
+
+import msgspec
 
 from gpugrid.errors import InputError
-from gpugrid.workers.control import fast_pause as knock
+from gpugrid.workers.control import fast_pause
 
-SYSTEM_FOLDER = Path(knock.SYSTEM_FOLDER)
-VERSION = 1
+SYSTEM_FOLDER = Path(fast_pause.SYSTEM_FOLDER)
 _PAUSE = "pause.json"
 
 
-def folder(chosen: Path | None) -> Path:
-    return chosen.absolute() if chosen else Path(knock.usual_folder())
+T = TypeVar("T")
 
 
-def read(file: Path) -> dict[str, Any]:
-    """Raises OSError, or ValueError if it is damaged or from a newer gpugrid."""
-    record = json.loads(file.read_bytes())
-    if not isinstance(record, dict) or record.get("version") != VERSION:
-        raise ValueError(f"{file} is not of version {VERSION}")
-    return record
+class _Versioned(msgspec.Struct):
+    version: Literal[1]
 
 
-def write(file: Path, **record: object) -> None:
+class _StoredPause(msgspec.Struct):
+    paused: bool
+    until: float | None  # None: until resumed
+
+
+def state_folder(chosen: Path | None) -> Path:
+    return chosen.absolute() if chosen else Path(fast_pause.usual_folder())
+
+
+def read_record(file: Path, kind: type[T]) -> T:
+    """Raises OSError, or msgspec.DecodeError if it is damaged or from a newer gpugrid."""
+    msgspec.json.decode(raw := file.read_bytes(), type=_Versioned)
+    return msgspec.json.decode(raw, type=kind)
+
+
+def write_record(file: Path, record: object) -> None:
     """The file appears whole or not at all."""
     draft = file.with_name(f".{file.name}.{os.urandom(4).hex()}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "x") as stream:
+        with open(draft, "xb") as stream:
             os.fchmod(stream.fileno(), 0o644)
-            json.dump({"version": VERSION, **record}, stream, indent=1)
+            stream.write(msgspec.json.encode({"version": 1, **msgspec.to_builtins(record)}))
         draft.replace(file)
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
-        raise unusable(file.parent, error) from None
+        raise unwritable(file.parent, error) from None
 
 
-def unusable(state: Path, error: OSError) -> InputError:
+def unwritable(state: Path, error: OSError) -> InputError:
     return InputError(f"cannot write to {state}: {error.strerror}; use sudo, or another --state")
 
 
-def paused_until(state: Path) -> float | None:
+def load_pause(state: Path) -> float | None:
     """Unix time; infinite until resumed; None when not paused."""
     try:
-        record = read(state / _PAUSE)
-        return float(record["until"] or math.inf) if record["paused"] else None
+        record = read_record(state / _PAUSE, _StoredPause)
+        return (record.until or math.inf) if record.paused else None
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, msgspec.DecodeError):
         return math.inf  # in doubt, the owner keeps the machine
 
 
 def save_pause(state: Path, until: float | None) -> None:
-    write(state / _PAUSE, paused=until is not None, until=None if until == math.inf else until)
+    record = _StoredPause(until is not None, None if until == math.inf else until)
+    write_record(state / _PAUSE, record)

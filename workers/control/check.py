@@ -10,19 +10,22 @@ from pathlib import Path
 from gpugrid.config import Settings
 from gpugrid.errors import InputError, JobError
 from gpugrid.workers.agent import calibration
-from gpugrid.workers.agent import state as stored
 from gpugrid.workers.agent.calibration import Calibration
-from gpugrid.workers.agent.event_loop import Loop
-from gpugrid.workers.control import client as control
-from gpugrid.workers.control.findings import findings
+from gpugrid.workers.agent.event_loop import EventLoop
+from gpugrid.workers.agent.state import (
+    load_pause,
+    state_folder,
+)
+from gpugrid.workers.control import client
+from gpugrid.workers.control.findings import Findings, summarize
+from gpugrid.workers.control.messages import Hold, Reload
 from gpugrid.workers.idle import conditions
 from gpugrid.workers.idle.policy import Verdict, decide
 from gpugrid.workers.idle.programs import DESKTOP, is_listed
-from gpugrid.workers.idle.readings import Baseline, Gpu, Snapshot
-from gpugrid.workers.process import launch as orders
-from gpugrid.workers.process.channel import Message
+from gpugrid.workers.idle.readings import Baseline, Gpu, Readings
+from gpugrid.workers.process import launch
 from gpugrid.workers.process.sandbox import JOB_USER, Sandbox, uid_of
-from gpugrid.workers.sensors.machine import CPU, FIRST_READINGS_S, Machine
+from gpugrid.workers.sensors.machine import CPU, FIRST_READINGS_S, Sensors
 
 _BASELINE_S = 3.0
 _QUIET_LOAD_PERCENT = 30
@@ -31,52 +34,50 @@ _QUIET_LOAD_PERCENT = 30
 @contextlib.contextmanager
 def _watching(
     settings: Settings, state: Path, limit_s: float = FIRST_READINGS_S
-) -> Iterator[tuple[Loop, Machine]]:
-    ours = [os.getpid(), *filter(None, [control.agent_pid(state)])]
+) -> Iterator[tuple[EventLoop, Sensors]]:
+    ours = [os.getpid(), *filter(None, [client.agent_pid(state)])]
     with (
-        contextlib.closing(Loop()) as loop,
-        contextlib.closing(Machine(loop, settings, ours, uid_of(JOB_USER))) as machine,
+        contextlib.closing(EventLoop()) as loop,
+        contextlib.closing(Sensors(loop, settings, ours, uid_of(JOB_USER))) as sensors,
     ):
-        machine.await_first_readings(limit_s)
-        yield loop, machine
+        sensors.await_first_readings(limit_s)
+        yield loop, sensors
 
 
-def look(settings: Settings, limit_s: float = FIRST_READINGS_S) -> dict[str, Snapshot]:
-    state = stored.folder(settings.state)
-    with _watching(settings, state, limit_s) as (_, machine):
-        return machine.snapshots(time.monotonic(), stored.paused_until(state))
+def look(settings: Settings, limit_s: float = FIRST_READINGS_S) -> dict[str, Readings]:
+    state = state_folder(settings.state)
+    with _watching(settings, state, limit_s) as (_, sensors):
+        return sensors.readings(time.monotonic(), load_pause(state))
 
 
-def check(settings: Settings) -> Message:
-    """Judges this moment alone: it has no past to settle in."""
-    state, snapshots = stored.folder(settings.state), look(settings)
-    seen, now = [], time.monotonic()
-    for device, snapshot in snapshots.items():
+def check_now(settings: Settings) -> Findings:
+    """The findings without an agent. They are of one moment, so nothing has to settle."""
+    state, readings = state_folder(settings.state), look(settings)
+    seen, now = {}, time.monotonic()
+    for device, reading in readings.items():
         known = calibration.load(state, device)
         idle = replace(settings.idle, settle=0.0)
-        found = list(
-            decide(Verdict(), snapshot, now, idle, known.baseline or Baseline()).conditions
-        )
-        if known.wrong and known.measured_on == calibration.hardware(snapshot.gpu):
+        found = list(decide(Verdict(), reading, now, idle, known.baseline or Baseline()).conditions)
+        if known.wrong and known.measured_on == calibration.hardware(reading.gpu):
             found.append(conditions.Condition("self-test", False, known.wrong))
-        seen.append((snapshot.gpu, found))
-    return findings(seen)
+        seen[conditions.title(reading.gpu)] = [each.finding() for each in found]
+    return summarize(seen)
 
 
-def calibrate(settings: Settings) -> list[tuple[Gpu | None, Calibration]]:
+def calibrate_devices(settings: Settings) -> list[tuple[Gpu | None, Calibration]]:
     """Record each device's baseline and scores, and tell a running agent."""
-    state = stored.folder(settings.state)
+    state = state_folder(settings.state)
     if state.exists() and not os.access(state, os.W_OK):
         raise InputError(f"cannot write to {state}; use sudo, or another --state")
     results = []
-    with _watching(settings, state) as (loop, machine), _agent_paused(state):
-        for device, history in _observe(loop, machine).items():
-            gpus = [snapshot.gpu for snapshot in history if snapshot.gpu]
+    with _watching(settings, state) as (loop, sensors), _agent_paused(state):
+        for device, history in _observe(loop, sensors).items():
+            gpus = [reading.gpu for reading in history if reading.gpu]
             known = Calibration(baseline_of(gpus, settings.idle.ignore) if gpus else None)
             gpu = gpus[-1] if gpus else None
             known = _measure(loop, settings, gpu, known)
             calibration.save(state, device, known)
-            control.ask(state, "reload")
+            client.ask(state, Reload())
             results.append((gpu, known))
     return results
 
@@ -106,30 +107,32 @@ def baseline_of(history: list[Gpu], ignore: tuple[str, ...]) -> Baseline:
 
 @contextlib.contextmanager
 def _agent_paused(state: Path) -> Iterator[None]:
-    """Its job would spoil the scores. The hold ends with this process, however that ends."""
-    if not (agent := control.connect(state)):
+    """Keep the agent from lending, which would spoil the scores, while this process lives."""
+    if not (agent := client.connect(state)):
         yield
         return
     with contextlib.closing(agent):
-        agent.send(op="hold")
+        agent.send(Hold())
         agent.wait()
         yield
 
 
-def _observe(loop: Loop, machine: Machine) -> dict[str, list[Snapshot]]:
-    history: dict[str, list[Snapshot]] = {}
+def _observe(loop: EventLoop, sensors: Sensors) -> dict[str, list[Readings]]:
+    history: dict[str, list[Readings]] = {}
     until = time.monotonic() + _BASELINE_S
     while (now := time.monotonic()) < until and CPU not in history:
-        for device, snapshot in machine.snapshots(now, None).items():
-            history.setdefault(device, []).append(snapshot)
+        for device, reading in sensors.readings(now, None).items():
+            history.setdefault(device, []).append(reading)
         loop.run(0.25)
     return history
 
 
-def _measure(loop: Loop, settings: Settings, gpu: Gpu | None, known: Calibration) -> Calibration:
-    job = orders.start(loop, Sandbox(), settings, gpu, {})
-    while not (ending := job.tend(time.monotonic())):
+def _measure(
+    loop: EventLoop, settings: Settings, gpu: Gpu | None, known: Calibration
+) -> Calibration:
+    tree = launch.start(loop, Sandbox(), settings, gpu, None)
+    while not (ending := tree.poll(time.monotonic())):
         loop.run(0.1)
-    if not (learnt := known.after(job, gpu)):
+    if not (learnt := known.after(tree.outcome, gpu)):
         raise JobError(f"calibration failed: {ending.detail}")
     return learnt

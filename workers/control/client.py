@@ -8,11 +8,16 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from gpugrid.errors import InputError, JobError
-from gpugrid.workers.agent import state as stored
+from gpugrid.workers.agent.state import (
+    save_pause,
+)
 from gpugrid.workers.control.fast_pause import SOCKET
-from gpugrid.workers.process.channel import Channel, Message
+from gpugrid.workers.control.messages import Pause, Reply, Request
+from gpugrid.workers.process.channel import Channel
+from gpugrid.workers.sensors.pace import SetPace
 
 _ANSWER_S = 20.0
 
@@ -34,7 +39,7 @@ def peer(sock: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
-def connect(state: Path) -> Channel | None:
+def connect(state: Path, kind: Any = Reply) -> Channel[Any] | None:
     """None if no agent runs there."""
     sock = socket.socket(socket.AF_UNIX)
     sock.settimeout(_ANSWER_S)
@@ -46,7 +51,7 @@ def connect(state: Path) -> Channel | None:
         if isinstance(error, FileNotFoundError | ConnectionRefusedError):
             return None
         raise InputError(f"cannot reach the agent in {state}: {error.strerror}") from None
-    return Channel(sock)
+    return Channel(sock, kind)
 
 
 def agent_pid(state: Path) -> int | None:
@@ -56,16 +61,17 @@ def agent_pid(state: Path) -> int | None:
         return peer(agent.socket)[0]
 
 
-def ask(state: Path, op: str, **args: object) -> Message | None:
+def ask(state: Path, request: Request) -> Reply | None:
     """The agent's answer, or None if no agent runs there."""
     if not (agent := connect(state)):
         return None
     with contextlib.closing(agent):
-        agent.send(op=op, **args)
-        if (answer := agent.wait()) is None:
+        agent.send(request)
+        answer: Reply | None = agent.wait()
+        if answer is None:
             raise JobError(f"the agent in {state} does not answer; restart it")
-    if "error" in answer:
-        raise JobError(answer["error"])
+    if answer.error:
+        raise JobError(answer.error)
     return answer
 
 
@@ -79,17 +85,17 @@ def resume(state: Path) -> bool:
 
 
 def _set_pause(state: Path, until: float | None) -> bool:
-    if ask(state, "pause", until=until):
+    if ask(state, Pause(until)):
         return True
-    stored.save_pause(state, until)
+    save_pause(state, until)
     # One that started just now may have read the file too early.
-    return ask(state, "pause", until=until) is not None
+    return ask(state, Pause(until)) is not None
 
 
-def keep_reporting(state: Path, report: Callable[[Channel], None]) -> None:
+def keep_reporting(state: Path, report: Callable[[Channel[SetPace]], None]) -> None:
     """Run a sensor for the agent, and for each one that follows it."""
     while True:
-        if agent := connect(state):
+        if agent := connect(state, SetPace):
             with contextlib.closing(agent):
                 report(agent)
         time.sleep(1.0)

@@ -19,7 +19,7 @@ def usual_folder() -> str:
     return os.path.join(home, "gpugrid-agent")
 
 
-def knock(state: str | None) -> _socket.socket:
+def hold(state: str | None) -> _socket.socket:
     """Keeps the agent from lending until the socket is closed. It neither waits nor fails.
 
     Reading the settings would take too long, so without `state` the folder is a guess.

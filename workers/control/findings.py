@@ -1,31 +1,39 @@
 """The answer to "is this machine idle, and why not", as `gpugrid check --json` prints it."""
 
-from gpugrid.errors import printable
-from gpugrid.workers.idle.conditions import Condition
-from gpugrid.workers.idle.readings import Gpu
-from gpugrid.workers.process.channel import Message
+from msgspec import Struct
 
 
-def findings(seen: list[tuple[Gpu | None, list[Condition]]]) -> Message:
-    """The machine is idle if any of its devices is."""
-    devices = [_device(gpu, conditions) for gpu, conditions in seen]
-    idle = any(device["idle"] for device in devices)
-    reasons = dict.fromkeys(reason for device in devices for reason in device["reasons"])
-    return {"idle": idle, "reasons": [] if idle else list(reasons), "devices": devices}
+class ConditionFinding(Struct):
+    """One line of `gpugrid check`."""
+
+    name: str
+    met: bool
+    reading: str
 
 
-def title(gpu: Gpu | None) -> str:
-    return f"GPU {gpu.index} ({gpu.model})" if gpu else "CPU"
+class DeviceFindings(Struct):
+    """Whether one device is idle."""
+
+    name: str
+    idle: bool
+    reasons: list[str]
+    conditions: list[ConditionFinding]
 
 
-def _device(gpu: Gpu | None, conditions: list[Condition]) -> Message:
-    reasons = [printable(each.describe()) for each in conditions if not each.met]
-    return {
-        "name": title(gpu),
-        "idle": not reasons,
-        "reasons": reasons,
-        "conditions": [
-            {"name": each.name, "met": each.met, "reading": printable(each.describe())}
-            for each in conditions
-        ],
-    }
+class Findings(Struct):
+    """Whether the machine is idle, which it is if any of its devices is."""
+
+    idle: bool
+    reasons: list[str]
+    devices: list[DeviceFindings]
+
+
+def summarize(conditions: dict[str, list[ConditionFinding]]) -> Findings:
+    """`conditions` are by the device's title."""
+    devices = []
+    for name, found in conditions.items():
+        unmet = [each.reading for each in found if not each.met]
+        devices.append(DeviceFindings(name, not unmet, unmet, found))
+    idle = any(device.idle for device in devices)
+    reasons = dict.fromkeys(reason for device in devices for reason in device.reasons)
+    return Findings(idle, [] if idle else list(reasons), devices)

@@ -9,30 +9,35 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpugrid.errors import InputError
-from gpugrid.workers.agent import state as stored
-from gpugrid.workers.agent.event_loop import Loop
-from gpugrid.workers.control import client as control
+from gpugrid.workers.agent.event_loop import EventLoop
+from gpugrid.workers.agent.state import (
+    unwritable,
+)
+from gpugrid.workers.control import client
 from gpugrid.workers.control.fast_pause import SOCKET
-from gpugrid.workers.process.channel import Channel, Message
+from gpugrid.workers.control.messages import Request
+from gpugrid.workers.process.channel import Channel
 
 _CALLERS_PER_USER = 32
 
 
 @dataclass(frozen=True)
 class Caller:
+    """One connection to the agent's socket."""
+
     uid: int
-    channel: Channel
+    channel: Channel[Request]
 
 
-class Desk:
-    """Open to every local user but the one that jobs run as."""
+class ControlServer:
+    """The agent's socket, open to every local user but the one that jobs run as."""
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         state: Path,
         job_uid: int | None,
-        handle: Callable[[Caller, Message | None], None],
+        handle: Callable[[Caller, Request | None], None],
     ) -> None:
         self._loop, self._state, self._job_uid, self._handle = loop, state, job_uid, handle
         self._callers: set[Caller] = set()
@@ -42,13 +47,13 @@ class Desk:
             self._lock = os.open(state / "agent.lock", os.O_CREAT | os.O_RDWR, 0o600)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             (state / SOCKET).unlink(missing_ok=True)
-            with control.socket_path(state) as path:
+            with client.socket_path(state) as path:
                 self._socket.bind(path)
                 os.chmod(path, 0o666)
         except BlockingIOError:
             raise InputError(f"an agent already runs in {state}; pass another --state") from None
         except OSError as error:
-            raise stored.unusable(state, error) from None
+            raise unwritable(state, error) from None
         self._socket.listen()
         self._socket.setblocking(False)
         loop.watch(self._socket, self._accept)
@@ -61,16 +66,16 @@ class Desk:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             sock, _ = self._socket.accept()
-            _, uid = control.peer(sock)
-            crowd = sum(caller.uid == uid for caller in self._callers)
-            if uid == self._job_uid or crowd >= _CALLERS_PER_USER:
+            _, uid = client.peer(sock)
+            connections = sum(caller.uid == uid for caller in self._callers)
+            if uid == self._job_uid or connections >= _CALLERS_PER_USER:
                 sock.close()
                 return
 
-            def hear(message: Message | None) -> None:
+            def hear(message: Request | None) -> None:
                 if message is None:
                     self._callers.discard(caller)
                 self._handle(caller, message)
 
-            caller = Caller(uid, self._loop.listen(sock, hear))
+            caller = Caller(uid, self._loop.listen(sock, Request, hear))
             self._callers.add(caller)

@@ -5,9 +5,19 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from gpugrid.config.lending import Idle
+from gpugrid.errors import printable
 from gpugrid.units import MIB, format_size, format_time
+from gpugrid.workers.control.findings import ConditionFinding
 from gpugrid.workers.idle.programs import DESKTOP, is_listed
-from gpugrid.workers.idle.readings import Baseline, Failure, Gpu, GpuProgram, Host, Logins, Presence
+from gpugrid.workers.idle.readings import (
+    Baseline,
+    Gpu,
+    GpuProgram,
+    Host,
+    Logins,
+    NoReading,
+    Presence,
+)
 
 # A window of an ordinary program stays under this; a game does not.
 SMALL_VRAM_BYTES = 256 * MIB
@@ -17,6 +27,8 @@ COOL_DOWN_CELSIUS = 10
 
 @dataclass(frozen=True)
 class Condition:
+    """One requirement for lending, and whether it is met."""
+
     name: str
     met: bool
     reading: str  # may be shown to the grid
@@ -27,6 +39,9 @@ class Condition:
 
     def describe(self, names: bool = True) -> str:
         return f"{self.reading} ({self.who})" if names and self.who else self.reading
+
+    def finding(self) -> ConditionFinding:
+        return ConditionFinding(self.name, self.met, printable(self.describe()))
 
 
 def pause(until: float | None, clock: datetime) -> Condition:
@@ -43,8 +58,8 @@ def hours(clock: datetime, idle: Idle) -> Condition:
     return Condition("hours", False, f"outside opening hours ({listed})")
 
 
-def host(reading: Host | Failure, idle: Idle) -> list[Condition]:
-    if isinstance(reading, Failure):
+def host(reading: Host | NoReading, idle: Idle) -> list[Condition]:
+    if isinstance(reading, NoReading):
         return [Condition("host", False, reading.problem)]
     free = f"{format_size(reading.available_bytes)} of memory is available"
     enough = reading.available_bytes >= idle.memory_above
@@ -112,7 +127,7 @@ def blind_spot(seen: Presence, idle: Idle) -> str | None:
     if idle.presence == "ignore":
         return None
     for reading in (seen.logins, seen.terminal_at):
-        if isinstance(reading, Failure):
+        if isinstance(reading, NoReading):
             return reading.problem
     for activity in seen.activities:
         if activity.stale:
@@ -161,6 +176,10 @@ def gpu(reading: Gpu, baseline: Baseline, idle: Idle, *, lent: bool, hot: bool) 
         _load(reading, counted, ignored, baseline.load_percent + LOAD_MARGIN_PERCENT),
         _temperature(reading.celsius, idle.temperature_below, hot and not lent),
     ]
+
+
+def title(gpu: Gpu | None) -> str:
+    return f"GPU {gpu.index} ({gpu.model})" if gpu else "CPU"
 
 
 def describe(program: GpuProgram) -> str:

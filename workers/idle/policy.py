@@ -8,12 +8,12 @@ from gpugrid.config.lending import Idle
 from gpugrid.units import format_time
 from gpugrid.workers.idle import conditions
 from gpugrid.workers.idle.conditions import Condition
-from gpugrid.workers.idle.readings import Baseline, Snapshot
+from gpugrid.workers.idle.readings import Baseline, Readings
 
 
 @dataclass(frozen=True)
 class Strain:
-    """Rises while a condition is unmet and falls while it is met, a second each second.
+    """A timer that counts up while a condition is unmet, and down while it is met.
 
     It trips at the condition's `spike_s` and resets only at zero, so a load that hovers at its
     limit cannot make a device flap.
@@ -51,15 +51,15 @@ class Verdict:
 
     @property
     def due_at(self) -> float:
-        """When waiting may be all that it takes to change the verdict."""
+        """When the verdict may change through time alone."""
         return max((condition.met_at for condition in self.objections), default=math.inf)
 
     def is_kept_by_presence(self, until: float) -> bool:
-        """Then no other reading can make the device idle before `until`."""
+        """Whether recent use forbids lending up to `until`, whatever else is read."""
         return any(each.name == "presence" and each.met_at > until for each in self.objections)
 
 
-def decide(last: Verdict, seen: Snapshot, now: float, idle: Idle, baseline: Baseline) -> Verdict:
+def decide(last: Verdict, seen: Readings, now: float, idle: Idle, baseline: Baseline) -> Verdict:
     signs = conditions.signs_of_life(seen.presence, now)
     last_sign = max([*signs, last.last_sign] if last.last_sign else signs, default=None)
     found = [

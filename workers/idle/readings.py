@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from gpugrid.workers.process.channel import Message
+
 
 @dataclass(frozen=True)
-class Failure:
+class NoReading:
     """Stands in for the reading of a sensor that failed, hangs or has not answered yet."""
 
     problem: str
@@ -24,6 +26,8 @@ class GpuProgram:
 
 @dataclass(frozen=True)
 class Gpu:
+    """One card, and what runs on it."""
+
     uuid: str
     index: int
     model: str = "unknown"
@@ -38,8 +42,18 @@ class Gpu:
     celsius: float | None = None
 
 
+class NvmlReport(Message, frozen=True):
+    """What the NVML sensor's process sends: every card, or why it can read none."""
+
+    gpus: list[Gpu] | None = None
+    problem: str = ""
+    absent: bool = False  # the machine has no GPU, as opposed to a broken one
+
+
 @dataclass(frozen=True)
 class Host:
+    """The machine's load, memory and power."""
+
     foreign_cpu_percent: float | None
     available_bytes: int
     on_battery: bool = False
@@ -47,7 +61,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Session:
+class LoginSession:
     """A person's login, as logind lists it."""
 
     uid: int
@@ -59,7 +73,9 @@ class Session:
 
 @dataclass(frozen=True)
 class Logins:
-    sessions: tuple[Session, ...] = ()
+    """What logind knows."""
+
+    sessions: tuple[LoginSession, ...] = ()
     inhibitors: tuple[str, ...] = ()  # programs that keep the machine from idling
     sleeping: bool = False
 
@@ -77,18 +93,20 @@ class Activity:
 
 @dataclass(frozen=True)
 class Presence:
-    logins: Logins | Failure | None = None  # None: this machine has no logind
+    """Every sign of whether someone is at the machine."""
+
+    logins: Logins | NoReading | None = None  # None: this machine has no logind
     activities: tuple[Activity, ...] = ()
-    terminal_at: float | Failure | None = None
+    terminal_at: float | NoReading | None = None
     has_console: bool = False  # a screen or input devices are attached
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Readings:
     """Everything that bears on one device."""
 
     clock: datetime
-    host: Host | Failure
+    host: Host | NoReading
     presence: Presence
     gpu: Gpu | None = None  # None for the CPU worker
     paused_until: float | None = None  # Unix time; infinite until resumed

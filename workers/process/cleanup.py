@@ -9,32 +9,34 @@ import warnings
 
 SCRATCH_PREFIX = "gpugrid-job-"
 KERNELS = "gpugrid-kernels"
-_LEDGER = "shared-memory"
+_SHARED_MEMORY_LIST = "shared-memory"
 
 
-def keep_ledger(scratch: str) -> None:
+def record_shared_memory(scratch: str) -> None:
     """Have multiprocessing list its shared memory in a file.
 
     It would tell a tracker process, but eviction kills that one too.
     """
     from multiprocessing import resource_tracker
 
-    ledger = os.open(os.path.join(scratch, _LEDGER), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    resource_tracker._resource_tracker._fd = ledger  # type: ignore[attr-defined]
+    listing = os.open(
+        os.path.join(scratch, _SHARED_MEMORY_LIST), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
+    )
+    resource_tracker._resource_tracker._fd = listing  # type: ignore[attr-defined]
 
 
-def sweep(scratch: str) -> None:
+def clean_up(scratch: str) -> None:
     """Call in a process that is about to exit, once the job's processes are gone."""
     # From Python 3.13, the tracker ends with sys.exit.
     with contextlib.suppress(OSError, SystemExit), warnings.catch_warnings(action="ignore"):
-        if os.path.getsize(ledger := os.path.join(scratch, _LEDGER)):
+        if os.path.getsize(listing := os.path.join(scratch, _SHARED_MEMORY_LIST)):
             from multiprocessing import resource_tracker
 
-            resource_tracker.main(os.open(ledger, os.O_RDONLY))
+            resource_tracker.main(os.open(listing, os.O_RDONLY))
     _remove(scratch)
 
 
-def sweep_user(folders: list[str]) -> None:
+def clean_up_user(folders: list[str]) -> None:
     """Remove all that the jobs' own user has in `folders`, unless another job still runs."""
     found = []
     for folder in folders:
@@ -65,6 +67,6 @@ def _remove(path: str) -> None:
 
 
 if __name__ == "__main__":
-    sweep(sys.argv[1])
+    clean_up(sys.argv[1])
     if sys.argv[2:] == ["--own-user"]:
-        sweep_user(["/tmp", "/var/tmp", "/dev/shm", "/dev/mqueue"])
+        clean_up_user(["/tmp", "/var/tmp", "/dev/shm", "/dev/mqueue"])

@@ -1,15 +1,15 @@
-"""Turns the owner's settings into the order for a job, and starts it."""
+"""Turns the owner's settings into the order for a worker or a calibration, and starts it."""
 
 import psutil
 
 from gpugrid.config import Settings
 from gpugrid.connect.address import is_loopback, parse_address
 from gpugrid.errors import InputError
-from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.agent.event_loop import EventLoop
 from gpugrid.workers.idle.readings import Gpu
-from gpugrid.workers.process.channel import Message
-from gpugrid.workers.process.process_tree import Job
+from gpugrid.workers.process.process_tree import ProcessTree
 from gpugrid.workers.process.sandbox import Sandbox
+from gpugrid.workers.worker.messages import Order, WorkerOrder
 
 DEFAULT_PORTS = range(8790, 8800)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -22,27 +22,27 @@ def worker_ports(settings: Settings) -> range | None:
     return settings.lend.ports or (None if local else DEFAULT_PORTS)
 
 
-def worker_order(settings: Settings, name: str, lease: str) -> Message:
+def worker_order(settings: Settings, name: str, lease: str) -> WorkerOrder:
     assert settings.scheduler
     address, ports = parse_address(settings.scheduler), worker_ports(settings)
     files = {name: getattr(settings.tls, name) for name in ("ca", "cert", "key")}
     try:
-        # By value, because the job's user may not read the files.
         tls = {name: file.read_text() for name, file in files.items() if address.scheme == "tls"}
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}; run `gpugrid join`") from None
-    return {
-        "scheduler": str(address),
-        "name": name,
-        "lease": lease,
-        "tls": tls,
-        "ports": ports and (ports.start, ports.stop),
-        "release_after_s": settings.lend.release_after,
-    }
+    return WorkerOrder(
+        str(address), name, lease, tls, list(ports or ()), settings.lend.release_after
+    )
 
 
-def start(loop: Loop, sandbox: Sandbox, settings: Settings, gpu: Gpu | None, order: Message) -> Job:
-    """With an empty `order`, a calibration."""
+def start(
+    loop: EventLoop,
+    sandbox: Sandbox,
+    settings: Settings,
+    gpu: Gpu | None,
+    worker: WorkerOrder | None,
+) -> ProcessTree:
+    """Start a worker or, without `worker`, a calibration."""
     lend = settings.lend
     # By UUID: NVML and CUDA number the cards differently.
     variables = {"CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else ""}
@@ -50,10 +50,6 @@ def start(loop: Loop, sandbox: Sandbox, settings: Settings, gpu: Gpu | None, ord
         variables |= dict.fromkeys(_THREAD_VARIABLES, str(lend.threads))
     if gpu and lend.vram:
         variables["CUPY_GPU_MEMORY_LIMIT"] = str(lend.vram)
-    engine = {
-        "backend": "cuda" if gpu else "cpu",
-        "threads": lend.threads,
-        "vram_bytes": lend.vram if gpu else None,
-    }
+    order = Order("cuda" if gpu else "cpu", lend.threads, lend.vram if gpu else None, worker)
     ram_bytes = lend.ram or psutil.virtual_memory().total // 2
-    return Job(loop, sandbox, engine | order, variables, ram_bytes)
+    return ProcessTree(loop, sandbox, order, variables, ram_bytes)

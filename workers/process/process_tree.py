@@ -1,7 +1,6 @@
 """The agent's handle on one tree of processes: a worker, or a calibration."""
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -9,89 +8,97 @@ import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
 
 from gpugrid import processes
 from gpugrid.errors import describe_exit, printable
-from gpugrid.workers.agent.event_loop import Loop
+from gpugrid.workers.agent.event_loop import EventLoop
 from gpugrid.workers.process.channel import Message
 from gpugrid.workers.process.sandbox import Sandbox
+from gpugrid.workers.process.supervisor import Ended, Started, TreeSpec
+from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage
 
 Cause = Literal["evicted", "crashed", "retired"]
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_SAID = ("started", "ready", "retired", "unfit", "failed", "scores", "wrong")
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a tree ended."""
+
     cause: Cause
     detail: str
     latency_s: float | None = None
 
 
-class Job:
+class ProcessTree:
+    """A worker or a calibration, with its supervisor and all its descendants."""
+
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         sandbox: Sandbox,
-        order: Message,
+        order: Order,
         variables: dict[str, str],
         ram_bytes: int,
     ) -> None:
         """`order` goes to `gpugrid.workers.worker.main`, which gets `variables` as well."""
         self.pid: int | None = None
-        self.said: Message = {}  # by the child, so by anyone's code: never to be trusted
+        # Both come from a process that runs users' code, so they may be false.
+        self.stage = Stage.LAUNCHED
+        self.outcome: Outcome | None = None
         self._loop, self._ram_bytes = loop, ram_bytes
         self._ordered: tuple[Ending, float] | None = None
-        self._report: Message | None = None
-        self._gone_at = self._tended_at = time.monotonic()
+        self._report: Ended | None = None
+        self._gone_at = self._checked_at = time.monotonic()
         scratch = sandbox.new_scratch()
         cgroup = sandbox.new_cgroup(scratch.name, ram_bytes)
         self._oom_kills = _oom_kills()
-        self._plan: Message = {
-            "command": None,
-            "prefix": sandbox.prefix(),
-            "scratch": str(scratch),
-            "cgroup": cgroup and str(cgroup),
-        }
+        self._spec = TreeSpec(sandbox.prefix(), str(scratch), str(cgroup) if cgroup else None)
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [*sandbox.prefix(), *processes.python("worker.main"), str(scratch)]
-            plan = {**self._plan, "command": command, "channel": theirs.fileno()}
-            self._keeper, self._to_keeper = loop.spawn(
-                [*processes.python("process.supervisor"), json.dumps(plan)],
-                self._hear_keeper,
+            self._supervise(
+                replace(self._spec, channel=theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 env=sandbox.environment(scratch) | variables,
             )
-        self._family = processes.Family([self._keeper.pid])
-        self._to_child = loop.listen(ours, self._hear_child)
-        self._to_child.send(**order)
+        self._family = processes.Family([self._supervisor.pid])
+        self._to_child = loop.listen(ours, Reached | Outcome, self._on_child)
+        self._to_child.send(order)
+
+    def _supervise(self, spec: TreeSpec, **options: Any) -> None:
+        command = [*processes.python("process.supervisor"), msgspec.json.encode(spec).decode()]
+        self._supervisor, self._to_supervisor = self._loop.spawn(
+            command, Started | Ended, self._on_supervisor, **options
+        )
 
     @property
     def is_ending(self) -> bool:
-        return bool(self._ordered or self._report) or self._to_keeper.fileno() < 0
+        return bool(self._ordered or self._report) or self._to_supervisor.fileno() < 0
 
     def end(self, cause: Cause, detail: str, since: float | None = None) -> None:
         """Kill every process now. `since` is when the owner's signal came."""
         if self.is_ending:
             return
         self._ordered = Ending(cause, detail), since or time.monotonic()
-        processes.kill_cgroup(self._plan["cgroup"])
-        if self.pid and self._keeper.poll() is None:
+        processes.kill_cgroup(self._spec.cgroup)
+        if self.pid and self._supervisor.poll() is None:
             processes.kill([self.pid])  # the one with the VRAM, before the search for the others
-        self._to_keeper.socket.shutdown(socket.SHUT_WR)
-        self._keeper.send_signal(signal.SIGCONT)  # a job of our own user may have stopped it
+        self._to_supervisor.socket.shutdown(socket.SHUT_WR)
+        self._supervisor.send_signal(signal.SIGCONT)  # a job of our own user may have stopped it
 
-    def tend(self, now: float) -> Ending | None:
+    def poll(self, now: float) -> Ending | None:
         """Returns how it ended, once nothing of it is left."""
-        if self._to_keeper.fileno() < 0:
+        if self._to_supervisor.fileno() < 0:
             return self._finish()
         if self.is_ending:
-            self._keeper.send_signal(signal.SIGCONT)
-        elif now - self._tended_at >= 1.0:
-            self._tended_at = now
-            self._to_keeper.send()
+            self._supervisor.send_signal(signal.SIGCONT)
+        elif now - self._checked_at >= 1.0:
+            self._checked_at = now
+            self._to_supervisor.send(Message())  # the agent is alive
             if self._resident_bytes() > self._ram_bytes:
                 self.end("crashed", "it used more memory than this machine lends")
         return None
@@ -104,20 +111,19 @@ class Job:
         return pages * _PAGE_BYTES
 
     def _finish(self) -> Ending | None:
-        if self._report is None:  # the keeper was killed, and the job's processes fell to us
-            processes.kill_cgroup(self._plan["cgroup"])
-            if self._keeper.poll() is None or self._loop.kill_orphans():
+        if self._report is None:  # the supervisor was killed, and the agent adopted the tree
+            processes.kill_cgroup(self._spec.cgroup)
+            if self._supervisor.poll() is None or self._loop.kill_orphans():
                 return None
-            self._hear_keeper({"status": -signal.SIGKILL, "reason": None})
-            command = [*processes.python("process.supervisor"), json.dumps(self._plan)]
-            self._keeper, self._to_keeper = self._loop.spawn(command, self._hear_keeper)
+            self._on_supervisor(Ended(-signal.SIGKILL))
+            self._supervise(self._spec)
             return None
         if self._to_child.fileno() >= 0:
             with contextlib.suppress(OSError):
                 for message in self._to_child.receive() or ():
-                    self._hear_child(message)
+                    self._on_child(message)
             self._loop.drop(self._to_child)
-        return self._ending(self._report["status"], self._report["reason"])
+        return self._ending(self._report.status, self._report.reason)
 
     def _ending(self, status: int, reason: str | None) -> Ending:
         # With any other status it was dead before our signal came.
@@ -126,24 +132,26 @@ class Job:
             return Ending(ending.cause, ending.detail, self._gone_at - since)
         if reason and status in (-signal.SIGKILL, -signal.SIGTERM):
             return Ending("evicted", reason)
-        if why := self.text("retired") or self.text("unfit"):
-            return Ending("retired", why)
-        # The scheduler forgives a task a bare SIGKILL, which may be anyone's.
+        if self.outcome and self.outcome.kind in ("retired", "unfit"):
+            return Ending("retired", self.outcome.detail)
+        # Name the cause: the scheduler does not blame a task for an unexplained SIGKILL.
         if status == -signal.SIGKILL and _oom_kills() > self._oom_kills:
             return Ending("crashed", "it ran out of memory")
-        return Ending("crashed", self.text("failed") or describe_exit(status))
+        return Ending(
+            "crashed", (self.outcome.detail if self.outcome else "") or describe_exit(status)
+        )
 
-    def text(self, key: str) -> str:
-        return printable(str(self.said.get(key, ""))[:400])
-
-    def _hear_keeper(self, message: Message | None) -> None:
-        if message and "pid" in message:
-            self.pid = message["pid"]
+    def _on_supervisor(self, message: Started | Ended | None) -> None:
+        if isinstance(message, Started):
+            self.pid = message.pid
         elif message:
             self._report, self._gone_at = message, time.monotonic()
 
-    def _hear_child(self, message: Message | None) -> None:
-        self.said.update({key: message[key] for key in _SAID if message and key in message})
+    def _on_child(self, message: Reached | Outcome | None) -> None:
+        if isinstance(message, Reached):
+            self.stage = message.stage
+        elif message:
+            self.outcome = replace(message, detail=printable(message.detail[:400]))
 
 
 def _oom_kills() -> int:

@@ -34,6 +34,8 @@ def uid_of(user: str) -> int | None:
 
 @dataclass(frozen=True)
 class Sandbox:
+    """The user, cgroup and scratch folders that an agent gives its workers."""
+
     uid: int | None = None  # None: jobs run as whoever started the agent
     gid: int | None = None
     cgroup: Path | None = None
@@ -64,8 +66,8 @@ class Sandbox:
         base = "/dev/shm" if in_memory else tempfile.gettempdir()
         return Path(base, SCRATCH_PREFIX + self.tag + secrets.token_hex(8))
 
-    def sweep_leftovers(self) -> None:
-        """Of an earlier agent that was killed along with its keepers. systemd does so itself."""
+    def remove_leftovers(self) -> None:
+        """Clean up after an agent that was killed with its supervisors. systemd does so itself."""
         if self.tag:
             for scratch in self.new_scratch().parent.glob(f"{SCRATCH_PREFIX}{self.tag}*"):
                 with contextlib.suppress(OSError):

@@ -1,11 +1,10 @@
-"""Stands between the agent and one job, so that the job never outlives the agent.
+"""Stands between the agent and one process tree, so that the tree never outlives the agent.
 
-It starts the job and adopts its orphans. When the job's first process ends, or the agent hangs
-up, dies or falls silent, it kills whatever is left and sweeps up.
+It starts the first process and adopts its orphans. When that process ends, or the agent hangs
+up, dies or falls silent, it kills whatever is left and cleans up.
 """
 
 import contextlib
-import json
 import os
 import select
 import signal
@@ -13,19 +12,44 @@ import subprocess
 import sys
 import time
 
+import msgspec
+
 from gpugrid import processes
-from gpugrid.workers.process.channel import Channel, to_parent
-from gpugrid.workers.process.cleanup import sweep
+from gpugrid.workers.process.channel import Channel, Message, to_parent
+from gpugrid.workers.process.cleanup import clean_up
 
 SILENCE_S = 10.0
 
 
-class Keeper:
+class TreeSpec(msgspec.Struct, frozen=True):
+    """What to supervise. Without `channel` it only cleans up, after a supervisor was killed."""
+
+    prefix: list[str]  # runs a command as the jobs' user
+    scratch: str
+    cgroup: str | None
+    channel: int | None = None  # the descriptor that becomes the first process's input
+
+
+class Started(Message, frozen=True):
+    """The first process runs."""
+
+    pid: int
+
+
+class Ended(Message, frozen=True):
+    """No process of the tree is left."""
+
+    status: int
+    reason: str | None = None  # why the supervisor killed it
+
+
+class Supervisor:
+    """The parent of a tree's first process."""
+
     def __init__(self, command: list[str], channel: int, cgroup: str | None) -> None:
-        self.status: int | None = None
         self._cgroup = cgroup
-        self._signals, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
+        self._signals, wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake_writer, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
         processes.adopt_orphans()
@@ -43,10 +67,10 @@ class Keeper:
             with open(f"{self._cgroup}/cgroup.procs", "w") as members:
                 members.write("0")
 
-    def wait(self, agent: Channel) -> str | None:
-        """Returns when the job must end: with the reason, unless it ended by itself."""
+    def wait(self, agent: Channel[Message]) -> str | None:
+        """Returns when the tree must end: with the reason, unless it ended by itself."""
         heard_at = time.monotonic()
-        while self.status is None:
+        while self.first.returncode is None:
             left_s = max(heard_at + SILENCE_S - time.monotonic(), 0)
             ready = select.select([agent.fileno(), self._signals], [], [], left_s)[0]
             if not ready:
@@ -62,7 +86,7 @@ class Keeper:
         return None
 
     def end(self) -> None:
-        """Returns when no process of the job is left."""
+        """Kill every process, and return when none is left."""
         while self._reap():
             processes.kill_cgroup(self._cgroup)
             processes.kill(processes.descendants(os.getpid()))
@@ -74,33 +98,29 @@ class Keeper:
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self.first.pid:
-                    self.first.returncode = self.status = os.waitstatus_to_exitcode(ended[1])
+                    self.first.returncode = os.waitstatus_to_exitcode(ended[1])
         except ChildProcessError:
             return False
         return True
 
 
 def main() -> None:
-    plan, agent = json.loads(sys.argv[1]), to_parent()
-    if plan["command"]:  # none when it only clears up after a keeper that was killed
-        keeper = Keeper(plan["command"], plan["channel"], plan["cgroup"])
-        agent.send(pid=keeper.first.pid)
-        reason = keeper.wait(agent)
-        keeper.end()
-        agent.send(status=keeper.status, reason=reason)
-    if plan["prefix"]:
-        as_job = [
-            *plan["prefix"],
-            *processes.python("process.cleanup"),
-            plan["scratch"],
-            "--own-user",
-        ]
-        subprocess.run(as_job, stdin=subprocess.DEVNULL, check=False)
+    spec, agent = msgspec.json.decode(sys.argv[1], type=TreeSpec), to_parent(Message)
+    if spec.channel is not None:
+        command = [*spec.prefix, *processes.python("worker.main"), spec.scratch]
+        supervisor = Supervisor(command, spec.channel, spec.cgroup)
+        agent.send(Started(supervisor.first.pid))
+        reason = supervisor.wait(agent)
+        supervisor.end()
+        agent.send(Ended(supervisor.first.returncode, reason))
+    if spec.prefix:
+        command = [*spec.prefix, *processes.python("process.cleanup"), spec.scratch, "--own-user"]
+        subprocess.run(command, stdin=subprocess.DEVNULL, check=False)
     else:
-        sweep(plan["scratch"])
-    if plan["cgroup"]:
+        clean_up(spec.scratch)
+    if spec.cgroup:
         with contextlib.suppress(OSError):
-            os.rmdir(plan["cgroup"])
+            os.rmdir(spec.cgroup)
     os._exit(0)
 
 

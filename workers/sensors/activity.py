@@ -4,27 +4,24 @@ import math
 import time
 from dataclasses import replace
 
+from gpugrid.workers.control.messages import InputReport
 from gpugrid.workers.idle.readings import Activity
-from gpugrid.workers.process.channel import Message
 from gpugrid.workers.sensors.pace import SLOW_INTERVAL_S
 
 _MAX_AGE_S = 5.0
 
 
-class Reporters:
+class HelperReports:
+    """The latest report of each connected helper."""
+
     def __init__(self) -> None:
         self._heard: dict[object, tuple[float, Activity]] = {}
 
-    def hear(self, reporter: object, uid: int, message: Message) -> None:
-        now, idle_s = time.monotonic(), message.get("idle_s")
-        known = isinstance(idle_s, int | float) and 0 <= idle_s < 1e9
-        activity = Activity(
-            source="input" if message.get("source") == "input" else "session",
-            uid=uid,
-            last_at=now - message["idle_s"] if known else None,
-            inhibited=bool(message.get("inhibited")),
-        )
-        self._heard[reporter] = -math.inf if message.get("starting") else now, activity
+    def record(self, reporter: object, uid: int, report: InputReport) -> None:
+        now = time.monotonic()
+        last_at = None if report.idle_s is None else now - report.idle_s
+        activity = Activity(report.source, uid, last_at, report.inhibited)
+        self._heard[reporter] = -math.inf if report.starting else now, activity
 
     def forget(self, reporter: object) -> None:
         self._heard.pop(reporter, None)

@@ -16,6 +16,8 @@ _RENAMES_FOR_S = 10.0
 
 
 class HostSensor:
+    """Measures the machine, leaving out the load of the processes in `ours` and their children."""
+
     def __init__(self, ours: list[int], block: tuple[str, ...]) -> None:
         self._family, self._block = processes.Family(ours), block
         self._names: dict[int, tuple[float, str | None]] = {}

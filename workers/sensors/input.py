@@ -6,8 +6,9 @@ import struct
 import time
 from pathlib import Path
 
+from gpugrid.workers.control.messages import InputReport
 from gpugrid.workers.process.channel import Channel
-from gpugrid.workers.sensors.pace import SLOW_INTERVAL_S, Pace
+from gpugrid.workers.sensors.pace import SLOW_INTERVAL_S, Pace, SetPace
 
 DEVICES = Path("/dev/input")
 PROPERTIES = Path("/sys/class/input")
@@ -19,6 +20,8 @@ _ACCELEROMETER = 1 << 6
 
 
 class InputDevices:
+    """The open event devices, which follow what is plugged in."""
+
     def __init__(self, devices: Path = DEVICES, properties: Path = PROPERTIES) -> None:
         self.open: dict[str, int] = {}
         self._devices, self._properties = devices, properties
@@ -60,13 +63,13 @@ class InputDevices:
         return False
 
 
-def report(devices: InputDevices, agent: Channel) -> None:
+def report(devices: InputDevices, agent: Channel[SetPace]) -> None:
     """Tell `agent` about input until it goes away."""
     pace = Pace(agent, SLOW_INTERVAL_S)
     while True:
         idle_s = devices.idle_s()
-        agent.send(op="activity", source="input", idle_s=idle_s)
-        # Only the first event after a quiet second is told at once, so typing has no rhythm here.
+        agent.send(InputReport("input", idle_s))
+        # Only the first event after a quiet second is sent at once, which hides typing's rhythm.
         quiet = idle_s is not None and idle_s >= SLOW_INTERVAL_S
         if not pace.wait(devices.open.values() if quiet else ()):
             return

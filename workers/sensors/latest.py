@@ -1,15 +1,15 @@
-"""Keeps sensors at arm's length: one that fails, hangs or goes stale yields a Failure."""
+"""Runs sensors in threads and processes. One that fails, hangs or goes stale yields a NoReading."""
 
 import subprocess
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from gpugrid.workers.agent.event_loop import Handler, Loop
-from gpugrid.workers.idle.readings import Failure
+from gpugrid.workers.agent.event_loop import EventLoop, Handler
+from gpugrid.workers.idle.readings import NoReading
 from gpugrid.workers.process.channel import Channel, Message
-from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S, SLOW_INTERVAL_S
+from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S, SLOW_INTERVAL_S, SetPace
 
 T = TypeVar("T")
 
@@ -18,33 +18,33 @@ _LONGEST_RESTART_S = 60.0
 _HUNG_AFTER_S = 30.0
 
 
-class Latest(Generic[T]):
+class LatestReading(Generic[T]):
     """A sensor's last reading. One thread may put while another gets."""
 
     def __init__(self, what: str, max_age_s: float, fix: str = "restart the agent") -> None:
-        self._silent = Failure(f"the {what} sensor does not answer; {fix}")
+        self._silent = NoReading(f"the {what} sensor does not answer; {fix}")
         self._max_age_s = max_age_s
-        self._entry: tuple[float, T | Failure] | None = None
+        self._entry: tuple[float, T | NoReading] | None = None
 
     @property
     def has_answered(self) -> bool:
         return self._entry is not None
 
-    def put(self, reading: T | Failure) -> None:
+    def put(self, reading: T | NoReading) -> None:
         self._entry = time.monotonic(), reading
 
-    def get(self, now: float) -> T | Failure:
+    def get(self, now: float) -> T | NoReading:
         entry = self._entry
-        if entry and (now - entry[0] <= self._max_age_s or isinstance(entry[1], Failure)):
+        if entry and (now - entry[0] <= self._max_age_s or isinstance(entry[1], NoReading)):
             return entry[1]
         return self._silent
 
 
 def poll(
     what: str, sample: Callable[[], T], stop: threading.Event, resting: Callable[[], bool] = bool
-) -> Latest[T]:
+) -> LatestReading[T]:
     """Call `sample` again and again, in a thread of its own."""
-    latest: Latest[T] = Latest(what, max_age_s=5.0)
+    latest: LatestReading[T] = LatestReading(what, max_age_s=5.0)
 
     def run() -> None:
         # The first wait is short, yet long enough to measure a rate over.
@@ -54,18 +54,18 @@ def poll(
             try:
                 latest.put(sample())
             except Exception as error:
-                latest.put(Failure(f"the {what} sensor failed: {error}"))
+                latest.put(NoReading(f"the {what} sensor failed: {error}"))
 
     threading.Thread(target=run, name=what, daemon=True).start()
     return latest
 
 
-class Probe:
+class SensorProcess:
     """A sensor in a child process, for libraries that can hang or crash their caller."""
 
-    def __init__(self, loop: Loop, command: list[str], handle: Handler) -> None:
-        self._loop, self._command, self._handle = loop, command, handle
-        self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
+    def __init__(self, loop: EventLoop, command: list[str], kind: Any, handle: Handler) -> None:
+        self._loop, self._command, self._kind, self._handle = loop, command, kind, handle
+        self._running: tuple[subprocess.Popen[bytes], Channel[Any]] | None = None
         self._heard_at = 0.0
         self._pace = False, False
         self._started_at, self._delay_s = 0.0, 0.0
@@ -75,14 +75,16 @@ class Probe:
         if self._running and now - self._heard_at > _HUNG_AFTER_S:
             self.close()
         if not self._running and now - self._heard_at >= self._delay_s:
-            # A probe that keeps failing must not cost the owner a Python start every few seconds.
+            # A sensor that keeps failing must not cost the owner a Python start every few seconds.
             lasted = self._heard_at - self._started_at > _LONGEST_RESTART_S
             doubled = min(2 * self._delay_s, _LONGEST_RESTART_S)
             self._delay_s = _RESTART_AFTER_S if lasted else doubled or _RESTART_AFTER_S
-            self._running = self._loop.spawn(self._command, self._hear, stdout=subprocess.DEVNULL)
+            self._running = self._loop.spawn(
+                self._command, self._kind, self._hear, stdout=subprocess.DEVNULL
+            )
             self._started_at, self._heard_at, self._pace = now, now, (False, False)
         if self._running and (fast, resting) != self._pace:
-            self._running[1].send(fast=fast, resting=resting)
+            self._running[1].send(SetPace(fast, resting))
             self._pace = fast, resting
 
     def close(self) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 from jeepney import DBusAddress, DBusErrorResponse, MatchRule, message_bus
 from jeepney.io.blocking import open_dbus_connection
 
-from gpugrid.workers.idle.readings import Failure, Logins, Session
+from gpugrid.workers.idle.readings import Logins, LoginSession, NoReading
 from gpugrid.workers.sensors.bus import ABSENT, call
-from gpugrid.workers.sensors.latest import Latest
+from gpugrid.workers.sensors.latest import LatestReading
 
 _NAME, _PATH = "org.freedesktop.login1", "/org/freedesktop/login1"
 _MANAGER = DBusAddress(_PATH, _NAME, f"{_NAME}.Manager")
@@ -23,8 +23,10 @@ _EVICTION_S = 4.0  # logind itself waits 5 s
 
 
 class Logind:
+    """Follows logind in a thread, and delays sleep until the agent has evicted."""
+
     def __init__(self, wake: Callable[[], None], stop: threading.Event) -> None:
-        self.latest: Latest[Logins | None] = Latest("logind", _REFRESH_S + 5)
+        self.latest: LatestReading[Logins | None] = LatestReading("logind", _REFRESH_S + 5)
         self.may_sleep = threading.Event()  # the agent sets it once it has evicted for sleep
         self._wake, self._stop = wake, stop
         self._expected = os.path.isdir("/run/systemd/system")  # booted with systemd
@@ -42,10 +44,10 @@ class Logind:
                     self._publish(None)
                     self._stop.wait(_REFRESH_S)
                 else:
-                    self._publish(Failure("logind does not answer; restart systemd-logind"))
+                    self._publish(NoReading("logind does not answer; restart systemd-logind"))
                     self._stop.wait(_RETRY_S)
 
-    def _publish(self, reading: Logins | Failure | None) -> None:
+    def _publish(self, reading: Logins | NoReading | None) -> None:
         self.latest.put(reading)
         self._wake()
 
@@ -91,7 +93,7 @@ class Logind:
         self._publish(logins := Logins(sessions, inhibitors, sleeping))
         return logins
 
-    def _session(self, bus: Any, path: str) -> Session | None:
+    def _session(self, bus: Any, path: str) -> LoginSession | None:
         try:
             found = call(bus, _properties(path), "GetAll", "s", f"{_NAME}.Session")
         except DBusErrorResponse as error:
@@ -105,7 +107,7 @@ class Logind:
         # KDE never sets the hint, so False means nothing until True has been seen.
         if graphical and facts["IdleHint"]:
             self._sets_idle_hint.add(path)
-        return Session(
+        return LoginSession(
             uid=facts["User"][0],
             graphical=graphical,
             remote=facts["Remote"] or not facts["Seat"][0],

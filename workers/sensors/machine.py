@@ -1,4 +1,4 @@
-"""All the sensors of one machine, and the snapshots they add up to."""
+"""All the sensors of one machine, and the readings they add up to."""
 
 import glob
 import os
@@ -10,12 +10,12 @@ from pathlib import Path
 
 from gpugrid import processes
 from gpugrid.config import Settings
-from gpugrid.workers.agent.event_loop import Loop
-from gpugrid.workers.idle.readings import Failure, Gpu, GpuProgram, Presence, Snapshot
-from gpugrid.workers.process.channel import Message
-from gpugrid.workers.sensors.activity import Reporters
+from gpugrid.workers.agent.event_loop import EventLoop
+from gpugrid.workers.control.messages import InputReport
+from gpugrid.workers.idle.readings import Gpu, NoReading, NvmlReport, Presence, Readings
+from gpugrid.workers.sensors.activity import HelperReports
 from gpugrid.workers.sensors.host import HostSensor
-from gpugrid.workers.sensors.latest import Latest, Probe, poll
+from gpugrid.workers.sensors.latest import LatestReading, SensorProcess, poll
 from gpugrid.workers.sensors.logind import Logind
 from gpugrid.workers.sensors.terminals import Terminals
 
@@ -24,12 +24,14 @@ FIRST_READINGS_S = 10.0
 _UNKNOWN_GPU = Gpu("gpu", 0)
 
 
-class Machine:
+class Sensors:
+    """Starts every sensor, and gathers their latest readings."""
+
     def __init__(
-        self, loop: Loop, settings: Settings, ours: list[int], job_uid: int | None = None
+        self, loop: EventLoop, settings: Settings, ours: list[int], job_uid: int | None = None
     ) -> None:
         """The processes in `ours`, and their descendants, are the grid's own."""
-        self.reporters = Reporters()
+        self.helpers = HelperReports()
         self.no_gpu: str | None = None  # set if this machine has none, as opposed to a broken one
         self._loop, self._settings, self._stop = loop, settings, threading.Event()
         self._resting = False
@@ -37,17 +39,20 @@ class Machine:
         self._host = poll("host", host.sample, self._stop, lambda: self._resting)
         self.logind = Logind(loop.wake, self._stop)
         self._terminals = Terminals(job_uid)
-        self._gpus: Latest[list[Gpu]] = Latest("GPU", 3.0, "if `nvidia-smi` hangs too, reboot")
+        self._gpus: LatestReading[list[Gpu]] = LatestReading(
+            "GPU", 3.0, "if `nvidia-smi` hangs too, reboot"
+        )
         self._known_gpus: list[Gpu] = []
         self._nvml = self._desktop = None
         self._desktop_answered = False
         if settings.device != "cpu":
             command = [*processes.python("sensors.nvml"), *map(str, ours)]
-            self._nvml = Probe(loop, command, self._hear_nvml)
+            self._nvml = SensorProcess(loop, command, NvmlReport, self._on_nvml)
         in_desktop = bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
         if in_desktop and settings.idle.presence != "ignore":
-            self._desktop = Probe(loop, processes.python("sensors.session"), self._hear_desktop)
-            self._hear_desktop(None)
+            command = processes.python("sensors.session")
+            self._desktop = SensorProcess(loop, command, InputReport, self._on_desktop)
+            self._on_desktop(None)
         self._has_console = in_desktop or _has_console()
 
     def tend(self, now: float, fast: bool, resting: bool = False) -> None:
@@ -59,7 +64,7 @@ class Machine:
             self._desktop.tend(now, fast)
 
     def await_first_readings(self, limit_s: float = FIRST_READINGS_S) -> None:
-        """Gives up on a sensor that hangs, which then reads as a Failure."""
+        """Gives up on a sensor that hangs, which then reads as a NoReading."""
         deadline = time.monotonic() + limit_s
         self.tend(time.monotonic(), fast=False)
         while not self._has_answered() and time.monotonic() < deadline:
@@ -73,16 +78,16 @@ class Machine:
             and (not self._desktop or self._desktop_answered)
         )
 
-    def snapshots(self, now: float, paused_until: float | None) -> dict[str, Snapshot]:
+    def readings(self, now: float, paused_until: float | None) -> dict[str, Readings]:
         """One for each device, by its id."""
         watched = self._settings.idle.presence != "ignore"
         presence = Presence(
             self.logind.latest.get(now),
-            self.reporters.activities(now),
+            self.helpers.activities(now),
             self._terminals.last_used(now) if watched else None,
             self._has_console,
         )
-        common = Snapshot(datetime.now(), self._host.get(now), presence, None, paused_until)
+        common = Readings(datetime.now(), self._host.get(now), presence, None, paused_until)
         if self._settings.device == "cpu" or (self.no_gpu and self._settings.device == "auto"):
             return {CPU: common}
         return {gpu.uuid: replace(common, gpu=gpu) for gpu in self._chosen_gpus(now)}
@@ -94,7 +99,7 @@ class Machine:
 
     def _chosen_gpus(self, now: float) -> list[Gpu]:
         gpus = self._gpus.get(now)
-        if isinstance(gpus, Failure):
+        if isinstance(gpus, NoReading):
             gpus = [
                 replace(gpu, problem=gpus.problem) for gpu in self._known_gpus or [_UNKNOWN_GPU]
             ]
@@ -104,24 +109,22 @@ class Machine:
         chosen = [gpu for gpu in gpus if gpu.uuid in wanted or str(gpu.index) in wanted]
         return chosen or [replace(_UNKNOWN_GPU, problem=problem)]
 
-    def _hear_nvml(self, message: Message | None) -> None:
-        if message and "gpus" in message:
-            self._known_gpus = [
-                Gpu(**{**gpu, "programs": tuple(GpuProgram(**each) for each in gpu["programs"])})
-                for gpu in message["gpus"]
-            ]
-            self._gpus.put(self._known_gpus)
+    def _on_nvml(self, report: NvmlReport | None) -> None:
+        if report and report.gpus:
+            self._known_gpus = report.gpus
+            self._gpus.put(report.gpus)
             return
         assert self._nvml
         self._nvml.close()
         crashed = "NVML crashed; see what `nvidia-smi` says"
-        self._gpus.put(Failure(message["problem"] if message else crashed))
-        if message and message["absent"] and not self._known_gpus:
-            self.no_gpu, self._nvml = message["problem"], None
+        self._gpus.put(NoReading(report.problem if report else crashed))
+        if report and report.absent and not self._known_gpus:
+            self.no_gpu, self._nvml = report.problem, None
 
-    def _hear_desktop(self, message: Message | None) -> None:
-        self._desktop_answered |= message is not None and "idle_s" in message
-        self.reporters.hear(self._desktop, os.getuid(), message or {"starting": True})
+    def _on_desktop(self, report: InputReport | None) -> None:
+        report = report or InputReport("session", starting=True)
+        self._desktop_answered |= not report.starting
+        self.helpers.record(self._desktop, os.getuid(), report)
 
 
 def _has_console() -> bool:

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import pynvml
@@ -12,10 +12,10 @@ import pynvml
 from gpugrid import processes
 from gpugrid.units import MIB
 from gpugrid.workers.idle.programs import MONITORS, is_listed
-from gpugrid.workers.idle.readings import Gpu, GpuProgram
+from gpugrid.workers.idle.readings import Gpu, GpuProgram, NvmlReport
 from gpugrid.workers.process.channel import Channel, to_parent
 from gpugrid.workers.sensors.openers import Openers
-from gpugrid.workers.sensors.pace import Pace
+from gpugrid.workers.sensors.pace import Pace, SetPace
 
 # While lent: between looks at the list of processes, and between full readings.
 _GLANCE_S, _READING_S = 0.015, 0.5
@@ -57,6 +57,8 @@ def _optional(query: Callable[..., Any], *args: object) -> Any:
 
 
 class Card:
+    """Reads one GPU through NVML."""
+
     def __init__(self, index: int, ours: processes.Family) -> None:
         self._ours = ours
         self._ours_seen_at = -_LOAD_LINGERS_S
@@ -165,16 +167,17 @@ def _library_files() -> set[str]:
     return set(filter(os.path.exists, paths))
 
 
-def watch(agent: Channel, ours: processes.Family) -> None:
+def watch(agent: Channel[SetPace], ours: processes.Family) -> None:
     try:
         cards = open_cards(ours)
     except pynvml.NVMLError as error:
-        agent.send(
-            problem=_explain(error), absent=error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
-        )
+        absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+        agent.send(NvmlReport(problem=_explain(error), absent=absent))
         return
     if not cards:
-        agent.send(problem="the NVIDIA driver lists no GPU; use --device cpu", absent=True)
+        agent.send(
+            NvmlReport(problem="the NVIDIA driver lists no GPU; use --device cpu", absent=True)
+        )
         return
     pace, library = Pace(agent, _GLANCE_S), _library_files()
     openers, sent_at = None, 0.0
@@ -192,9 +195,9 @@ def watch(agent: Channel, ours: processes.Family) -> None:
         if due or any(card.has_changed() for card in cards):
             # The loaded library works on after an update, but a new worker's would not.
             if not all(map(os.path.exists, library)):
-                agent.send(problem=_PROBLEMS[_MISMATCH], absent=False)
+                agent.send(NvmlReport(problem=_PROBLEMS[_MISMATCH]))
                 return
-            agent.send(gpus=[asdict(card.read(now, opening)) for card in cards])
+            agent.send(NvmlReport([card.read(now, opening) for card in cards]))
             sent_at = now
             ours.forget_the_dead()
         if not pace.wait([openers.descriptor] if openers and openers.watching else ()):
@@ -203,4 +206,4 @@ def watch(agent: Channel, ours: processes.Family) -> None:
 
 if __name__ == "__main__":
     processes.die_with_parent()
-    watch(to_parent(), processes.Family([int(pid) for pid in sys.argv[1:]]))
+    watch(to_parent(SetPace), processes.Family([int(pid) for pid in sys.argv[1:]]))

@@ -3,16 +3,23 @@
 import select
 from collections.abc import Iterable
 
-from gpugrid.workers.process.channel import Channel
+from gpugrid.workers.process.channel import Channel, Message
 
 SLOW_INTERVAL_S = 1.0
 RESTING_INTERVAL_S = 2.0
 
 
-class Pace:
-    """Sensors hurry only while something is lent, and may rest while the owner is there."""
+class SetPace(Message, frozen=True):
+    """Tells a sensor to hurry, while something is lent, or to rest, while the owner is there."""
 
-    def __init__(self, agent: Channel, fast_s: float) -> None:
+    fast: bool = False
+    resting: bool = False
+
+
+class Pace:
+    """A sensor's timer, which follows the agent's `SetPace`."""
+
+    def __init__(self, agent: Channel[SetPace], fast_s: float) -> None:
         self.fast = False
         self._agent, self._fast_s, self._slow_s = agent, fast_s, SLOW_INTERVAL_S
 
@@ -23,6 +30,6 @@ class Pace:
             if (messages := self._agent.receive()) is None:
                 return False
             for message in messages:
-                self.fast = bool(message.get("fast"))
-                self._slow_s = RESTING_INTERVAL_S if message.get("resting") else SLOW_INTERVAL_S
+                self.fast = message.fast
+                self._slow_s = RESTING_INTERVAL_S if message.resting else SLOW_INTERVAL_S
         return True

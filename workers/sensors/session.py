@@ -10,9 +10,10 @@ from jeepney import DBusAddress, DBusErrorResponse
 from jeepney.io.blocking import open_dbus_connection
 
 from gpugrid.processes import die_with_parent
+from gpugrid.workers.control.messages import InputReport
 from gpugrid.workers.process.channel import Channel, to_parent
 from gpugrid.workers.sensors.bus import ABSENT, call
-from gpugrid.workers.sensors.pace import Pace
+from gpugrid.workers.sensors.pace import Pace, SetPace
 
 _FAST_INTERVAL_S = 0.04
 _REPORT_INTERVAL_S = 0.9
@@ -67,6 +68,8 @@ class _XServer:
 
 
 class Desktop:
+    """The graphical session that this process runs in."""
+
     def __init__(self) -> None:
         self._x = self._bus = None
         # Xwayland sees only the input that goes to X programs.
@@ -90,7 +93,7 @@ class Desktop:
         )
 
     def _ask(self, *request: Any) -> Any:
-        """None if this desktop has no such service. Waits out one that hangs, which is busy."""
+        """None if this desktop has no such service. One that hangs silences us, meaning busy."""
         while self._bus:
             try:
                 return call(self._bus, *request)
@@ -103,19 +106,19 @@ class Desktop:
         return None
 
 
-def report(desktop: Desktop, agent: Channel) -> None:
+def report(desktop: Desktop, agent: Channel[SetPace]) -> None:
     """Tell `agent` about the desktop until it goes away."""
     pace = Pace(agent, _FAST_INTERVAL_S)
     reported_at, previous_s, inhibited = 0.0, None, False
     # So that the agent knows of this helper even if its first question is never answered.
-    agent.send(op="activity", source="session", starting=True)
+    agent.send(InputReport("session", starting=True))
     while True:
         now, idle_s = time.monotonic(), desktop.idle_s()
         touched = idle_s is not None and previous_s is not None and idle_s < previous_s
         if (due := now - reported_at > _REPORT_INTERVAL_S) and not touched:
             inhibited = desktop.inhibited()
         if due or touched:
-            agent.send(op="activity", source="session", idle_s=idle_s, inhibited=inhibited)
+            agent.send(InputReport("session", idle_s, inhibited))
             reported_at = now
         previous_s = idle_s
         if not pace.wait():
@@ -124,4 +127,4 @@ def report(desktop: Desktop, agent: Channel) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
-    report(Desktop(), to_parent())
+    report(Desktop(), to_parent(SetPace))

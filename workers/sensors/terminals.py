@@ -5,26 +5,28 @@ import glob
 import os
 import time
 
-from gpugrid.workers.idle.readings import Failure
+from gpugrid.workers.idle.readings import NoReading
 
 # The kernel moves a tty's access time only when the clock enters a new step of this length.
 STEP_S = 8
 
 
 class Terminals:
+    """Watches every terminal but those of the jobs' user."""
+
     def __init__(self, job_uid: int | None, dev: str = "/dev") -> None:
         self._job_uid, self._pts = job_uid, f"{dev}/pts"
         self._consoles = glob.glob(f"{dev}/tty[1-9]") + glob.glob(f"{dev}/tty1[0-2]")
         self._seen: dict[str, tuple[int, float]] = {}
 
-    def last_used(self, now: float) -> float | Failure | None:
+    def last_used(self, now: float) -> float | NoReading | None:
         """The latest moment at which someone may have typed."""
         try:
             ptys = [f"{self._pts}/{name}" for name in os.listdir(self._pts) if name.isdigit()]
         except FileNotFoundError:
             ptys = []
         except OSError as error:
-            return Failure(f"cannot watch terminals: {self._pts}: {error.strerror}")
+            return NoReading(f"cannot watch terminals: {self._pts}: {error.strerror}")
         seen = {}
         for path in self._consoles + ptys:
             with contextlib.suppress(FileNotFoundError):

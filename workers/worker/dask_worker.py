@@ -1,11 +1,7 @@
 """An ordinary Dask worker, set up for a borrowed machine."""
 
-import shutil
-import sys
 import tempfile
-from collections import deque
 from collections.abc import Collection
-from typing import Any
 
 import dask
 from distributed import Security, Worker
@@ -15,6 +11,7 @@ from distributed.utils import get_ip
 from gpugrid.pipeline.engine import EngineOptions
 from gpugrid.protocol.messages import KEY, ticket
 from gpugrid.runtime.worker import Runtime
+from gpugrid.workers.worker.dask_compat import GridWorker
 
 # Two, so that one task's reading overlaps the other's last copies.
 TASK_THREADS = 2
@@ -25,11 +22,6 @@ _DASK_CONFIG = {
     # The sampling profiler takes the GIL from the pipeline's threads a hundred times a second.
     "distributed.worker.profile.enabled": False,
 }
-
-
-class _Worker(Worker):
-    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
-        """Open no HTTP port: it would show the logs to anyone, even with TLS on."""
 
 
 async def start_worker(
@@ -52,7 +44,7 @@ async def start_worker(
     # Scripts written for GPU clusters ask for this resource.
     resources = {"GPU": 1} if options.backend == "cuda" else {}
     with dask.config.set(_DASK_CONFIG):
-        worker = _Worker(
+        worker = GridWorker(
             address,
             name=name,
             nthreads=TASK_THREADS,
@@ -65,12 +57,8 @@ async def start_worker(
             memory_limit=0,  # which also turns off spilling to the lender's disk
             startup_information={KEY: lambda _: ticket(lease)},
         )
-    if embedded:  # no one would sweep up after a caller that is killed
-        sys.path.remove(worker.local_directory)
-        shutil.rmtree(scratch)
-        worker.batched_stream.interval = 0
-    # In-process messages hold the caller's arrays, which this log would keep alive.
-    worker.batched_stream.recent_message_log = deque(maxlen=0)
+    if embedded:
+        worker.embed(scratch)
     worker.extensions[KEY] = runtime or Runtime(options)
     await worker
     return worker

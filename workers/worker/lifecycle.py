@@ -1,4 +1,4 @@
-"""A lent worker's life: it joins, works, and retires when it only sits on VRAM."""
+"""A lent worker's life: it joins, works, and retires when it holds VRAM without work."""
 
 import asyncio
 import contextlib
@@ -20,58 +20,59 @@ from gpugrid.pipeline.cuda import NoGpu, fault
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.protocol.messages import KEY
 from gpugrid.runtime.worker import Runtime
-from gpugrid.workers.process.channel import Channel, Message
+from gpugrid.workers.process.channel import Channel
 from gpugrid.workers.worker.dask_worker import start_worker
+from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage, WorkerOrder
 
 _POLL_S = 0.1
-_LAST_WORDS_S = 0.2  # for a task's own error to reach the scheduler
+_ERROR_REPORT_S = 0.2  # for a task's own error to reach the scheduler
 
 
 class _LentRuntime(Runtime):
     """Ends the process when it cannot use the GPU, so that the agent starts another."""
 
-    def __init__(self, options: EngineOptions, agent: Channel) -> None:
+    def __init__(self, options: EngineOptions, agent: Channel[Order]) -> None:
         super().__init__(options)
         self._agent = agent
-        self.on_fault = lambda detail: self._leave(failed=detail)
+        self.on_fault = lambda detail: self._leave(Outcome("failed", detail))
 
-    def _leave(self, **why: str) -> NoReturn:
-        self._agent.send(**why)
+    def _leave(self, why: Outcome) -> NoReturn:
+        self._agent.send(why)
         os._exit(1)
 
     def engine(self) -> Engine:
         try:
             return super().engine()
         except NoGpu as error:  # the machine's fault, so it must not count against the task
-            self._leave(unfit=str(error))
+            self._leave(Outcome("unfit", str(error)))
 
     def warm(self) -> None:
         with contextlib.suppress(NoGpu):  # the first task will meet it again
             super().warm()
 
 
-async def serve(agent: Channel, order: Message, options: EngineOptions) -> str:
+async def serve(agent: Channel[Order], order: WorkerOrder, options: EngineOptions) -> str:
     """Returns why the worker left."""
-    files = {name: Path(f"{name}.pem").absolute() for name in order["tls"]}
+    files = {name: Path(f"{name}.pem").absolute() for name in order.tls}
     for name, file in files.items():
-        file.write_text(order["tls"][name])
+        file.write_text(order.tls[name])
     runtime = _LentRuntime(options, agent)
     worker = await start_worker(
-        order["scheduler"],
-        name=order["name"],
-        lease=order["lease"],
+        order.scheduler,
+        name=order.name,
+        lease=order.lease,
         options=options,
-        security=security_for(order["scheduler"], Settings(tls=Tls(**files))),
-        ports=order["ports"] and range(*order["ports"]),
+        security=security_for(order.scheduler, Settings(tls=Tls(**files))),
+        ports=order.ports,
         runtime=runtime,
     )
-    agent.send(ready=True)
+    agent.send(Reached(Stage.ADMITTED))
     threading.Thread(target=runtime.warm, daemon=True).start()
-    return await until_done(worker, has_cuda_context, order["release_after_s"])
+    return await until_done(worker, has_cuda_context, order.release_after_s)
 
 
 async def until_done(worker: Worker, holds_vram: Callable[[], bool], release_after_s: float) -> str:
-    """Only the end of the process frees a CUDA context, so an unused worker makes way."""
+    """Wait until the worker should leave, and say why. Only its exit frees a CUDA context."""
     used_at, tasks_seen = time.monotonic(), 0
     while worker.status in WORKER_ANY_RUNNING:
         await asyncio.sleep(_POLL_S)
@@ -79,7 +80,7 @@ async def until_done(worker: Worker, holds_vram: Callable[[], bool], release_aft
         # Only gpugrid's own tasks look for a broken context themselves.
         done = state.executed_count
         if done != tasks_seen and (broken := await asyncio.to_thread(fault)):
-            await asyncio.sleep(_LAST_WORDS_S)
+            await asyncio.sleep(_ERROR_REPORT_S)
             worker.extensions[KEY].on_fault(broken)
         if state.executing or state.long_running or done != tasks_seen:
             used_at, tasks_seen = time.monotonic(), done
@@ -102,7 +103,7 @@ async def _hand_over(worker: Worker) -> bool:
 
 
 def has_cuda_context() -> bool:
-    """Whichever library made it."""
+    """Whether any library in this process has started CUDA."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:

@@ -1,4 +1,4 @@
-"""The first process of a job: a Dask worker, or one calibration. The agent's order says which."""
+"""The first process of a tree: a Dask worker, or one calibration. The agent's order says which."""
 
 import contextlib
 import gc
@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,8 +13,9 @@ import psutil
 
 from gpugrid.errors import GridError, JobError
 from gpugrid.processes import die_with_parent
-from gpugrid.workers.process.channel import Channel, Message, to_parent
-from gpugrid.workers.process.cleanup import keep_ledger
+from gpugrid.workers.process.channel import Channel, to_parent
+from gpugrid.workers.process.cleanup import record_shared_memory
+from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage, WorkerOrder
 
 if TYPE_CHECKING:
     from gpugrid.pipeline.engine import EngineOptions
@@ -23,48 +23,48 @@ if TYPE_CHECKING:
 
 def main() -> None:
     die_with_parent()
-    with contextlib.closing(to_parent()) as standard_input:
-        agent = Channel(standard_input.socket.dup())
+    with contextlib.closing(to_parent(Order)) as standard_input:
+        agent: Channel[Order] = Channel(standard_input.socket.dup(), Order)
     os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)  # the new standard input
     if (order := agent.wait()) is None:
         return
     try:
-        _move_in(Path(sys.argv[1]))
+        _enter_scratch(Path(sys.argv[1]))
         from gpugrid.pipeline.engine import EngineOptions
 
-        options = EngineOptions(order["backend"], order["threads"], order["vram_bytes"])
-        if "lease" in order:
-            _work(agent, order, options)
+        options = EngineOptions(order.backend, order.threads, order.vram_bytes)
+        if order.worker:
+            _work(agent, order.worker, options)
         else:
             _calibrate(agent, options)
     except Exception as error:
-        agent.send(failed=str(error) if isinstance(error, GridError) else repr(error))
+        agent.send(Outcome("failed", str(error) if isinstance(error, GridError) else repr(error)))
     finally:
-        os._exit(1)  # a task's thread may never return; the agent goes by what was said
+        os._exit(1)  # a task's thread may never return; the agent goes by the Outcome
 
 
-def _move_in(scratch: Path) -> None:
+def _enter_scratch(scratch: Path) -> None:
     scratch.mkdir(mode=0o700)
     os.chdir(scratch)
-    keep_ledger(str(scratch))
+    record_shared_memory(str(scratch))
     # A core dump would put a submitter's data on the lender's disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _calibrate(agent: Channel, options: "EngineOptions") -> None:
+def _calibrate(agent: Channel[Order], options: "EngineOptions") -> None:
     from gpugrid.operations.calibrate import measure
     from gpugrid.pipeline.engine import Engine
 
     engine = Engine(options)
     try:
-        agent.send(scores=asdict(measure(engine)))
+        agent.send(Outcome("measured", scores=measure(engine)))
     except JobError as error:
-        agent.send(wrong=str(error))
+        agent.send(Outcome("wrong", str(error)))
 
 
-def _work(agent: Channel, order: Message, options: "EngineOptions") -> None:
+def _work(agent: Channel[Order], order: WorkerOrder, options: "EngineOptions") -> None:
     gc.disable()  # collections take a fifth of the time of these imports, and find nothing
     import asyncio
 
@@ -72,27 +72,27 @@ def _work(agent: Channel, order: Message, options: "EngineOptions") -> None:
 
     gc.freeze()
     gc.enable()
-    _stand_back(order["threads"])
-    _own_up_to_self_kills(agent)
+    _lower_priority(options.threads)
+    _report_self_kills(agent)
     # Dask logs the arguments of a task that fails. Client.get_worker_logs still has the log.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    agent.send(started=True)
-    agent.send(retired=asyncio.new_event_loop().run_until_complete(serve(agent, order, options)))
+    agent.send(Reached(Stage.LOADED))
+    why = asyncio.new_event_loop().run_until_complete(serve(agent, order, options))
+    agent.send(Outcome("retired", why))
 
 
-def _own_up_to_self_kills(agent: Channel) -> None:
-    """The scheduler forgives a task a bare SIGKILL, which may be anyone's."""
-    kill, worker = os.kill, os.getpid()
+def _report_self_kills(agent: Channel[Order]) -> None:
+    """Report a task that kills its worker. An unexplained SIGKILL is not held against it."""
+    fatal = os.getpid(), signal.SIGKILL
 
-    def telling(pid: int, number: int, /) -> None:
-        if (pid, number) == (worker, signal.SIGKILL):
-            agent.send(failed="a task sent it SIGKILL")
-        kill(pid, number)
+    def audit(event: str, args: tuple[object, ...]) -> None:
+        if event == "os.kill" and args == fatal:
+            agent.send(Outcome("failed", "a task sent it SIGKILL"))
 
-    os.kill = telling
+    sys.addaudithook(audit)
 
 
-def _stand_back(threads: int | None) -> None:
+def _lower_priority(threads: int | None) -> None:
     """Take the lowest priority. Linux keeps it for each thread; new ones inherit it."""
     cores = sorted(os.sched_getaffinity(0))[-threads:] if threads else None
     for thread in map(int, os.listdir("/proc/self/task")):

@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from gpugrid import processes
-from gpugrid.workers.idle.readings import Failure
+from gpugrid.workers.idle.readings import NoReading
 from gpugrid.workers.sensors.host import HostSensor, on_battery
-from gpugrid.workers.sensors.latest import Latest, poll
+from gpugrid.workers.sensors.latest import LatestReading, poll
 from tests.pool import wait_for
 from tests.workers.desktop import named_program, running
 
@@ -57,15 +57,15 @@ def test_only_the_machines_own_battery_counts(tmp_path, supplies, expected):
 
 
 def test_a_reading_that_is_missing_or_stale_is_a_failure():
-    latest = Latest("host", max_age_s=5)
-    assert isinstance(latest.get(time.monotonic()), Failure)
+    latest = LatestReading("host", max_age_s=5)
+    assert isinstance(latest.get(time.monotonic()), NoReading)
     latest.put(1)
     assert latest.get(time.monotonic()) == 1
-    assert isinstance(latest.get(time.monotonic() + 6), Failure)
+    assert isinstance(latest.get(time.monotonic() + 6), NoReading)
 
 
 def test_a_sensor_that_raises_is_a_failure():
     latest = poll("host", lambda: 1 / 0, stop := threading.Event())
     wait_for(lambda: latest.has_answered)
     stop.set()
-    assert latest.get(time.monotonic()) == Failure("the host sensor failed: division by zero")
+    assert latest.get(time.monotonic()) == NoReading("the host sensor failed: division by zero")

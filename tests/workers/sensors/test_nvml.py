@@ -11,7 +11,7 @@ import pytest
 
 from gpugrid import processes
 from gpugrid.units import GIB, MIB
-from gpugrid.workers.sensors import nvml as gateway
+from gpugrid.workers.sensors.nvml import open_cards
 from gpugrid.workers.sensors.openers import Openers, has_cuda_thread
 from tests.pool import wait_for
 from tests.workers.desktop import named_program, running
@@ -24,10 +24,10 @@ NO_SUCH_PID = 2**22 + 1
 def card(nvml, monkeypatch):
     spec = importlib.util.spec_from_file_location("replay", nvml.MODULE)
     spec.loader.exec_module(replay := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(gateway, "pynvml", replay)
+    monkeypatch.setattr("gpugrid.workers.sensors.nvml.pynvml", replay)
     monkeypatch.setenv("REPLAY_NVML", nvml.variables["REPLAY_NVML"])
     with running("cat", stdin=subprocess.PIPE) as worker:
-        (card,) = gateway.open_cards(processes.Family([worker.pid]))
+        (card,) = open_cards(processes.Family([worker.pid]))
         card.worker = worker.pid
         yield card
 

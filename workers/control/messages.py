@@ -1,0 +1,49 @@
+"""What passes through the agent's socket. Helpers of an older release may still be running."""
+
+from typing import Annotated, Literal
+
+from msgspec import UNSET, Meta, UnsetType
+
+from gpugrid.workers.control.findings import Findings
+from gpugrid.workers.process.channel import Message
+
+
+class Hold(Message, frozen=True):
+    """Lend nothing for as long as this connection lasts."""
+
+
+class Pause(Message, frozen=True):
+    """Lend nothing before a Unix time, which may be infinite. None resumes."""
+
+    until: Annotated[float, Meta(gt=0)] | None
+
+
+class Check(Message, frozen=True):
+    """Ask for the agent's findings."""
+
+
+class Reload(Message, frozen=True):
+    """Read the calibrations again."""
+
+
+class InputReport(Message, frozen=True, tag="activity"):
+    """What the input service or a session helper sees."""
+
+    source: Literal["input", "session"]
+    idle_s: Annotated[float, Meta(ge=0, lt=1e9)] | None = None
+    inhibited: bool = False
+    starting: bool = False  # it has not looked yet
+
+
+Request = Hold | Pause | Check | Reload | InputReport
+
+
+class Reply(Message, frozen=True):
+    """The agent's answer. `Check` fills the fields from `findings` to `blind`."""
+
+    done: bool = False
+    findings: Findings | None = None
+    link: str | None = None  # why the scheduler is out of reach
+    trouble: str | None = None  # why a device cannot work
+    blind: str | None = None  # why the owner could be there unseen
+    error: str | UnsetType = UNSET  # older clients fail if the key is present

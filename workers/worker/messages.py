@@ -1,0 +1,49 @@
+"""What the agent tells the first process of a tree to be, and what that process reports."""
+
+from enum import IntEnum
+from typing import Literal
+
+from gpugrid.protocol.messages import Backend, Scores
+from gpugrid.workers.process.channel import Message
+
+
+class WorkerOrder(Message, frozen=True):
+    """How to join the grid as a worker."""
+
+    scheduler: str
+    name: str
+    lease: str
+    tls: dict[str, str]  # the contents of the files, which the jobs' user may not read
+    ports: list[int]
+    release_after_s: float
+
+
+class Order(Message, frozen=True):
+    """The device to use. Without `worker`, it is only calibrated."""
+
+    backend: Backend
+    threads: int | None
+    vram_bytes: int | None
+    worker: WorkerOrder | None
+
+
+class Stage(IntEnum):
+    """How far a worker has come."""
+
+    LAUNCHED = 0
+    LOADED = 1
+    ADMITTED = 2
+
+
+class Reached(Message, frozen=True):
+    """The worker's progress."""
+
+    stage: Stage
+
+
+class Outcome(Message, frozen=True):
+    """Why the process is about to end. "unfit": CUDA does not start; "wrong": it computes wrong."""
+
+    kind: Literal["retired", "unfit", "failed", "measured", "wrong"]
+    detail: str = ""
+    scores: Scores | None = None
