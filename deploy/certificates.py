@@ -1,10 +1,8 @@
 """The grid's certificate authority."""
 
-import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -12,6 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from msgspec import Struct
 
 from gpugrid.errors import InputError
 
@@ -19,8 +18,7 @@ GRID_LIFE = timedelta(days=20 * 365)
 _CLOCK_SKEW = timedelta(days=1)
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Struct, frozen=True):
     """A certificate and its private key."""
 
     certificate: x509.Certificate
@@ -90,26 +88,6 @@ def issue(authority: Identity | None, name: str, role: str, life: timedelta) -> 
         both = [ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUTH]
         builder = builder.add_extension(x509.ExtendedKeyUsage(both), critical=False)
     return Identity(builder.sign(signer, hashes.SHA256()), key)
-
-
-def write(file: Path, content: str, mode: int, adopt: bool = False) -> None:
-    """Write `file` whole or not at all, never more readable than `mode`.
-
-    With `adopt`, root gives it to the owner of its folder.
-    """
-    draft = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as stream:
-            if adopt and os.geteuid() == 0:
-                folder = file.parent.stat()
-                os.fchown(stream.fileno(), folder.st_uid, folder.st_gid)
-            os.fchmod(stream.fileno(), mode)
-            stream.buffer.write(content.encode())
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(draft, file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager

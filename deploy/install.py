@@ -8,12 +8,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 
+from msgspec import Struct
+
 import gpugrid
 from gpugrid import config
+from gpugrid.config.files import write_whole
 from gpugrid.config.network import HEAD_SETTINGS, head_state
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError, JobError
@@ -41,76 +44,57 @@ _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp", "/media", "/run/me
 _RELOAD = ("systemctl", "daemon-reload")
 
 
-@dataclass(frozen=True)
-class WriteFile:
-    """A step that writes a file, whole or not at all."""
+class Step(Struct, frozen=True):
+    """One change to the machine."""
 
-    path: Path
     text: str
-    mode: int = 0o644
-
-    def __str__(self) -> str:
-        return f"write {self.path}"
+    action: Callable[[], object]
 
     def apply(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_name(f".{self.path.name}.new")
-        draft.write_text(self.text, encoding="utf-8")
-        draft.chmod(self.mode)
-        draft.replace(self.path)
+        umask = os.umask(0o022)
+        try:
+            self.action()
+        except OSError as error:
+            raise InputError(f"cannot {self.text}: {error.strerror}") from None
+        finally:
+            os.umask(umask)
 
 
-@dataclass(frozen=True)
-class MakeLink:
-    """A step that makes a symbolic link."""
+def _write(path: Path, text: str, mode: int = 0o644) -> Step:
+    def action() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, text, mode)
 
-    path: Path
-    target: str
-
-    def __str__(self) -> str:
-        return f"link {self.path}"
-
-    def apply(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.unlink(missing_ok=True)
-        self.path.symlink_to(self.target)
+    return Step(f"write {path}", action)
 
 
-@dataclass(frozen=True)
-class RemovePath:
-    """A step that removes a file or folder."""
+def _link(path: Path, target: str) -> Step:
+    def action() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        path.symlink_to(target)
 
-    path: Path
+    return Step(f"link {path}", action)
 
-    def __str__(self) -> str:
-        return f"remove {self.path}"
 
-    def apply(self) -> None:
-        if self.path.is_dir() and not self.path.is_symlink():
-            shutil.rmtree(self.path)
-        else:
-            self.path.unlink()
-        if "gpugrid" in self.path.parent.name:
+def _remove(path: Path) -> Step:
+    def action() -> None:
+        (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+        if "gpugrid" in path.parent.name:
             with contextlib.suppress(OSError):  # unless the administrator has files there
-                self.path.parent.rmdir()
+                path.parent.rmdir()
+
+    return Step(f"remove {path}", action)
 
 
-@dataclass(frozen=True)
-class RunCommand:
-    """A step that runs a command."""
+def _run(*command: str, fix: str | None = "see its message") -> Step:
+    """Without a `fix`, the command may fail."""
 
-    command: tuple[str, ...]
-    fix: str | None = "see its message"  # None: it may fail
+    def action() -> None:
+        if subprocess.run(command, check=False).returncode and fix:
+            raise JobError(f"`{shlex.join(command)}` failed; {fix}")
 
-    def __str__(self) -> str:
-        return f"run {shlex.join(self.command)}"
-
-    def apply(self) -> None:
-        if subprocess.run(self.command, check=False).returncode and self.fix:
-            raise JobError(f"`{shlex.join(self.command)}` failed; {self.fix}")
-
-
-Step = WriteFile | MakeLink | RemovePath | RunCommand
+    return Step(f"run {shlex.join(command)}", action)
 
 
 def install_steps(root: Path | None, head: bool) -> list[Step]:
@@ -118,26 +102,26 @@ def install_steps(root: Path | None, head: bool) -> list[Step]:
     python = os.path.abspath(sys.executable)
     # systemd expands variables in a command's arguments, but not in its program.
     command = f"{quote(python)} -P -m gpugrid"
-    steps: list[Step] = []
+    steps = []
     for target, source in _FILES.items():
         text = (resources.files("gpugrid.deploy") / source).read_text(encoding="utf-8")
-        steps.append(WriteFile(_under(root, target), text.replace("/usr/bin/env gpugrid", command)))
+        steps.append(_write(_under(root, target), text.replace("/usr/bin/env gpugrid", command)))
     if not os.path.lexists(launcher := _under(root, _LAUNCHER)) or _is_our_launcher(launcher):
         script = f'{_LAUNCHER_START}exec {shlex.join([python, *LAUNCH])} "$@"\n'
-        steps.append(WriteFile(launcher, script, 0o755))
+        steps.append(_write(launcher, script, 0o755))
     if not head:
-        steps.append(WriteFile(_under(root, _THIS_MACHINE), _machine_settings(root)))
+        steps.append(_write(_under(root, _THIS_MACHINE), _machine_settings(root)))
     units = (SCHEDULER,) if head else (AGENT, INPUT, SESSION)
-    steps += [MakeLink(_under(root, _wanted(unit)), f"../{unit}") for unit in units]
+    steps += [_link(_under(root, _wanted(unit)), f"../{unit}") for unit in units]
     if root:
         return steps
     started = units[:2]
     return [
         *steps,
-        RunCommand(("systemd-sysusers", "gpugrid.conf")),
-        RunCommand(_RELOAD),
-        RunCommand(("systemctl", "reload", "dbus.service"), fix=None),
-        RunCommand(("systemctl", "restart", *started), f"see `journalctl -u {started[0]}`"),
+        _run("systemd-sysusers", "gpugrid.conf"),
+        _run(*_RELOAD),
+        _run("systemctl", "reload", "dbus.service", fix=None),
+        _run("systemctl", "restart", *started, fix=f"see `journalctl -u {started[0]}`"),
     ]
 
 
@@ -147,15 +131,15 @@ def uninstall_steps(root: Path | None) -> list[Step]:
     found = [_under(root, path) for path in (*paths, SYSTEM_FOLDER)]
     if _is_our_launcher(launcher := _under(root, _LAUNCHER)):
         found.append(launcher)
-    removals: list[Step] = [RemovePath(path) for path in found if os.path.lexists(path)]
+    removals = [_remove(path) for path in found if os.path.lexists(path)]
     if root or not removals:
         return removals
     users = [user for user in (AGENT_USER, JOB_USER, INPUT_USER) if uid_of(user) is not None]
     return [
-        RunCommand(("systemctl", "stop", AGENT, INPUT, SCHEDULER, "gpugrid.slice"), fix=None),
+        _run("systemctl", "stop", AGENT, INPUT, SCHEDULER, "gpugrid.slice", fix=None),
         *removals,
-        RunCommand(_RELOAD),
-        *(RunCommand(("userdel", user), fix=None) for user in users),
+        _run(*_RELOAD),
+        *(_run("userdel", user, fix=None) for user in users),
     ]
 
 
@@ -194,16 +178,6 @@ def hidden_part() -> str | None:
                 " folder that all can read, such as /opt/gpugrid"
             )
     return None
-
-
-def apply(step: Step) -> None:
-    umask = os.umask(0o022)
-    try:
-        step.apply()
-    except OSError as error:
-        raise InputError(f"cannot {step}: {error.strerror}") from None
-    finally:
-        os.umask(umask)
 
 
 def quote(word: str) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 import socket
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -16,11 +16,12 @@ from cryptography.exceptions import InvalidSignature
 from msgspec import MsgspecError
 
 from gpugrid import config
+from gpugrid.config.files import write_whole
 from gpugrid.config.network import HEAD_SETTINGS, REVOKED
 from gpugrid.connect.address import Address, is_loopback, parse_address
 from gpugrid.connect.tls import SCHEDULER_ROLE
 from gpugrid.deploy import certificates
-from gpugrid.deploy.certificates import GRID_LIFE, Identity, explained, write
+from gpugrid.deploy.certificates import GRID_LIFE, Identity, explained
 from gpugrid.errors import InputError, suggestion
 from gpugrid.units import KIB
 
@@ -30,8 +31,7 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}")
 _USE_SUDO = "use sudo, or choose another folder with --state"
 
 
-@dataclass(frozen=True)
-class Joined:
+class Joined(msgspec.Struct, frozen=True):
     """What `join` set up."""
 
     name: str
@@ -63,13 +63,13 @@ def found(state: Path, address: str | None, listen: str | None) -> Address:
         authority = certificates.new_authority()
         scheduler = certificates.issue(authority, SCHEDULER_ROLE, SCHEDULER_ROLE, GRID_LIFE)
         for name, identity in (("authority", authority), ("scheduler", scheduler)):
-            write(state / f"{name}.key", identity.key_pem, 0o600, adopt=True)
-            write(state / f"{name}.pem", identity.certificate_pem, 0o644, adopt=True)
+            write_whole(state / f"{name}.key", identity.key_pem, 0o600, adopt=True)
+            write_whole(state / f"{name}.pem", identity.certificate_pem, adopt=True)
         for folder in (_MEMBERS, REVOKED):
             (state / folder).mkdir(exist_ok=True)
         tls = {"ca": "authority.pem", "cert": "scheduler.pem", "key": "scheduler.key"}
         settings = {"scheduler": str(public), "listen": str(bound), "tls": tls}
-        write(state / HEAD_SETTINGS, tomlkit.dumps(settings), 0o644, adopt=True)
+        write_whole(state / HEAD_SETTINGS, tomlkit.dumps(settings), adopt=True)
     return public
 
 
@@ -89,13 +89,13 @@ def invite(state: Path, name: str, life_s: float, output: Path | None, force: bo
     # Recorded first, so that no credential exists that `revoke` cannot find.
     with explained(state, _USE_SUDO):
         record = state / _MEMBERS / f"{member.certificate.serial_number:x}.pem"
-        write(record, member.certificate_pem, 0o644, adopt=True)
+        write_whole(record, member.certificate_pem, adopt=True)
     text = json.dumps(msgspec.to_builtins(invitation), indent=1) + "\n"
     if not output:
         sys.stdout.write(text)
         return
     with explained(output, "choose another file with -o"):
-        write(output, text, 0o600)
+        write_whole(output, text, 0o600)
         # Whoever typed sudo has to copy it to the other machine.
         if os.geteuid() == 0 and os.environ.get("SUDO_UID", "").isdigit():
             os.chown(output, int(os.environ["SUDO_UID"]), -1, follow_symlinks=False)
@@ -139,9 +139,9 @@ def join(source: Path | None, settings_file: Path | None, force: bool) -> Joined
             ("key", "key.pem", member.key_pem, 0o600),
         ):
             tls[key] = f"{file.stem}.{suffix}"
-            write(file.with_name(f"{file.stem}.{suffix}"), content, mode)
+            write_whole(file.with_name(f"{file.stem}.{suffix}"), content, mode)
         document["scheduler"], document["name"] = scheduler, name
-        write(file.resolve(), tomlkit.dumps(document), 0o644)
+        write_whole(file.resolve(), tomlkit.dumps(document))
     return Joined(name, scheduler, file)
 
 

@@ -2,12 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpugrid.errors import printable
 from gpugrid.flags import Config, Device, Json, Scheduler, State, print_json, say
+
+if TYPE_CHECKING:
+    from gpugrid.deploy.install import Step
 
 app = typer.Typer()
 
@@ -31,10 +34,7 @@ def install_services(
         install.check_ready(head)
     elif hidden := install.hidden_part():
         say(f"warning: {hidden}")
-    for step in install.install_steps(root, head):
-        print(printable(str(step)), flush=True)
-        if not dry_run:
-            install.apply(step)
+    _take(install.install_steps(root, head), dry_run)
     if not root and not dry_run:
         say(f"Installed. Next: `sudo gpugrid {'invite NAME' if head else 'doctor'}`.")
 
@@ -48,10 +48,14 @@ def uninstall(root: Root = None, dry_run: DryRun = False) -> None:
         say("Nothing is installed.")
     elif not root and not dry_run:
         install.check_allowed()
+    _take(steps, dry_run)
+
+
+def _take(steps: "list[Step]", dry_run: bool) -> None:
     for step in steps:
-        print(printable(str(step)), flush=True)
+        print(printable(step.text), flush=True)
         if not dry_run:
-            install.apply(step)
+            step.apply()
 
 
 @app.command()
@@ -63,7 +67,7 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Check the driver, CuPy, sensors, certificate, network, clock and versions."""
-    from dataclasses import asdict
+    from msgspec import to_builtins
 
     from gpugrid.config import load
     from gpugrid.config.network import HEAD_SETTINGS, head_state
@@ -82,5 +86,5 @@ def doctor(
             )
     healthy = all(each.ok for each in findings)
     if json:
-        print_json({"ok": healthy, "checks": [asdict(each) for each in findings]})
+        print_json({"ok": healthy, "checks": to_builtins(findings)})
     raise typer.Exit(0 if healthy else 1)

@@ -1,7 +1,8 @@
 """Readings of a quiet machine, for tests to disturb."""
 
-from dataclasses import replace
 from datetime import datetime
+
+from msgspec.structs import replace
 
 from gpugrid.config.lending import Idle
 from gpugrid.units import GIB

@@ -1,7 +1,7 @@
 import math
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpugrid.config.hours import parse_hours
 from gpugrid.errors import JobError

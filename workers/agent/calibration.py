@@ -1,7 +1,6 @@
 """What is known of each device: the owner's quiet desktop, and the device's scores."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -15,8 +14,7 @@ from gpugrid.workers.idle.readings import Baseline, Gpu
 from gpugrid.workers.worker.messages import Outcome
 
 
-@dataclass(frozen=True)
-class Calibration:
+class Calibration(msgspec.Struct, frozen=True):
     """A device's stored baseline and scores."""
 
     baseline: Baseline | None = None

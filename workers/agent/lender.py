@@ -3,8 +3,9 @@
 import logging
 import os
 import secrets
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from gpugrid.config import Settings
 from gpugrid.errors import InputError, printable
@@ -30,8 +31,7 @@ _LONGEST_RETRY_S = 120.0
 _PATIENCE_S = 60.0
 
 
-@dataclass(frozen=True)
-class AgentContext:
+class AgentContext(Struct, frozen=True):
     """What the lenders of one agent share."""
 
     loop: EventLoop

@@ -1,13 +1,12 @@
 """The agent's folder, and the pause that it keeps across restarts."""
 
-import contextlib
 import math
-import os
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
 
+from gpugrid.config.files import write_whole
 from gpugrid.errors import InputError
 from gpugrid.workers.control import fast_pause
 
@@ -38,17 +37,12 @@ def read_record(file: Path, kind: type[T]) -> T:
 
 
 def write_record(file: Path, record: object) -> None:
-    """The file appears whole or not at all."""
-    draft = file.with_name(f".{file.name}.{os.urandom(4).hex()}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "xb") as stream:
-            os.fchmod(stream.fileno(), 0o644)
-            stream.write(msgspec.json.encode({"version": 1, **msgspec.to_builtins(record)}))
-        draft.replace(file)
+        write_whole(
+            file, msgspec.json.encode({"version": 1, **msgspec.to_builtins(record)}).decode()
+        )
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         raise unwritable(file.parent, error) from None
 
 

@@ -70,7 +70,11 @@ def calibrate_devices(settings: Settings) -> list[tuple[Gpu | None, Calibration]
     if state.exists() and not os.access(state, os.W_OK):
         raise InputError(f"cannot write to {state}; use sudo, or another --state")
     results = []
-    with _watching(settings, state) as (loop, sensors), _agent_paused(state):
+    with _watching(settings, state) as (loop, sensors), contextlib.ExitStack() as stack:
+        if agent := client.connect(state):  # its worker would spoil the scores
+            stack.callback(agent.close)
+            agent.send(Hold())
+            agent.wait()
         for device, history in _observe(loop, sensors).items():
             gpus = [reading.gpu for reading in history if reading.gpu]
             known = Calibration(baseline_of(gpus, settings.idle.ignore) if gpus else None)
@@ -103,18 +107,6 @@ def baseline_of(history: list[Gpu], ignore: tuple[str, ...]) -> Baseline:
     if (load := sorted(loads)[len(loads) // 2]) > _QUIET_LOAD_PERCENT:
         raise JobError(f"GPU {history[0].index} is {load:.0f}% busy; calibrate on a quiet desktop")
     return Baseline(vram_bytes, load, tuple(sorted(names)))
-
-
-@contextlib.contextmanager
-def _agent_paused(state: Path) -> Iterator[None]:
-    """Keep the agent from lending, which would spoil the scores, while this process lives."""
-    if not (agent := client.connect(state)):
-        yield
-        return
-    with contextlib.closing(agent):
-        agent.send(Hold())
-        agent.wait()
-        yield
 
 
 def _observe(loop: EventLoop, sensors: Sensors) -> dict[str, list[Readings]]:

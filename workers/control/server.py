@@ -5,8 +5,9 @@ import fcntl
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from gpugrid.errors import InputError
 from gpugrid.workers.agent.event_loop import EventLoop
@@ -21,8 +22,7 @@ from gpugrid.workers.process.channel import Channel
 _CALLERS_PER_USER = 32
 
 
-@dataclass(frozen=True)
-class Caller:
+class Caller(Struct, frozen=True):
     """One connection to the agent's socket."""
 
     uid: int

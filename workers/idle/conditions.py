@@ -1,8 +1,9 @@
 """Each condition of the idle definition, as a pure function of one reading."""
 
 import math
-from dataclasses import dataclass
 from datetime import datetime
+
+from msgspec import Struct
 
 from gpugrid.config.lending import Idle
 from gpugrid.errors import printable
@@ -25,8 +26,7 @@ LOAD_MARGIN_PERCENT = 10
 COOL_DOWN_CELSIUS = 10
 
 
-@dataclass(frozen=True)
-class Condition:
+class Condition(Struct, frozen=True):
     """One requirement for lending, and whether it is met."""
 
     name: str

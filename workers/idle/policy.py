@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gpugrid.config.lending import Idle
 from gpugrid.units import format_time
@@ -11,8 +13,7 @@ from gpugrid.workers.idle.conditions import Condition
 from gpugrid.workers.idle.readings import Baseline, Readings
 
 
-@dataclass(frozen=True)
-class Strain:
+class Strain(Struct, frozen=True):
     """A timer that counts up while a condition is unmet, and down while it is met.
 
     It trips at the condition's `spike_s` and resets only at zero, so a load that hovers at its
@@ -30,8 +31,7 @@ class Strain:
         return Strain(seconds, not condition.met, tripped)
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """The policy's answer, which is also all that it remembers."""
 
     at: float = -math.inf

@@ -1,20 +1,19 @@
 """What the sensors see. None always means unknown, never zero. Times are monotonic seconds."""
 
-from dataclasses import dataclass
 from datetime import datetime
+
+from msgspec import Struct
 
 from gpugrid.workers.process.channel import Message
 
 
-@dataclass(frozen=True)
-class NoReading:
+class NoReading(Struct, frozen=True):
     """Stands in for the reading of a sensor that failed, hangs or has not answered yet."""
 
     problem: str
 
 
-@dataclass(frozen=True)
-class GpuProgram:
+class GpuProgram(Struct, frozen=True):
     """A process on a GPU that is not the grid's."""
 
     pid: int
@@ -24,8 +23,7 @@ class GpuProgram:
     load_percent: float | None = None
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(Struct, frozen=True):
     """One card, and what runs on it."""
 
     uuid: str
@@ -50,8 +48,7 @@ class NvmlReport(Message, frozen=True):
     absent: bool = False  # the machine has no GPU, as opposed to a broken one
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Struct, frozen=True):
     """The machine's load, memory and power."""
 
     foreign_cpu_percent: float | None
@@ -60,8 +57,7 @@ class Host:
     blockers: tuple[str, ...] = ()  # running programs that the owner listed under `block`
 
 
-@dataclass(frozen=True)
-class LoginSession:
+class LoginSession(Struct, frozen=True):
     """A person's login, as logind lists it."""
 
     uid: int
@@ -71,8 +67,7 @@ class LoginSession:
     idle_hint: bool | None = None  # None until the desktop has shown that it sets the hint
 
 
-@dataclass(frozen=True)
-class Logins:
+class Logins(Struct, frozen=True):
     """What logind knows."""
 
     sessions: tuple[LoginSession, ...] = ()
@@ -80,8 +75,7 @@ class Logins:
     sleeping: bool = False
 
 
-@dataclass(frozen=True)
-class Activity:
+class Activity(Struct, frozen=True):
     """The latest report of the input service, or of the helper in a user's session."""
 
     source: str  # "input" or "session"
@@ -91,8 +85,7 @@ class Activity:
     stale: bool = False
 
 
-@dataclass(frozen=True)
-class Presence:
+class Presence(Struct, frozen=True):
     """Every sign of whether someone is at the machine."""
 
     logins: Logins | NoReading | None = None  # None: this machine has no logind
@@ -101,8 +94,7 @@ class Presence:
     has_console: bool = False  # a screen or input devices are attached
 
 
-@dataclass(frozen=True)
-class Readings:
+class Readings(Struct, frozen=True):
     """Everything that bears on one device."""
 
     clock: datetime
@@ -112,8 +104,7 @@ class Readings:
     paused_until: float | None = None  # Unix time; infinite until resumed
 
 
-@dataclass(frozen=True)
-class Baseline:
+class Baseline(Struct, frozen=True):
     """What the owner's quiet desktop does to a GPU."""
 
     vram_bytes: int = 512 * 2**20

@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,8 +24,7 @@ Cause = Literal["evicted", "crashed", "retired"]
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(msgspec.Struct, frozen=True):
     """How a tree ended."""
 
     cause: Cause

@@ -8,8 +8,9 @@ import shutil
 import subprocess
 import tempfile
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from gpugrid import processes
 from gpugrid.errors import InputError
@@ -32,8 +33,7 @@ def uid_of(user: str) -> int | None:
         return None
 
 
-@dataclass(frozen=True)
-class Sandbox:
+class Sandbox(Struct, frozen=True):
     """The user, cgroup and scratch folders that an agent gives its workers."""
 
     uid: int | None = None  # None: jobs run as whoever started the agent

@@ -2,7 +2,8 @@
 
 import math
 import time
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpugrid.workers.control.messages import InputReport
 from gpugrid.workers.idle.readings import Activity

@@ -4,9 +4,10 @@ import glob
 import os
 import threading
 import time
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gpugrid import processes
 from gpugrid.config import Settings

@@ -4,10 +4,10 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import pynvml
+from msgspec.structs import replace
 
 from gpugrid import processes
 from gpugrid.units import MIB

@@ -1,0 +1,20 @@
+"""Writes settings, keys and state."""
+
+import os
+from pathlib import Path
+
+
+def write_whole(file: Path, text: str, mode: int = 0o644, adopt: bool = False) -> None:
+    """Write `file` whole or not at all. With `adopt`, root gives it to its folder's owner."""
+    draft = file.with_name(f".{file.name}.{os.urandom(4).hex()}")
+    try:
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
+            if adopt and os.geteuid() == 0:
+                os.fchown(stream.fileno(), file.parent.stat().st_uid, file.parent.stat().st_gid)
+            os.fchmod(stream.fileno(), mode)
+            stream.write(text.encode())
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(draft, file)
+    finally:
+        draft.unlink(missing_ok=True)
