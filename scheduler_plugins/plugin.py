@@ -13,33 +13,37 @@ from tornado.ioloop import PeriodicCallback
 
 from gpugrid.errors import WorkerCrashed
 from gpugrid.protocol.messages import KEY
-from gpugrid.scheduler_plugins.dask_compat import patches as internals
-from gpugrid.scheduler_plugins.placement.matching import Request, read_annotation
-from gpugrid.scheduler_plugins.placement.model import Task
-from gpugrid.scheduler_plugins.state import Pool
+from gpugrid.protocol.tasks import TaskAnnotation, read_annotation
+from gpugrid.scheduler_plugins.dask_compat import patches, peers
+from gpugrid.scheduler_plugins.placement.matching import Needs, needs_of
+from gpugrid.scheduler_plugins.placement.model import ReadyTask
+from gpugrid.scheduler_plugins.state import PoolState
 
 TICK_S = 1.0
 _REVIEW_S = 0.02
 
 
-class Placement(SchedulerPlugin):
+class PlacementPlugin(SchedulerPlugin):
+    """Keeps ready tasks from Dask, and sends each to the worker that the dispatcher picks."""
+
     name = KEY
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        pinned = functools.partial(internals.pinned, scheduler)
-        self.pool = Pool(pinned, crashes_allowed=scheduler.allowed_failures)
+        pinned = functools.partial(patches.pinned, scheduler)
+        self.pool = PoolState(pinned, crashes_allowed=scheduler.allowed_failures)
         self.members: dict[str, str] = {}  # client -> the name in its certificate
         self._submitters: dict[Any, tuple[str, str | None, int]] = {}
         self._submissions = itertools.count()
         self._malformed: list[tuple[Any, Exception]] = []
-        self._last_read: tuple[object, Request] = None, Request()
+        self._last_read: tuple[object, TaskAnnotation, Needs] = None, TaskAnnotation(), Needs()
         self._loop = asyncio.get_running_loop()
         self._awake = self._reviewing = False
         self._ticked_at = time.monotonic()
-        internals.take_over_placement(scheduler, self._chosen)
-        self._track_load = internals.defer_load_tracking(scheduler)
-        internals.on_given_back(scheduler, self._given_back)
+        patches.take_over_placement(scheduler, self._chosen)
+        self._track_load = patches.defer_load_tracking(scheduler)
+        patches.on_given_back(scheduler, self._given_back)
+        peers.on_secede(scheduler, self._seceded)
         scheduler.periodic_callbacks[KEY] = PeriodicCallback(self._tick, TICK_S * 1000)
         scheduler.add_plugin(self)
 
@@ -81,14 +85,14 @@ class Placement(SchedulerPlugin):
             self.pool.tasks.pop(key, None)
             self._submitters.pop(key, None)
 
-    def seceded(self, key: Any, address: str) -> None:
+    def _seceded(self, key: Any, address: str) -> None:
         """A task that waits for tasks of its own gives up its thread."""
         if (task := self.pool.tasks.get(key)) and task.worker and task.worker.address == address:
             task.seceded_on = task.worker
             self.pool.dispatcher.release(task, time.monotonic())
             self.wake()
 
-    def crashed(self, task: Task, machine: str, detail: str) -> None:
+    def crashed(self, task: ReadyTask, machine: str, detail: str) -> None:
         times = "once (on" if task.crashes == 1 else f"{task.crashes} times (last on"
         text = (
             f"task {task.key} crashed its worker {times} {machine}: {detail}); "
@@ -96,13 +100,13 @@ class Placement(SchedulerPlugin):
         )
         error: Exception = WorkerCrashed(text)
         if not _is_ours(self.scheduler.tasks[task.key]):
-            last: Any = internals.absent_worker(machine)
+            last: Any = patches.absent_worker(machine)
             error = KilledWorker(task.key, last, task.crashes - 1)
             error.add_note(text)
         task.crashes = 0  # so that a retry gets its tries again
         if task.worker:  # it was sent on before the report came
             task.worker.abandoned[task.key] = time.monotonic()
-        internals.fail(self.scheduler, task.key, error)
+        patches.fail(self.scheduler, task.key, error)
 
     def wake(self) -> None:
         """Dispatch once Dask has dealt with the messages at hand."""
@@ -123,7 +127,7 @@ class Placement(SchedulerPlugin):
                 # A plain script may run where gpugrid is not installed.
                 self._malformed.append((ts.key, error if _is_ours(ts) else ValueError(str(error))))
                 return
-        if (pin := internals.pin(ts)) != task.needs.pin:
+        if (pin := patches.pin(ts)) != task.needs.pin:
             task.needs = task.needs._replace(pin=pin)
         if ts.dependencies:
             nearby: Counter[str] = Counter()
@@ -133,19 +137,20 @@ class Placement(SchedulerPlugin):
             task.nearby, task.input_bytes = dict(nearby.most_common()), ts.get_nbytes_deps()
         self.pool.ready(task, time.monotonic())
 
-    def _describe(self, ts: TaskState) -> Task:
+    def _describe(self, ts: TaskState) -> ReadyTask:
         client, member, order = self._submitters.get(ts.key, ("", None, 0))
         source = ts.annotations.get(KEY, {}) if ts.annotations else {}, client, member
         if source != self._last_read[0]:
-            self._last_read = source, read_annotation(*source)
-        needs, work, avoid = self._last_read[1]
-        sort = (needs.job, needs.kind) if work else (needs.job, needs.kind, ts.prefix.name)
+            given = read_annotation(source[0])
+            self._last_read = source, given, needs_of(given, client, member)
+        _, given, needs = self._last_read
+        sort = needs.job, needs.kind, None if given.work else ts.prefix.name
         assert ts.priority
         # Dask ranks calls submitted within 100 ms as equals; ordered output wants first come first.
         priority = (*ts.priority[:2], order, *ts.priority[2:])
-        return Task(ts.key, needs, sort, priority, work, avoid)
+        return ReadyTask(ts.key, needs, sort, priority, given.work, given.traits, given.avoid)
 
-    def _left_worker(self, task: Task, finish: str, details: dict[str, Any]) -> None:
+    def _left_worker(self, task: ReadyTask, finish: str, details: dict[str, Any]) -> None:
         assert task.worker
         now = time.monotonic()
         if finish == "memory":
@@ -165,10 +170,10 @@ class Placement(SchedulerPlugin):
         if self.scheduler.status != Status.running:
             return
         while self._malformed:
-            internals.fail(self.scheduler, *self._malformed.pop())
+            patches.fail(self.scheduler, *self._malformed.pop())
         dispatcher = self.pool.dispatcher
         if tasks := dispatcher.dispatch(time.monotonic()):
-            internals.send(self.scheduler, [task.key for task in tasks])
+            patches.send(self.scheduler, [task.key for task in tasks])
         # Time alone changes what is best: a task grows overdue, a wait grows too long.
         if not self._reviewing and dispatcher.is_uneven():
             self._reviewing = True
@@ -178,23 +183,23 @@ class Placement(SchedulerPlugin):
         self._reviewing = False
         for task in self.pool.dispatcher.stragglers(time.monotonic()):
             assert task.worker
-            if task.work:
+            if task.traits.movable:
                 self._given_back(task.key, task.worker.address)
             else:
-                internals.ask_back(self.scheduler, task.key, task.worker.address)
+                patches.ask_back(self.scheduler, task.key, task.worker.address)
         self._dispatch()
 
     def _given_back(self, key: Any, address: str) -> None:
         if (task := self.pool.tasks.get(key)) and task.worker and task.worker.address == address:
             self.pool.dispatcher.take_back(task, time.monotonic())
-            internals.restart(self.scheduler, key)
+            patches.restart(self.scheduler, key)
 
     def _tick(self) -> None:
         now = time.monotonic()
         self.pool.tick(max(now - self._ticked_at, 1e-3), now, time.time())
         self._ticked_at = now
         self._track_load()
-        internals.forget_finished_groups(self.scheduler)
+        patches.forget_finished_groups(self.scheduler)
         self.wake()
 
 

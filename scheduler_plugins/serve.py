@@ -7,9 +7,7 @@ import os
 import signal
 import socket
 import tempfile
-import warnings
 from pathlib import Path
-from typing import Any
 
 import dask
 from distributed import Scheduler
@@ -21,24 +19,13 @@ from gpugrid.connect import is_loopback, parse_address, security_for
 from gpugrid.connect.address import DEFAULT_ADDRESS, Address
 from gpugrid.connect.security import GridSecurity, Revocations
 from gpugrid.errors import InputError
-from gpugrid.scheduler_plugins.dask_compat import patches as internals
-from gpugrid.scheduler_plugins.history.database import History
-from gpugrid.scheduler_plugins.setup import Services
+from gpugrid.scheduler_plugins.dask_compat import patches
+from gpugrid.scheduler_plugins.dask_compat.schedulers import HeadScheduler
+from gpugrid.scheduler_plugins.history.database import HistoryDatabase
+from gpugrid.scheduler_plugins.setup import HeadServices
 from gpugrid.systemd import log_to_stderr, notify
 
 logger = logging.getLogger("gpugrid.scheduler")
-
-
-class _Head(Scheduler):
-    def start_http_server(self, routes: Any, dashboard_address: Any, *_: Any, **__: Any) -> None:
-        if not dashboard_address:
-            return
-        tls = None
-        if not is_loopback(parse_address(dashboard_address).host):
-            assert isinstance(self.security, GridSecurity)
-            tls = self.security.credential.server
-        with warnings.catch_warnings(action="ignore"):  # the log gives the port that it got
-            super().start_http_server(routes, dashboard_address, 0, tls)  # type: ignore[no-untyped-call]
 
 
 class _RevocationWatch:
@@ -66,7 +53,7 @@ class _RevocationWatch:
         if frozenset(serials) != self._serials:
             self._serials = frozenset(serials)
             self._credential.revoke(serials)
-            internals.tell_workers(self._scheduler, Revocations(self._serials))
+            patches.tell_workers(self._scheduler, Revocations(self._serials))
 
 
 def run(settings: Settings) -> None:
@@ -87,9 +74,9 @@ async def _serve(settings: Settings, scratch: str) -> None:
         state.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{state}: {error.strerror}; choose another folder with --state") from None
-    history = History(state / HISTORY)
+    history = HistoryDatabase(state / HISTORY)
     try:
-        scheduler = _Head(
+        scheduler = HeadScheduler(
             host=str(listen),
             port=listen.port,
             security=security,
@@ -101,11 +88,9 @@ async def _serve(settings: Settings, scratch: str) -> None:
             f"cannot serve the dashboard ({error.strerror}); set head.dashboard"
         ) from None
     host = _public_host(listen, settings)
-    internals.advertise(scheduler, host)
-    if is_loopback(listen.host):
-        Services(scheduler, history)
-    else:
-        Services(scheduler, history, host, settings.head.storage_port)
+    patches.advertise(scheduler, host)
+    storage = (None, 0) if is_loopback(listen.host) else (host, settings.head.storage_port)
+    HeadServices(scheduler, history, *storage)
     if isinstance(security, GridSecurity):
         _RevocationWatch(scheduler, security, state / REVOKED)
     scheduler.periodic_callbacks["watchdog"] = PeriodicCallback(lambda: notify("WATCHDOG=1"), 2000)
@@ -118,7 +103,7 @@ async def _serve(settings: Settings, scratch: str) -> None:
         reason = getattr(error.__cause__, "strerror", error.__cause__)
         raise InputError(f"cannot listen on {listen} ({reason}); choose with --listen") from None
     logger.info(f"listening on {scheduler.address}")
-    if http := internals.http_address(scheduler):
+    if http := patches.http_address(scheduler):
         logger.info(
             f"pool page: {Address('http' if is_loopback(http[0]) else 'https', *http)}/pool"
         )
@@ -126,7 +111,7 @@ async def _serve(settings: Settings, scratch: str) -> None:
     closed = scheduler.finished()  # type: ignore[no-untyped-call]
     waits = [asyncio.create_task(stop.wait()), asyncio.create_task(closed)]
     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    with contextlib.suppress(TimeoutError):  # a frozen peer never takes its goodbye
+    with contextlib.suppress(TimeoutError):  # closing waits for frozen peers
         await asyncio.wait_for(scheduler.close(), 5)
 
 
@@ -156,4 +141,4 @@ def _configure_logging() -> None:
     log_to_stderr("gpugrid")
     log_to_stderr("distributed")
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    logging.getLogger("distributed.scheduler").addFilter(internals.is_news)
+    logging.getLogger("distributed.scheduler").addFilter(patches.is_news)

@@ -11,13 +11,13 @@ from tornado.ioloop import PeriodicCallback
 from gpugrid.connect import is_loopback, parse_address
 from gpugrid.errors import InputError
 from gpugrid.protocol.messages import KEY
-from gpugrid.scheduler_plugins.admission.handlers import CHECK_S, Door
-from gpugrid.scheduler_plugins.dask_compat import patches as internals
-from gpugrid.scheduler_plugins.dask_compat.safe_unpickle import Sealed
-from gpugrid.scheduler_plugins.dask_compat.scatter_store import Storage
-from gpugrid.scheduler_plugins.history.database import History
-from gpugrid.scheduler_plugins.history.writer import Recorder
-from gpugrid.scheduler_plugins.plugin import TICK_S, Placement
+from gpugrid.scheduler_plugins.admission.handlers import CHECK_S, Admission
+from gpugrid.scheduler_plugins.dask_compat import patches
+from gpugrid.scheduler_plugins.dask_compat.safe_unpickle import SafeTask
+from gpugrid.scheduler_plugins.dask_compat.scatter_store import ScatterStore
+from gpugrid.scheduler_plugins.history.database import HistoryDatabase
+from gpugrid.scheduler_plugins.history.writer import HistoryWriter
+from gpugrid.scheduler_plugins.plugin import TICK_S, PlacementPlugin
 from gpugrid.scheduler_plugins.status.metrics import PoolCollector
 from gpugrid.scheduler_plugins.status.page import add_page
 from gpugrid.scheduler_plugins.status.queries import answer_queries
@@ -27,30 +27,36 @@ logger = logging.getLogger("gpugrid.scheduler")
 _STREAM_INTERVAL_S = 0.001
 
 
-class Services(SchedulerPlugin):
+class HeadServices(SchedulerPlugin):
+    """Sets up placement, admission, the history and the pool page, and closes them."""
+
     name = f"{KEY}-services"
 
     def __init__(
-        self, scheduler: Scheduler, history: History, public_host: str | None = None, port: int = 0
+        self,
+        scheduler: Scheduler,
+        history: HistoryDatabase,
+        public_host: str | None = None,
+        port: int = 0,
     ) -> None:
         """`public_host` and `port` are where other machines reach the storage worker."""
-        placement = Placement(scheduler)
+        placement = PlacementPlugin(scheduler)
         self._scheduler, self._pool = scheduler, placement.pool
         self._gc_thresholds = gc.get_threshold()
-        door = Door(placement, _STREAM_INTERVAL_S)
-        internals.wrap_tasks(scheduler, Sealed)
-        internals.fail_on_bad_inputs(scheduler)
-        self._storage = Storage(door, public_host, port)
-        self._recorder = Recorder(placement.pool.ledger, history)
+        admission = Admission(placement, _STREAM_INTERVAL_S)
+        patches.wrap_tasks(scheduler, SafeTask)
+        patches.fail_on_bad_inputs(scheduler)
+        self._storage = ScatterStore(scheduler, admission.trusted, public_host, port)
+        self._writer = HistoryWriter(placement.pool.totals, history)
         self._collector = PoolCollector(placement.pool)
         answer_queries(placement)
-        scheduler.handlers[f"{KEY}_report"] = self._recorder.report
-        if internals.http_address(scheduler):
-            add_page(scheduler, placement.pool, self._recorder)
+        scheduler.handlers[f"{KEY}_report"] = self._writer.report
+        if patches.http_address(scheduler):
+            add_page(scheduler, placement.pool, self._writer)
             REGISTRY.register(self._collector)
         self._timers = {
-            f"{KEY}-leases": PeriodicCallback(door.expel_the_silent, CHECK_S * 1000),
-            f"{KEY}-history": PeriodicCallback(self._recorder.flush, TICK_S * 1000),
+            f"{KEY}-leases": PeriodicCallback(admission.expel_silent, CHECK_S * 1000),
+            f"{KEY}-history": PeriodicCallback(self._writer.flush, TICK_S * 1000),
             f"{KEY}-pace": PeriodicCallback(self._pace, TICK_S * 1000),
         }
         scheduler.periodic_callbacks.update(self._timers)
@@ -59,10 +65,10 @@ class Services(SchedulerPlugin):
     def _pace(self) -> None:
         """In a big pool, do the chores less often and tell clients of more results at a time."""
         size = len(self._pool.workers)
-        internals.pace_clients(self._scheduler, _STREAM_INTERVAL_S * min(max(size / 5, 1), 50))
+        patches.pace_clients(self._scheduler, _STREAM_INTERVAL_S * min(max(size / 5, 1), 50))
         for chore in (self._scheduler.periodic_callbacks[KEY], self._timers[f"{KEY}-history"]):
             chore.callback_time = TICK_S * 1000 * max(size / 200, 1)
-        # Each collection walks the records of a big graph, and finds nothing among them.
+        # Garbage collections walk all of a big graph and free nothing, so make them rarer.
         young, *older = self._gc_thresholds
         gc.set_threshold(young * (50 if len(self._scheduler.tasks) > 5000 else 1), *older)
 
@@ -72,7 +78,7 @@ class Services(SchedulerPlugin):
         with contextlib.suppress(KeyError):
             REGISTRY.unregister(self._collector)
         await self._storage.close()
-        await self._recorder.close()
+        await self._writer.close()
 
 
 def preload(scheduler: Scheduler) -> None:
@@ -82,7 +88,7 @@ def preload(scheduler: Scheduler) -> None:
             parse_address(listener.listen_address)
     except InputError as error:
         raise InputError(f"{error}, or pass --host 127.0.0.1") from None
-    if (http := internals.http_address(scheduler)) and not is_loopback(http[0]):
+    if (http := patches.http_address(scheduler)) and not is_loopback(http[0]):
         scheduler.http_server.stop()
         logger.warning("the dashboard is off, as anyone could read it; give it a loopback address")
-    Services(scheduler, History(None))
+    HeadServices(scheduler, HistoryDatabase(None))

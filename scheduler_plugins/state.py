@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpugrid.protocol.messages import KILLED, LEASE_S, Heartbeat, State, WorkerExit
-from gpugrid.scheduler_plugins.admission.leases import Device, Roster
-from gpugrid.scheduler_plugins.history.totals import Ledger
+from gpugrid.scheduler_plugins.admission.leases import KnownDevice, Roster
+from gpugrid.scheduler_plugins.history.totals import Totals
 from gpugrid.scheduler_plugins.placement.dispatch import Dispatcher
 from gpugrid.scheduler_plugins.placement.matching import Needs
-from gpugrid.scheduler_plugins.placement.model import Task, Worker
+from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
 
 # A worker under a live lease may be silent for this long. A task that holds the GIL looks just
 # like a frozen worker, so each time that a task loses a worker this way, it gets three times more.
@@ -22,7 +22,9 @@ _IN_TRANSIT_S = 2.0  # a heartbeat may have left before a task arrived
 
 
 @dataclass
-class Job:
+class RecentJob:
+    """A job that has had a task ready lately."""
+
     needs: Needs
     seen_at: float
     retried: int = 0
@@ -34,30 +36,32 @@ class _Departure:
 
     name: str
     at: float
-    tasks: list[Task] = field(default_factory=list)
+    tasks: list[ReadyTask] = field(default_factory=list)
     had_abandoned: bool = False  # tasks that may still have been running
     explained: bool = False
 
 
-class Pool:
+class PoolState:
+    """The devices, workers and tasks of the grid."""
+
     def __init__(
         self, pinned: Callable[[Hashable], tuple[Collection[str], bool]], crashes_allowed: int
     ) -> None:
         self._crashes_allowed = crashes_allowed
         self.roster = Roster()
         self.dispatcher = Dispatcher(pinned)
-        self.ledger = Ledger()
-        self.workers: dict[str, Worker] = {}  # by address
-        self.tasks: dict[Any, Task] = {}
-        self.jobs: dict[str, Job] = {}
+        self.totals = Totals()
+        self.workers: dict[str, LentWorker] = {}  # by address
+        self.tasks: dict[Any, ReadyTask] = {}
+        self.jobs: dict[str, RecentJob] = {}
         self.refusals: dict[str, str] = {}  # by device: why its last worker was turned away
-        self._by_lease: dict[str, Worker] = {}
+        self._by_lease: dict[str, LentWorker] = {}
         self._departures: dict[str, _Departure] = {}
 
-    def worker_of(self, device: Device) -> Worker | None:
+    def worker_of(self, device: KnownDevice) -> LentWorker | None:
         return self._by_lease.get(device.report.lease or "") if device.online else None
 
-    def state(self, device: Device, now: float) -> tuple[State, tuple[str, ...]]:
+    def state(self, device: KnownDevice, now: float) -> tuple[State, tuple[str, ...]]:
         if not device.online:
             return "offline", ("its agent is not reporting",)
         if not device.report.lease:
@@ -67,7 +71,7 @@ class Pool:
         working = worker.held or now - worker.last_at < _SHOWN_AS_WORKING_S
         return "working" if working else "idle", ()
 
-    def admit(self, worker: Worker, now: float) -> None:
+    def admit(self, worker: LentWorker, now: float) -> None:
         worker.heard_at = now
         self.workers[worker.address] = self._by_lease[worker.lease] = worker
         self.refusals.pop(worker.device.name, None)
@@ -79,7 +83,7 @@ class Pool:
             self._by_lease.pop(worker.lease, None)
             self._departure(worker.lease, worker.device.name, now)
 
-    def renew(self, heartbeat: Heartbeat, now: float) -> list[Worker]:
+    def renew(self, heartbeat: Heartbeat, now: float) -> list[LentWorker]:
         """Record a heartbeat. Returns the workers that it leaves without a lease."""
         ended = self.roster.record(heartbeat, now)
         for device in self.roster.devices(heartbeat.name):
@@ -89,13 +93,13 @@ class Pool:
 
     def dropped(self, machine: str, now: float) -> tuple[str, ...]:
         """The leases that this agent still holds for workers that are gone."""
-        # After a second, by when a crash would have been reported as one.
+        # Wait a second first, so that the agent can report a crash as a crash.
         leases = (device.report.lease or "" for device in self.roster.devices(machine))
         return tuple(
             x for x in leases if x in self._departures and now - self._departures[x].at > 1
         )
 
-    def heard(self, worker: Worker, executing: Collection[Any], now: float) -> None:
+    def heard(self, worker: LentWorker, executing: Collection[Any], now: float) -> None:
         """Record a worker's own heartbeat, which lists the keys of the tasks that it is running."""
         worker.heard_at = now
         worker.abandoned = {
@@ -104,14 +108,14 @@ class Pool:
             if key in executing or now - at < _IN_TRANSIT_S
         }
 
-    def excuse(self, seconds: float, now: float) -> None:
-        """Count `seconds` in which the scheduler was not listening against no one."""
-        self.roster.excuse(seconds, now)
+    def extend_leases(self, seconds: float, now: float) -> None:
+        """Extend every lease by `seconds`, so that the scheduler's own stall expires none."""
+        self.roster.extend(seconds, now)
         for worker in self.workers.values():
             worker.heard_at = min(worker.heard_at + seconds, now)
 
-    def unresponsive(self, now: float) -> list[Worker]:
-        """The workers whose agent has gone silent, or that have themselves."""
+    def unresponsive(self, now: float) -> list[LentWorker]:
+        """The workers that have gone silent, or whose agent has."""
         found = self._holders(self.roster.expire(now))
         silence_s = max(SILENCE_S, len(self.workers) / 40)  # Dask's heartbeats slow in big pools
         for worker in self.workers.values():
@@ -123,25 +127,25 @@ class Pool:
                         task.silences += 1
         return found
 
-    def ready(self, task: Task, now: float) -> None:
+    def ready(self, task: ReadyTask, now: float) -> None:
         job = self.jobs.get(task.needs.job)
         if not job:
-            job = self.jobs[task.needs.job] = Job(task.needs, now)
+            job = self.jobs[task.needs.job] = RecentJob(task.needs, now)
         job.seen_at = now
         if task.spent:
             job.retried += 1
-            self.ledger.wasted(task.spent[0], task.needs.user, task.spent[1], counted=True)
+            self.totals.wasted(task.spent[0], task.needs.user, task.spent[1], counted=True)
             task.spent = None
-        if task.needs.alone != bool(task.crashes):
-            task.needs = task.needs._replace(alone=bool(task.crashes))
+        if task.needs.suspect != (suspect := bool(task.crashes)):
+            task.needs = task.needs._replace(suspect=suspect, alone=suspect or task.traits.alone)
         self.dispatcher.enqueue(task, now)
 
-    def finished(self, task: Task, compute_s: float | None, now: float) -> None:
+    def finished(self, task: ReadyTask, compute_s: float | None, now: float) -> None:
         """`compute_s` is None if it raised an exception."""
         worker = task.worker
         assert worker
         task.spent = worker.device.name, now - worker.progress_at
-        self.ledger.ran(worker.device.name, task.needs.user, task.spent[1], task.work)
+        self.totals.ran(worker.device.name, task.needs.user, task.spent[1], task.work)
         task.crashes = task.kills = 0
         worker.finished += 1
         worker.finished_bytes += task.work
@@ -152,31 +156,31 @@ class Pool:
         else:
             self.dispatcher.finish(task, compute_s, now)
 
-    def lost(self, task: Task, now: float) -> None:
+    def lost(self, task: ReadyTask, now: float) -> None:
         """Its worker is gone. That costs the task nothing unless the agent reports a crash."""
         worker = task.worker
         assert worker
         self.suspect(task, worker, now)
-        self.ledger.wasted(worker.device.name, task.needs.user, now - worker.progress_at, False)
+        self.totals.wasted(worker.device.name, task.needs.user, now - worker.progress_at, False)
         worker.progress_at = now
         if job := self.jobs.get(task.needs.job):
             job.retried += 1
         self.dispatcher.release(task, now)
 
-    def suspect(self, task: Task, worker: Worker, now: float) -> None:
+    def suspect(self, task: ReadyTask, worker: LentWorker, now: float) -> None:
         """Remember that `task` was on `worker` when it went, in case that was a crash."""
         departure = self._departure(worker.lease, worker.device.name, now)
         departure.tasks.append(task)
         departure.had_abandoned = bool(worker.abandoned)
 
-    def exited(self, machine: str, exit_: WorkerExit, now: float, wall: float) -> list[Task]:
+    def exited(self, machine: str, exit_: WorkerExit, now: float, wall: float) -> list[ReadyTask]:
         """Settle an agent's report. Returns the tasks that have crashed too many workers."""
         departure = self._departure(exit_.lease, machine, now)
         if departure.explained:
             return []
         departure.explained = True
         tasks, departure.tasks = departure.tasks, []
-        self.ledger.exited(departure.name, exit_.cause, exit_.latency_s, wall)
+        self.totals.exited(departure.name, exit_.cause, exit_.latency_s, wall)
         if exit_.cause != "crashed":
             return []
         alone = len(tasks) == 1 and not departure.had_abandoned
@@ -207,7 +211,7 @@ class Pool:
             state = self.state(device, now)[0]
             # Starting a worker, or calibrating, does not end the owner's absence.
             is_away = state == "busy" and (device.report.lease or device.report.idle_for_s)
-            self.ledger.state(device.name, "idle" if is_away else state, wall)
+            self.totals.state(device.name, "idle" if is_away else state, wall)
         queues = self.dispatcher.queues
         self.dispatcher.rerank()
         self.dispatcher.rates.forget(now)
@@ -216,7 +220,7 @@ class Pool:
         self.jobs = {k: j for k, j in self.jobs.items() if j.seen_at > since or queues.active(k)}
         self._departures = {k: gone for k, gone in self._departures.items() if gone.at > since}
 
-    def _holders(self, leases: list[str]) -> list[Worker]:
+    def _holders(self, leases: list[str]) -> list[LentWorker]:
         return [self._by_lease[lease] for lease in leases if lease in self._by_lease]
 
     def _departure(self, lease: str, name: str, now: float) -> _Departure:

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gpugrid import config
-from gpugrid import flags as options
+from gpugrid import config, flags
 from gpugrid.config.network import HEAD_SETTINGS, HISTORY, head_state
 from gpugrid.errors import InputError, JobError, printable
 from gpugrid.units import parse_time
@@ -23,9 +22,7 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="A machine's name, or 
 
 
 @app.command()
-def scheduler(
-    listen: Listen = None, state: options.State = None, file: options.Config = None
-) -> None:
+def scheduler(listen: Listen = None, state: flags.State = None, file: flags.Config = None) -> None:
     """Run the grid's scheduler."""
     folder = head_state(config.load(file, state=state).state)
     settings = config.load(file or _head_file(folder), state=folder, listen=listen)
@@ -36,11 +33,11 @@ def scheduler(
 
 @app.command()
 def status(
-    scheduler: options.Scheduler = None,
+    scheduler: flags.Scheduler = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
-    as_json: options.Json = False,
-    state: options.State = None,
-    file: options.Config = None,
+    as_json: flags.Json = False,
+    state: flags.State = None,
+    file: flags.Config = None,
 ) -> None:
     """Show each GPU's state, score, job and rate."""
     from gpugrid.cli import tables
@@ -58,32 +55,34 @@ def status(
         if not as_json:
             tables.show_status(first, latest if watch else None)
             return
-        options.print_json(first)
+        flags.print_json(first)
         while watch:
             sys.stdout.flush()
-            options.print_json(latest())
+            flags.print_json(latest())
 
 
 @app.command()
 def why(
-    scheduler: options.Scheduler = None,
-    as_json: options.Json = False,
-    state: options.State = None,
-    file: options.Config = None,
+    scheduler: flags.Scheduler = None,
+    as_json: flags.Json = False,
+    state: flags.State = None,
+    file: flags.Config = None,
 ) -> None:
     """Say why waiting work waits."""
+    from gpugrid.protocol.answers import WhyWaiting
+    from gpugrid.protocol.messages import from_wire, to_wire
     from gpugrid.scheduler_plugins.status.wording import job_name
 
     with _connect(scheduler, state, file) as connection:
-        jobs = connection.call("gpugrid_why")["jobs"]
+        jobs = from_wire(WhyWaiting, connection.call("gpugrid_why")).jobs
     if as_json:
-        options.print_json({"jobs": jobs})
+        flags.print_json({"jobs": to_wire(jobs)})
         return
     for job in jobs:
-        needs = f" that require {job['require']}" if job["require"] else ""
-        cause = "for their turn" if job["matches"] else "with no worker that matches"
-        print(printable(f"{job_name(job)}: {job['waiting']:,} task(s){needs} wait {cause}"))
-        for line in job["lines"]:
+        needs = f" that require {job.require}" if job.require else ""
+        cause = "for their turn" if job.matches else "with no worker that matches"
+        print(printable(f"{job_name(job)}: {job.waiting:,} task(s){needs} wait {cause}"))
+        for line in job.lines:
             print(f"  {printable(line)}")
     if not jobs:
         print("Nothing is waiting.")
@@ -98,16 +97,16 @@ def report(
     plot: Annotated[
         Path | None, typer.Option("--plot", metavar="OUT.png", help="Also draw it.")
     ] = None,
-    as_json: options.Json = False,
-    force: options.Force = False,
-    scheduler: options.Scheduler = None,
-    state: options.State = None,
-    file: options.Config = None,
+    as_json: flags.Json = False,
+    force: flags.Force = False,
+    scheduler: flags.Scheduler = None,
+    state: flags.State = None,
+    file: flags.Config = None,
 ) -> None:
     """Idle time found, work done and evictions, per machine and per user."""
     from gpugrid.cli import tables
-    from gpugrid.scheduler_plugins.history import database as history
-    from gpugrid.scheduler_plugins.history import report as reports
+    from gpugrid.scheduler_plugins.history.database import reading
+    from gpugrid.scheduler_plugins.history.report import summarise, to_csv
 
     if as_csv and as_json:
         raise InputError("--csv and --json exclude each other; choose one")
@@ -115,8 +114,8 @@ def report(
     settings = config.load(file, scheduler=scheduler, state=state)
     database = head_state(settings.state) / HISTORY
     if not scheduler and (state or (not settings.scheduler and os.path.exists(database))):
-        with history.reading(database) as db:
-            summary = reports.summarise(db, time.time() - last_s if last_s else 0)
+        with reading(database) as db:
+            summary = summarise(db, time.time() - last_s if last_s else 0)
     else:
         with _connect(scheduler, state, file) as connection:
             summary = connection.call("gpugrid_report", 60, last_s=last_s)
@@ -125,9 +124,9 @@ def report(
 
         draw(summary, plot, force)
     if as_json:
-        options.print_json(summary)
+        flags.print_json(summary)
     elif as_csv:
-        print(reports.as_csv(summary), end="")
+        print(to_csv(summary), end="")
     else:
         tables.show_report(summary)
 
@@ -143,7 +142,7 @@ def init(
         ),
     ] = None,
     listen: Listen = None,
-    state: options.State = None,
+    state: flags.State = None,
 ) -> None:
     """Found a grid: make its certificate authority and the scheduler's settings."""
     from gpugrid.deploy import membership
@@ -151,9 +150,9 @@ def init(
     folder = head_state(config.load(state=state).state)
     named = listen if listen and "0.0.0.0" not in listen and "[::]" not in listen else None
     public = membership.found(folder, address or named, listen)
-    options.say(f"Founded a grid at {public}, in {folder}.")
-    options.say("Start it with `gpugrid install --head` or `gpugrid scheduler`.")
-    options.say("Then run `gpugrid invite NAME` for each machine and each user.")
+    flags.say(f"Founded a grid at {public}, in {folder}.")
+    flags.say("Start it with `gpugrid install --head` or `gpugrid scheduler`.")
+    flags.say("Then run `gpugrid invite NAME` for each machine and each user.")
 
 
 @app.command()
@@ -164,8 +163,8 @@ def invite(
         typer.Option("-o", "--output", metavar="FILE|-", help="[default: NAME.invite]"),
     ] = None,
     valid: Annotated[str, typer.Option("--valid", metavar="TIME", help="How long.")] = "1825d",
-    force: options.Force = False,
-    state: options.State = None,
+    force: flags.Force = False,
+    state: flags.State = None,
 ) -> None:
     """Make a credential for one machine or user."""
     from gpugrid.deploy import membership
@@ -174,31 +173,31 @@ def invite(
     folder = head_state(config.load(state=state).state)
     membership.invite(folder, name, parse_time(valid), target, force)
     if target:
-        options.say(f"Wrote {target}. It holds a private key: hand it over by scp, not by mail.")
-        options.say(f"On that machine, run `gpugrid join {target.name}` and delete the file.")
+        flags.say(f"Wrote {target}. It holds a private key: hand it over by scp, not by mail.")
+        flags.say(f"On that machine, run `gpugrid join {target.name}` and delete the file.")
 
 
 @app.command()
 def join(
     invitation: Annotated[str, typer.Argument(metavar="FILE|-", help="From `gpugrid invite`.")],
     force: Annotated[bool, typer.Option("--force", help="Leave another grid.")] = False,
-    file: options.Config = None,
+    file: flags.Config = None,
 ) -> None:
     """Install a credential, and make its grid the default."""
     from gpugrid.deploy import membership
 
     joined = membership.join(None if invitation == "-" else Path(invitation), file, force)
-    options.say(f"Joined {joined.scheduler} as {joined.name}; see {joined.settings_file}.")
-    options.say("To lend this machine, run `sudo gpugrid install`. To use the grid, just submit.")
+    flags.say(f"Joined {joined.scheduler} as {joined.name}; see {joined.settings_file}.")
+    flags.say("To lend this machine, run `sudo gpugrid install`. To use the grid, just submit.")
 
 
 @app.command()
-def revoke(name: Name, state: options.State = None) -> None:
+def revoke(name: Name, state: flags.State = None) -> None:
     """Shut a machine or user out, live connections included."""
     from gpugrid.deploy import membership
 
     count = membership.revoke(head_state(config.load(state=state).state), name)
-    options.say(f"Revoked {name}." if count else f"{name} was revoked already.")
+    flags.say(f"Revoked {name}." if count else f"{name} was revoked already.")
 
 
 def _head_file(state: Path) -> Path | None:

@@ -9,6 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from gpugrid.errors import printable
+from gpugrid.protocol.answers import PoolStatus
+from gpugrid.protocol.messages import from_wire
 from gpugrid.scheduler_plugins.status import wording
 from gpugrid.units import format_size, format_time
 
@@ -57,15 +59,16 @@ def show_report(summary: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
             console.print(_table([scope, *(title for title, _ in columns.values())], rows), "")
 
 
-def _status(status: Mapping[str, Any]) -> Group:
-    if "error" in status:
-        return Group(Text(printable(status["error"])))
+def _status(answer: Mapping[str, Any]) -> Group:
+    if "error" in answer:
+        return Group(Text(printable(answer["error"])))
+    status = from_wire(PoolStatus, answer)
     rows = [
         [
             Text(text, wording.COLOURS.get(text, "") if column == "state" else "")
             for column, text in wording.cells(device).items()
         ]
-        for device in status["devices"]
+        for device in status.devices
     ]
     headline = Text(wording.headline(status))
     return Group(_table(wording.COLUMNS, rows), headline) if rows else Group(headline)

@@ -267,6 +267,7 @@ class Job:
         if self.session.in_process:
             _lent[run.key], call = call, partial(_call_lent, run.key)
         annotation = {**self._annotation, "work": task.bytes_in, "avoid": sorted(run.avoid)}
+        annotation["traits"] = {"movable": task.bytes_in > 0}
         if task.tries:
             annotation["tries"] = task.tries
         with dask.annotate(**{KEY: annotation}), _large_graphs(task):

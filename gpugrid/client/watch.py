@@ -11,6 +11,7 @@ from gpugrid.client.executors.remote import RECONNECT_S, Session, log
 from gpugrid.client.summary import Summary
 from gpugrid.client.versions import mismatches
 from gpugrid.errors import InputError, JobError
+from gpugrid.protocol.messages import PROTOCOL
 from gpugrid.units import format_time
 
 T = TypeVar("T")
@@ -44,7 +45,8 @@ class Watch:
         if self._session.in_process:
             return
         try:
-            versions = self._session.spawn(self._session.ask("gpugrid_versions")).result()
+            hello = self._session.ask("gpugrid_hello", protocol=PROTOCOL)
+            versions = self._session.spawn(hello).result()
         except OSError:
             raise self._unreachable() from None
         self._has_plugin = versions is not None

@@ -6,7 +6,7 @@ import struct
 import time
 from typing import Any, Self
 
-import msgpack
+from msgspec import DecodeError, msgpack
 
 from gpugrid.config import Settings
 from gpugrid.connect.address import parse_address
@@ -49,13 +49,13 @@ class Connection:
             answer = self._exchange({"op": op, **args})
         except BaseException as error:
             self.close()
-            if isinstance(error, OSError | EOFError | ValueError | struct.error):
+            if isinstance(error, OSError | EOFError | ValueError | DecodeError | struct.error):
                 raise JobError(self._explain(error, was_open)) from None
             raise
         if answer is None:
             raise JobError(
-                f"the scheduler at {self.address} lacks gpugrid's plugin; start it with "
-                "`gpugrid scheduler`, or add --preload gpugrid.scheduler_plugins"
+                f"the scheduler at {self.address} lacks gpugrid's plugin, or has an older one; "
+                "upgrade it and run `gpugrid scheduler`, or add --preload gpugrid.scheduler_plugins"
             )
         if isinstance(answer, dict) and answer.get("status") == "uncaught-error":
             raise JobError(f"the scheduler at {self.address} failed: {answer['exception_text']}")
@@ -80,7 +80,7 @@ class Connection:
 
     def _send(self, message: object) -> None:
         assert self._socket
-        frame = msgpack.packb(message)
+        frame = msgpack.encode(message)
         self._socket.settimeout(self._time_left_s())
         self._socket.sendall(struct.pack("3Q", len(frame) + 16, 1, len(frame)) + frame)
 
@@ -91,7 +91,7 @@ class Connection:
         body = self._read(size)
         frames, length = struct.unpack_from("2Q", body)
         start = 8 * (frames + 1)
-        return msgpack.unpackb(body[start : start + length], strict_map_key=False)
+        return msgpack.decode(body[start : start + length])
 
     def _read(self, size: int) -> bytearray:
         assert self._socket

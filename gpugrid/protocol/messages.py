@@ -1,16 +1,17 @@
-"""What agents, workers, clients and the scheduler tell each other. All of it is plain data."""
+"""What agents and workers tell the scheduler, and how any message crosses the wire."""
 
 import contextlib
 import functools
-import math
-from dataclasses import MISSING, dataclass, fields, is_dataclass
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
 
 from gpugrid.errors import InputError
 
 T = TypeVar("T")
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 # The key of our task annotation, and of the `ticket` in a worker's startup information.
 KEY = "gpugrid"
@@ -24,23 +25,24 @@ KILLED = "signal 9 (SIGKILL)"
 
 Backend = Literal["cuda", "cpu"]
 State = Literal["idle", "working", "busy", "offline"]
+Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
 
 
-@dataclass(frozen=True)
-class Scores:
+class Scores(Struct, frozen=True):
     """One device's calibration. Rates in GB/s count input bytes."""
 
-    upload_gbps: float
-    download_gbps: float
-    duplex_gbps: float  # each way, with both running
-    memory_gbps: float
-    fft_gbps: float  # host to host, through the pipeline
-    single_gflops: float
-    double_gflops: float
+    upload_gbps: Finite
+    download_gbps: Finite
+    duplex_gbps: Finite  # each way, with both running
+    memory_gbps: Finite
+    fft_gbps: Finite  # host to host, through the pipeline
+    single_gflops: Finite
+    double_gflops: Finite
 
 
-@dataclass(frozen=True)
-class DeviceReport:
+class DeviceReport(Struct, frozen=True):
+    """What an agent says about one of its devices."""
+
     id: str  # the GPU's UUID, or "cpu"
     backend: Backend
     model: str
@@ -48,24 +50,24 @@ class DeviceReport:
     reasons: tuple[str, ...] = ()  # why it is not lent
     index: int = 0
     vram_bytes: int = 0  # what a job may use
-    compute_capability: float | None = None
+    compute_capability: Finite | None = None
     driver: str | None = None
     scores: Scores | None = None
-    idle_for_s: float = 0.0
+    idle_for_s: Finite = 0.0
     pid: int | None = None
 
 
-@dataclass(frozen=True)
-class WorkerExit:
+class WorkerExit(Struct, frozen=True):
+    """Why the worker that held a lease has ended."""
+
     lease: str
     cause: Literal["evicted", "crashed", "retired"]
     detail: str  # "paused", "signal 11 (SIGSEGV)"
-    latency_s: float | None = None  # from the owner's signal to the last process gone
+    latency_s: Finite | None = None  # from the owner's signal to the last process gone
 
 
-@dataclass(frozen=True)
-class Heartbeat:
-    """Sent each interval and at once on any change, as the `gpugrid_heartbeat` call."""
+class Heartbeat(Struct, frozen=True):
+    """An agent's report (`gpugrid_heartbeat`), sent each interval and at once on any change."""
 
     name: str
     instance: str  # random for each run of the agent
@@ -76,14 +78,15 @@ class Heartbeat:
     version: int = PROTOCOL
 
 
-@dataclass(frozen=True)
-class HeartbeatReply:
+class HeartbeatReply(Struct, frozen=True):
+    """The scheduler's answer to a heartbeat."""
+
     scheduler_id: str  # changes when the scheduler restarts
     error: str | None = None  # why the agent is refused
     # Leases whose worker the scheduler has lost or removed. The agent ends that process, which
     # may be frozen, and starts another under a new lease.
     dropped: tuple[str, ...] = ()
-    interval_s: float = HEARTBEAT_INTERVAL_S  # until the next heartbeat; longer in a big pool
+    interval_s: Finite = HEARTBEAT_INTERVAL_S  # until the next heartbeat; longer in a big pool
     version: int = PROTOCOL
 
 
@@ -109,51 +112,26 @@ def packages() -> dict[str, str]:
     return found
 
 
-def from_wire(kind: type[T], value: object) -> T:
-    """The inverse of `dataclasses.asdict`. Fields that a newer peer added are ignored."""
-    parsed: T = _parser(kind)(value, kind.__name__)
-    return parsed
-
-
-def _new_parser(kind: Any) -> Any:
-    options = get_args(kind)
-    if is_dataclass(kind):
-        parts = [(f.name, _parser(f.type), f.default is MISSING) for f in fields(kind)]
-        return functools.partial(_record, kind, parts)
-    if get_origin(kind) is tuple:
-        return functools.partial(_sequence, _parser(options[0]))
-    if type(None) in options:
-        parse = _parser(options[0])
-        return lambda value, name: None if value is None else parse(value, name)
-    return functools.partial(_scalar, kind, options)
-
-
-_parser: Any = functools.cache(_new_parser)
-
-
-def _record(kind: Any, parts: list[tuple[str, Any, bool]], value: object, name: str) -> object:
-    if not isinstance(value, dict):
-        raise _malformed(name)
-    return kind(
-        **{key: parse(value.get(key), key) for key, parse, must in parts if must or key in value}
+def version_objection(who: str, version: object) -> str | None:
+    """Why the scheduler refuses `who`, a peer that speaks this version of the protocol."""
+    if version == PROTOCOL:
+        return None
+    older = "the head" if isinstance(version, int) and version > PROTOCOL else who
+    return (
+        f"{who} speaks version {version} of gpugrid's protocol and the scheduler version "
+        f"{PROTOCOL}; upgrade gpugrid for {older}"
     )
 
 
-def _sequence(parse: Any, value: object, name: str) -> tuple[object, ...]:
-    if not isinstance(value, list | tuple):
-        raise _malformed(name)
-    return tuple(parse(item, name) for item in value)
+def to_wire(message: object) -> Any:
+    """`message` as dicts, sequences and scalars."""
+    return msgspec.to_builtins(message, builtin_types=(bytes,))
 
 
-def _scalar(kind: Any, choices: tuple[object, ...], value: object, name: str) -> object:
-    if kind is float:
-        valid = isinstance(value, int | float) and math.isfinite(value)
-    else:
-        valid = value in choices if choices else isinstance(value, kind)
-    if not valid:
-        raise _malformed(name)
-    return value
-
-
-def _malformed(name: str) -> InputError:
-    return InputError(f"a message has a bad {name!r}; install the same gpugrid on both machines")
+def from_wire(kind: type[T], value: object) -> T:
+    """The inverse of `to_wire`. Fields that a newer peer added are ignored."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        fix = "install the same gpugrid on both machines"
+        raise InputError(f"a {kind.__name__} message is malformed ({error}); {fix}") from None

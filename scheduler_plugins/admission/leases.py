@@ -7,21 +7,22 @@ from gpugrid.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
     LEASE_S,
     LONGEST_INTERVAL_S,
-    PROTOCOL,
     DeviceReport,
     Heartbeat,
     lease_s,
 )
+from gpugrid.protocol.tasks import MAX_NAME_CHARACTERS
 
-MAX_NAME_CHARACTERS = 255
 # A machine that has been silent this long leaves the status table.
 FORGET_AFTER_S = 7 * 86400
 _HEARTBEATS_PER_S = 20
-_MOST_HEARTBEATS_PER_S = 200  # only to stay below this do leases get longer
+_MOST_HEARTBEATS_PER_S = 200  # leases get longer only where the pool would exceed this
 
 
 @dataclass(frozen=True)
-class Device:
+class KnownDevice:
+    """A device, as its agent last reported it."""
+
     name: str  # its worker's name in Dask
     machine: str
     report: DeviceReport
@@ -35,23 +36,25 @@ class _Agent:
     heartbeat: Heartbeat
     seen_at: float
     replaced: str | None  # the instance whose name it took
-    devices: list[Device] = field(default_factory=list)
+    devices: list[KnownDevice] = field(default_factory=list)
     online: bool = True
     lease_s: float = LEASE_S  # as granted: the pool may have shrunk since
 
 
 class Roster:
+    """The agents that have reported, their devices, and the leases that are live."""
+
     def __init__(self) -> None:
         self._agents: dict[str, _Agent] = {}
-        self._leases: dict[str, Device] = {}
+        self._leases: dict[str, KnownDevice] = {}
 
-    def __iter__(self) -> Iterator[Device]:
+    def __iter__(self) -> Iterator[KnownDevice]:
         return (device for agent in self._agents.values() for device in agent.devices)
 
-    def leased(self, lease: str) -> Device | None:
+    def leased(self, lease: str) -> KnownDevice | None:
         return self._leases.get(lease)
 
-    def devices(self, machine: str) -> list[Device]:
+    def devices(self, machine: str) -> list[KnownDevice]:
         return agent.devices if (agent := self._agents.get(machine)) else []
 
     def interval_s(self) -> float:
@@ -83,7 +86,7 @@ class Roster:
         agent.heartbeat = heartbeat
         return self._list(agent, online=True)
 
-    def excuse(self, seconds: float, now: float) -> None:
+    def extend(self, seconds: float, now: float) -> None:
         for agent in self._agents.values():
             if agent.online:
                 agent.seen_at = min(agent.seen_at + seconds, now)
@@ -103,7 +106,9 @@ class Roster:
         beat = agent.heartbeat
         agent.online = online
         agent.devices = [
-            Device(worker_name(beat, report), beat.name, report, beat.labels, beat.users, online)
+            KnownDevice(
+                worker_name(beat, report), beat.name, report, beat.labels, beat.users, online
+            )
             for report in beat.devices
         ]
         held = {d.report.lease: d for d in agent.devices if d.report.lease and online}
@@ -113,15 +118,6 @@ class Roster:
 
 def worker_name(heartbeat: Heartbeat, report: DeviceReport) -> str:
     return heartbeat.name if len(heartbeat.devices) == 1 else f"{heartbeat.name}/{report.index}"
-
-
-def protocol_objection(version: object) -> str | None:
-    if version == PROTOCOL:
-        return None
-    return (
-        f"it speaks version {version} of gpugrid's protocol and the scheduler version {PROTOCOL}; "
-        "install the same gpugrid on both"
-    )
 
 
 def python_objection(who: str, theirs: Mapping[str, str], ours: Mapping[str, str]) -> str | None:

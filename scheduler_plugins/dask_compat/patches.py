@@ -1,4 +1,4 @@
-"""Everything that we do to Dask's scheduler beyond its plugin interface.
+"""Changes to how Dask's scheduler places tasks and treats its connections.
 
 tests/scheduler_plugins/test_internals.py holds a test for each assumption made here.
 """
@@ -8,7 +8,6 @@ import functools
 import logging
 import math
 import pickle
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable
 from types import SimpleNamespace
@@ -144,12 +143,6 @@ def pinned(scheduler: Scheduler, pin_: Any) -> tuple[Collection[str], bool]:
     return [ws.address for ws in scheduler.valid_workers(task) or ()], loose
 
 
-def is_shared(scheduler: Scheduler) -> bool:
-    """Whether there is work that may not be the caller's: a call does not say whose it is."""
-    people = [name for name in scheduler.client_comms if not name.startswith("Client-worker-")]
-    return len(people) > 1 and bool(scheduler.tasks)
-
-
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Send calls of a handler (in a dict) or a method to `wrapper`, with the original first."""
     original = owner[name] if isinstance(owner, dict) else getattr(owner, name)
@@ -170,15 +163,6 @@ async def cut_off(scheduler: Scheduler, address: str) -> None:
         stream.abort()
         # Let the old stream's handler end: it removes whichever worker has its address.
         await asyncio.sleep(0.02)
-
-
-async def drop_client(scheduler: Scheduler, client: str) -> None:
-    """End a stream that its client has given up: its handler would remove the next one too."""
-    if (stream := scheduler.client_comms.get(client)) and stream.comm:
-        stream.comm.abort()
-        deadline = time.monotonic() + 2
-        while scheduler.client_comms.get(client) is stream and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
 
 
 def refuse_dialling(scheduler: Scheduler, gone: Callable[[str], bool]) -> None:
@@ -213,29 +197,6 @@ def pace_clients(scheduler: Scheduler, interval_s: float) -> None:
         stream.interval = interval_s
 
 
-def set_aside(scheduler: Scheduler, store: Callable[[], str | None]) -> None:
-    """Keep the replicas of the worker at `store()`, its address as written, and shuffles off it."""
-
-    def coerce(original: Any, address: Any, resolve: bool = True) -> Any:
-        # On the head its own name may resolve to loopback, which is no use to the others.
-        return original(address, resolve and address != store())
-
-    def dropper(original: Any, ts: TaskState, candidates: Any, pending: Any) -> Any:
-        holders = (ts.who_has or ()) if candidates is None else candidates
-        return original(ts, {ws for ws in holders if ws.address != store()}, pending)
-
-    def shuffle_outputs(original: Any, spec: Any) -> dict[Any, str]:
-        lenders = [address for address in scheduler.workers if address != store()]
-        return {
-            part: spec.pick_worker(part, lenders) if address == store() else address
-            for part, address in original(spec).items()
-        }
-
-    wrap(scheduler, "coerce_address", coerce)
-    wrap(scheduler.extensions["amm"], "_find_dropper", dropper)
-    wrap(scheduler.plugins["shuffle"], "_calculate_worker_for", shuffle_outputs)
-
-
 def advertise(scheduler: Scheduler, host: str) -> None:
     """Listening on every interface, Dask would find its own address by aiming at 8.8.8.8."""
     wrap(scheduler, "listen", lambda listen, *args, **kw: listen(*args, default_host=host, **kw))
@@ -263,16 +224,14 @@ def dashboard_menu(scheduler: Scheduler) -> dict[str, Any] | None:
     return menu
 
 
+def add_routes(scheduler: Scheduler, routes: list[Any]) -> None:
+    scheduler.http_application.add_handlers(".*", routes)
+
+
 def is_news(record: logging.LogRecord) -> bool:
-    """False for Dask's alarms at a lost worker, which are routine here."""
+    """A log filter. False for Dask's alarms at a lost worker, which are routine here."""
     routine = ("Removing worker", "Couldn't gather keys", "Received heartbeat from unregistered")
     return not str(record.msg).startswith(routine) or "scattered" in str(record.msg)
-
-
-def sending_s(metrics: dict[str, Any]) -> float:
-    """How long a worker has spent handing over results since its last heartbeat."""
-    digests = metrics["digests_total_since_heartbeat"]
-    return float(digests.get(("get-data", "network", "seconds"), 0.0))
 
 
 def forget_finished_groups(scheduler: Scheduler) -> None:

@@ -13,7 +13,7 @@ from distributed.protocol import pickle
 from gpugrid.units import KIB
 
 
-class Sealed:
+class SafeTask:
     """Unpickles as `task`, or else as a task that raises what went wrong."""
 
     def __init__(self, task: Any) -> None:
@@ -24,10 +24,10 @@ class Sealed:
         header = pickle.dumps(self._task, buffer_callback=buffers.append)
         # A frame of its own saves a copy, but costs more than copying a small one.
         packed = PickleBuffer(header) if len(header) > 64 * KIB else header
-        return _unseal, (self._task.key, packed, buffers)
+        return _load_task, (self._task.key, packed, buffers)
 
 
-def _unseal(key: Any, header: Any, buffers: list[Any]) -> Any:
+def _load_task(key: Any, header: Any, buffers: list[Any]) -> Any:
     try:
         return pickle.loads(header, buffers=buffers)
     except Exception as error:

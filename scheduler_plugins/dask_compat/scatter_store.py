@@ -5,31 +5,35 @@ and clients do not see it: `wait_for_workers` and `run` mean the lent workers.
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import dask
-from distributed import Status, Worker
+from distributed import Scheduler, Status, Worker
 from distributed.comm.addressing import get_address_host
 
 from gpugrid.connect.address import Address
 from gpugrid.errors import JobError
 from gpugrid.protocol.messages import KEY
-from gpugrid.scheduler_plugins.admission.handlers import Door
-from gpugrid.scheduler_plugins.dask_compat import patches as internals
+from gpugrid.scheduler_plugins.dask_compat import patches
 
 _CONFIG = {"distributed.diagnostics.nvml": False, "distributed.worker.profile.enabled": False}
 
 
-class _Store(Worker):
+class _StorageWorker(Worker):
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         """Open no HTTP port."""
 
 
-class Storage:
-    def __init__(self, door: Door, public_host: str | None, port: int) -> None:
-        """`public_host` is how other machines name this one, if not as the scheduler does."""
-        self._door, self._public_host, self._port = door, public_host, port
-        self._scheduler = scheduler = door.scheduler
+class ScatterStore:
+    """Starts the storage worker, and steers Dask's handlers to it or around it."""
+
+    def __init__(
+        self, scheduler: Scheduler, trusted: set[str], host: str | None, port: int
+    ) -> None:
+        """`host` is how other machines name this one, if not as the scheduler does."""
+        self._scheduler, self._trusted = scheduler, trusted
+        self._public_host, self._port = host, port
         self._worker: Worker | None = None
         self._address: str | None = None
         self._starting = asyncio.Lock()
@@ -43,8 +47,8 @@ class Storage:
             ("ncores", self._without_store),
             ("broadcast", self._broadcast),
         ):
-            internals.wrap(scheduler.handlers, name, wrapper)
-        internals.set_aside(scheduler, lambda: self._address)
+            patches.wrap(scheduler.handlers, name, wrapper)
+        _set_aside(scheduler, lambda: self._address)
 
     async def close(self) -> None:
         if self._worker:
@@ -65,7 +69,7 @@ class Storage:
         own = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         contact = self._public_host and str(Address(scheme, self._public_host, self._port))
         with dask.config.set(_CONFIG):
-            self._worker = worker = _Store(
+            self._worker = worker = _StorageWorker(
                 str(Address(scheme, own, scheduler.port)),
                 name=f"{KEY}-storage",
                 nthreads=1,
@@ -78,7 +82,7 @@ class Storage:
                 deserialize=False,  # the head may lack the packages, or the GPU, to unpickle it
             )
         self._address = contact
-        self._door.trusted.add(worker.id)
+        self._trusted.add(worker.id)
         try:
             await worker
         except RuntimeError as error:
@@ -116,14 +120,16 @@ class Storage:
             await self._scheduler.gather_on_worker(store, elsewhere)
 
     async def _restart(self, restart: Any, **request: Any) -> Any:
-        if internals.is_shared(self._scheduler):
+        # The request does not say whose it is, so any work may be someone else's.
+        people = [c for c in self._scheduler.client_comms if not c.startswith("Client-worker-")]
+        if len(people) > 1 and self._scheduler.tasks:
             raise RuntimeError(
                 "Client.restart would cancel other people's work on this pool; "
                 "drop your own with Client.cancel"
             )
-        # Or Dask would wait for it to come back with the others.
+        # Remove the storage worker first, or Dask would wait for it to restart.
         if self._address and self._address in self._scheduler.workers:
-            await self._scheduler.remove_worker(self._address, stimulus_id=internals.STIMULUS)
+            await self._scheduler.remove_worker(self._address, stimulus_id=patches.STIMULUS)
         return await restart(**request)
 
     async def _retire(self, retire: Any, *args: Any, **request: Any) -> Any:
@@ -148,3 +154,26 @@ class Storage:
         if request.get("workers") is None and request.get("hosts") is None:
             request["workers"] = [at for at in self._scheduler.workers if at != self._address]
         return broadcast(**request)
+
+
+def _set_aside(scheduler: Scheduler, store: Callable[[], str | None]) -> None:
+    """The worker at `store()` keeps its replicas and its address, and gets no shuffle's output."""
+
+    def coerce(original: Any, address: Any, resolve: bool = True) -> Any:
+        # On the head its own name may resolve to loopback, which is no use to the others.
+        return original(address, resolve and address != store())
+
+    def dropper(original: Any, ts: Any, candidates: Any, pending: Any) -> Any:
+        holders = (ts.who_has or ()) if candidates is None else candidates
+        return original(ts, {ws for ws in holders if ws.address != store()}, pending)
+
+    def shuffle_outputs(original: Any, spec: Any) -> dict[Any, str]:
+        lenders = [address for address in scheduler.workers if address != store()]
+        return {
+            part: spec.pick_worker(part, lenders) if address == store() else address
+            for part, address in original(spec).items()
+        }
+
+    patches.wrap(scheduler, "coerce_address", coerce)
+    patches.wrap(scheduler.extensions["amm"], "_find_dropper", dropper)
+    patches.wrap(scheduler.plugins["shuffle"], "_calculate_worker_for", shuffle_outputs)

@@ -9,7 +9,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from gpugrid.errors import InputError
-from gpugrid.scheduler_plugins.history.totals import Entries, Span
+from gpugrid.scheduler_plugins.history.totals import HistoryEntries, StateSpan
 
 logger = logging.getLogger("gpugrid.scheduler")
 
@@ -34,8 +34,8 @@ _ADD_WORK = """INSERT INTO work VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO U
     lost = lost + excluded.lost"""
 
 
-class History:
-    """For one thread at a time. With no file, it lives in memory."""
+class HistoryDatabase:
+    """The history's file, open for writing by one thread at a time. With none, it is in memory."""
 
     def __init__(self, file: Path | None, max_rows: int = MAX_ROWS) -> None:
         self._max_rows = max_rows
@@ -49,7 +49,7 @@ class History:
             logger.warning(f"the history is damaged; starting a new one, and keeping {kept}")
             self.db = _create(file)
 
-    def append(self, entries: Entries, now: float) -> None:
+    def append(self, entries: HistoryEntries, now: float) -> None:
         until = (now // _WORK_PERIOD_S + 1) * _WORK_PERIOD_S
         work = [(*key, until, *astuple(done)) for key, done in entries.work.items()]
         with self.db:
@@ -63,10 +63,10 @@ class History:
                 )
 
 
-def spans(db: sqlite3.Connection, since: float) -> list[Span]:
+def spans(db: sqlite3.Connection, since: float) -> list[StateSpan]:
     """Those that reach past `since`, cut off there, by device and then in order."""
     query = "SELECT device, state, max(start, ?1), end FROM spans WHERE end > ?1 ORDER BY 1, start"
-    return [Span(*row) for row in db.execute(query, [since])]
+    return [StateSpan(*row) for row in db.execute(query, [since])]
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpugrid.errors import printable
-from gpugrid.scheduler_plugins.history import database as history
-from gpugrid.scheduler_plugins.history.totals import Span
+from gpugrid.scheduler_plugins.history import database
+from gpugrid.scheduler_plugins.history.totals import StateSpan
 
 Row = dict[str, Any]
 
@@ -20,8 +20,8 @@ _SUM_WORK = """SELECT {0}, sum(tasks), sum(bytes), sum(seconds), sum(wasted_s), 
 
 
 def summarise(db: sqlite3.Connection, since: float) -> dict[str, list[Row]]:
-    spans: dict[str, list[Span]] = defaultdict(list)
-    for span in history.spans(db, since):
+    spans: dict[str, list[StateSpan]] = defaultdict(list)
+    for span in database.spans(db, since):
         spans[span.device].append(span)
     latencies: dict[str, list[float | None]] = defaultdict(list)
     for device, latency in db.execute(
@@ -44,7 +44,7 @@ def summarise(db: sqlite3.Connection, since: float) -> dict[str, list[Row]]:
     return {"machines": machines, "users": [{"name": name} | row for name, row in by_user.items()]}
 
 
-def idle_spans(spans: Iterable[Span]) -> list[float]:
+def idle_spans(spans: Iterable[StateSpan]) -> list[float]:
     """The lengths of one device's unbroken stretches of being lent, at work or not."""
     lengths: list[float] = []
     reach = None
@@ -57,7 +57,7 @@ def idle_spans(spans: Iterable[Span]) -> list[float]:
     return lengths
 
 
-def as_csv(summary: dict[str, list[Row]]) -> str:
+def to_csv(summary: dict[str, list[Row]]) -> str:
     rows = [
         {"scope": scope[:-1]} | row | {"name": _as_text(row["name"])}
         for scope in ("machines", "users")
@@ -73,7 +73,7 @@ def as_csv(summary: dict[str, list[Row]]) -> str:
     return text.getvalue()
 
 
-def _machine(name: str, spans: list[Span], latencies: list[float | None]) -> Row:
+def _machine(name: str, spans: list[StateSpan], latencies: list[float | None]) -> Row:
     lengths = sorted(idle_spans(spans))
     measured = sorted(latency for latency in latencies if latency is not None)
     return {

@@ -10,7 +10,9 @@ ANONYMOUS = "(anonymous)"
 
 
 @dataclass(slots=True)
-class Work:
+class WorkDone:
+    """What one device did for one user."""
+
     tasks: int = 0
     bytes: float = 0.0
     seconds: float = 0.0  # of the device, wasted ones included
@@ -18,35 +20,41 @@ class Work:
     lost: int = 0  # runs and results that went with a worker
 
 
-class Span(NamedTuple):
+class StateSpan(NamedTuple):
+    """A time in which a device stayed in one state."""
+
     device: str
     state: State
     start: float
     end: float
 
 
-class Eviction(NamedTuple):
+class EvictionRecord(NamedTuple):
+    """One return of a device's owner."""
+
     device: str
     at: float
     latency_s: float | None
 
 
 @dataclass
-class Entries:
-    spans: list[Span] = field(default_factory=list)  # open ones come again, with a later end
-    work: dict[tuple[str, str], Work] = field(default_factory=lambda: defaultdict(Work))
-    evictions: list[Eviction] = field(default_factory=list)
+class HistoryEntries:
+    """What has yet to be written to the history."""
+
+    spans: list[StateSpan] = field(default_factory=list)  # open ones come again, with a later end
+    work: dict[tuple[str, str], WorkDone] = field(default_factory=lambda: defaultdict(WorkDone))
+    evictions: list[EvictionRecord] = field(default_factory=list)
 
 
-class Ledger:
-    """Times are the wall clock's."""
+class Totals:
+    """Counts work, states and evictions as they happen. Times are the wall clock's."""
 
     def __init__(self) -> None:
-        self.work: dict[tuple[str, str], Work] = defaultdict(Work)  # by device and user
+        self.work: dict[tuple[str, str], WorkDone] = defaultdict(WorkDone)  # by device and user
         self.exits: Counter[tuple[str, str]] = Counter()  # by device and cause
         self.latencies_s: dict[str, float] = {}  # of each device's latest eviction
-        self._open: dict[str, Span] = {}
-        self._fresh = Entries()
+        self._open: dict[str, StateSpan] = {}
+        self._fresh = HistoryEntries()
 
     def state(self, device: str, state: State, at: float) -> None:
         span = self._open.pop(device, None)
@@ -56,7 +64,7 @@ class Ledger:
                 self._fresh.spans.append(span)
         if state != "offline":
             self._open[device] = (
-                span if span and span.state == state else Span(device, state, at, at)
+                span if span and span.state == state else StateSpan(device, state, at, at)
             )
 
     def ran(self, device: str, user: str | None, seconds: float, work_bytes: float) -> None:
@@ -66,7 +74,7 @@ class Ledger:
             work.seconds += seconds
 
     def wasted(self, device: str, user: str | None, seconds: float, counted: bool) -> None:
-        """`counted`: `ran` has had these seconds already."""
+        """Count lost work. `counted` says that `ran` was given these seconds already."""
         for work in self._accounts(device, user):
             work.lost += 1
             work.wasted_s += seconds
@@ -75,15 +83,15 @@ class Ledger:
     def exited(self, device: str, cause: str, latency_s: float | None, at: float) -> None:
         self.exits[device, cause] += 1
         if cause == "evicted":
-            self._fresh.evictions.append(Eviction(device, at, latency_s))
+            self._fresh.evictions.append(EvictionRecord(device, at, latency_s))
             if latency_s is not None:
                 self.latencies_s[device] = latency_s
 
-    def drain(self) -> Entries:
-        entries, self._fresh = self._fresh, Entries()
+    def drain(self) -> HistoryEntries:
+        entries, self._fresh = self._fresh, HistoryEntries()
         entries.spans += self._open.values()
         return entries
 
-    def _accounts(self, device: str, user: str | None) -> tuple[Work, Work]:
+    def _accounts(self, device: str, user: str | None) -> tuple[WorkDone, WorkDone]:
         key = device, user or ANONYMOUS
         return self.work[key], self._fresh.work[key]

@@ -1,4 +1,4 @@
-"""Writes the ledger to the history, off the scheduler's loop, and answers from it."""
+"""Writes the totals to the history, off the scheduler's loop, and answers from it."""
 
 import asyncio
 import logging
@@ -8,23 +8,24 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from gpugrid.scheduler_plugins.history import database as history
-from gpugrid.scheduler_plugins.history import report
-from gpugrid.scheduler_plugins.history.totals import Ledger, Span
+from gpugrid.scheduler_plugins.history import database, report
+from gpugrid.scheduler_plugins.history.totals import StateSpan, Totals
 
 logger = logging.getLogger("gpugrid.scheduler")
 T = TypeVar("T")
 
 
-class Recorder:
-    def __init__(self, ledger: Ledger, past: history.History) -> None:
-        self._ledger, self._history = ledger, past
+class HistoryWriter:
+    """Owns the history's database, and the thread that uses it."""
+
+    def __init__(self, totals: Totals, past: database.HistoryDatabase) -> None:
+        self._totals, self._history = totals, past
         self._thread = ThreadPoolExecutor(1, "gpugrid-history")
         self._failing = False
 
     async def flush(self) -> None:
         try:
-            await self._run(self._history.append, self._ledger.drain(), time.time())
+            await self._run(self._history.append, self._totals.drain(), time.time())
         except sqlite3.Error as error:
             if not self._failing:
                 logger.warning(f"cannot write the history ({error}); jobs go on without it")
@@ -32,8 +33,8 @@ class Recorder:
         else:
             self._failing = False
 
-    async def spans(self, last_s: float) -> list[Span]:
-        return await self._run(history.spans, self._history.db, time.time() - last_s)
+    async def spans(self, last_s: float) -> list[StateSpan]:
+        return await self._run(database.spans, self._history.db, time.time() - last_s)
 
     async def report(self, last_s: float | None = None) -> dict[str, list[report.Row]]:
         await self.flush()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gpugrid.scheduler_plugins.placement import ranking
 from gpugrid.scheduler_plugins.placement.matching import Needs, objections, preference
-from gpugrid.scheduler_plugins.placement.model import Task, Worker
+from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
 from gpugrid.scheduler_plugins.placement.queues import Queues
 from gpugrid.scheduler_plugins.placement.rates import Rates
 
@@ -23,22 +23,22 @@ _RIVALS = 16
 class _Ranking:
     """The workers that match some needs, best first."""
 
-    workers: list[Worker]
-    places: dict[Worker, int]
-    ranks: dict[Worker, float]
+    workers: list[LentWorker]
+    places: dict[LentWorker, int]
+    ranks: dict[LentWorker, float]
     rivals_speed: float
     plenty: float  # tasks that the others get through while the slowest does its first few
 
-    def first(self, among: set[Worker], task: Task) -> list[Worker]:
+    def first(self, among: set[LentWorker], task: ReadyTask) -> list[LentWorker]:
         """The few best of `among` for `task`."""
-        found: Iterable[Worker]
+        found: Iterable[LentWorker]
         if len(among) > 8 * _OFFERS:
             found = filter(among.__contains__, self.workers)
         else:
             found = sorted(filter(self.places.__contains__, among), key=self.places.__getitem__)
         return list(itertools.islice(self.wanted(found, task), _OFFERS))
 
-    def wanted(self, workers: Iterable[Worker], task: Task) -> Iterable[Worker]:
+    def wanted(self, workers: Iterable[LentWorker], task: ReadyTask) -> Iterable[LentWorker]:
         avoid = task.avoid
         if not avoid or all(worker.device.name in avoid for worker in self.workers):
             return workers
@@ -46,35 +46,37 @@ class _Ranking:
 
 
 class Dispatcher:
+    """Decides which worker gets each waiting task, and which tasks to take back."""
+
     def __init__(self, pinned: Callable[[Hashable], tuple[Collection[str], bool]]) -> None:
         """`pinned` gives the addresses that a task's pin allows, and whether it is only a wish."""
-        self.workers: dict[str, Worker] = {}  # those that can take tasks, by address
+        self.workers: dict[str, LentWorker] = {}  # those that can take tasks, by address
         self.queues = Queues()
         self.rates = Rates()
         self._pinned = pinned
         self._rankings: dict[Needs, _Ranking] = {}
         # Workers with no task, with a free thread, and with room for a task sent ahead.
-        self._tiers: tuple[set[Worker], ...] = set(), set(), set()
+        self._tiers: tuple[set[LentWorker], ...] = set(), set(), set()
 
-    def add_worker(self, worker: Worker) -> None:
+    def add_worker(self, worker: LentWorker) -> None:
         self.workers[worker.address] = worker
-        self._file(worker)
+        self._sort_into_tier(worker)
         self.rerank()
 
-    def remove_worker(self, worker: Worker) -> None:
+    def remove_worker(self, worker: LentWorker) -> None:
         if self.workers.pop(worker.address, None):
-            self._file(worker)
+            self._sort_into_tier(worker)
             self.rerank()
 
     def rerank(self) -> None:
         """Take note of changed facts and speeds."""
         self._rankings.clear()
 
-    def enqueue(self, task: Task, now: float) -> None:
+    def enqueue(self, task: ReadyTask, now: float) -> None:
         task.ready_at = now
         self.queues.add(task)
 
-    def release(self, task: Task, now: float) -> None:
+    def release(self, task: ReadyTask, now: float) -> None:
         """`task` no longer takes a thread of its worker."""
         worker, task.worker = task.worker, None
         assert worker
@@ -83,21 +85,21 @@ class Dispatcher:
         if ran and len(worker.held) >= worker.threads:
             worker.held[worker.threads - 1].started_at = now
         self.queues.ended(task.needs)
-        self._file(worker)
+        self._sort_into_tier(worker)
 
-    def finish(self, task: Task, compute_s: float, now: float) -> None:
+    def finish(self, task: ReadyTask, compute_s: float, now: float) -> None:
         worker = task.worker
         assert worker
-        # By the scheduler's clock, our own tasks' times include the network.
+        # By the scheduler's clock, the time for a task's bytes includes the network.
         seconds = max(now - worker.progress_at, worker.send_s) if task.work else compute_s
         self.rates.observe(task, worker, seconds, now)
         worker.progress_at, worker.busy_until = now, 0.0
         self.release(task, now)
 
-    def dispatch(self, now: float) -> list[Task]:
+    def dispatch(self, now: float) -> list[ReadyTask]:
         """The tasks to send now, each with its `worker` set."""
-        sent: list[Task] = []
-        reserved: set[Worker] = set()
+        sent: list[ReadyTask] = []
+        reserved: set[LentWorker] = set()
 
         def place(needs: Needs) -> bool:
             choice = self._choose(needs, reserved, now) if any(self._tiers) else None
@@ -114,7 +116,7 @@ class Dispatcher:
         empty, free, _ = self._tiers
         return 1 < len(self.workers) > len(empty) and bool(empty or free)
 
-    def stragglers(self, now: float) -> list[Task]:
+    def stragglers(self, now: float) -> list[ReadyTask]:
         """Tasks that would finish sooner if they were taken back for an idle worker."""
         empty, roomy = set(self._tiers[0]), self._tiers[0] | self._tiers[1]
         busy = [worker for worker in self.workers.values() if worker.held]
@@ -123,9 +125,9 @@ class Dispatcher:
         busy.sort(key=lambda w: (w.progress_at - now) / self.rates.speed(w.held[-1], w))
         for worker in busy:
             task = worker.held[-1]
-            if not task.work and len(worker.held) <= worker.threads:
+            if not task.traits.movable and len(worker.held) <= worker.threads:
                 continue
-            for spare in self._ranking(task).first(empty if task.work else roomy, task):
+            for spare in self._ranking(task).first(empty if task.traits.movable else roomy, task):
                 if ranking.worth_moving(task, spare, self.rates, now):
                     empty.discard(spare)
                     roomy.discard(spare)
@@ -134,22 +136,22 @@ class Dispatcher:
                     break
         return found
 
-    def take_back(self, task: Task, now: float) -> None:
+    def take_back(self, task: ReadyTask, now: float) -> None:
         """`task` leaves a worker that was too slow with it, and will avoid that worker."""
         worker = task.worker
         assert worker
-        if task.work and len(worker.held) == 1:
+        if task.traits.movable and len(worker.held) == 1:
             outlook = ranking.forecast(task, worker, (), self.rates, now)
             worker.busy_until = worker.progress_at + outlook.seconds
             if ranking.slowdown(worker, self.rates, now) > 1:
                 self.rates.observe(task, worker, outlook.seconds, now)
         worker.abandoned[task.key] = now
         self.release(task, now)
-        if task.work:
+        if task.traits.movable:
             task.avoid |= {worker.device.name}
 
-    def matching(self, needs: Needs) -> list[Worker]:
-        workers: Collection[Worker] = self.workers.values()
+    def matching(self, needs: Needs) -> list[LentWorker]:
+        workers: Collection[LentWorker] = self.workers.values()
         if needs.pin is None:
             return [worker for worker in workers if not objections(needs, worker.device)]
         addresses, loose = self._pinned(needs.pin)
@@ -158,10 +160,10 @@ class Dispatcher:
         return self.matching(needs._replace(pin=None)) if loose and not found else found
 
     def _choose(
-        self, needs: Needs, reserved: set[Worker], now: float
-    ) -> tuple[Task, Worker] | None:
+        self, needs: Needs, reserved: set[LentWorker], now: float
+    ) -> tuple[ReadyTask, LentWorker] | None:
         line = self.queues.lines[needs]
-        task: Task = line[0]
+        task: ReadyTask = line[0]
         ranked = self._ranking(task)
         # With work for every free thread many times over, there is nothing to weigh.
         if len(line) > ranked.plenty and not (task.nearby or needs.alone or reserved):
@@ -190,18 +192,18 @@ class Dispatcher:
             sooner = ranking.best(task, idle, ranked.ranks, self.rates, now)
             return (task, sooner[0]) if sooner and sooner[1] < finish else None
         # A slow worker gets a task that is not needed before it can deliver.
-        later: Task = line[overtaken]
+        later: ReadyTask = line[overtaken]
         if task.work and later.priority[0] == task.priority[0] and later.avoid <= task.avoid:
             task = later
         return task, worker
 
     def _offers(
-        self, task: Task, ranked: _Ranking, reserved: set[Worker], now: float
-    ) -> list[Worker]:
+        self, task: ReadyTask, ranked: _Ranking, reserved: set[LentWorker], now: float
+    ) -> list[LentWorker]:
         empty, free, full = self._tiers
         offers = ranked.first(empty, task) if empty else []
         if task.needs.alone:
-            if not offers:  # let one worker run dry
+            if not offers:  # send one worker nothing more, so that it becomes empty
                 reserved.update(
                     sorted(ranked.workers, key=lambda w: (len(w.held), -w.progress_at))[:1]
                 )
@@ -218,15 +220,15 @@ class Dispatcher:
                 offers.append(holder)
         return [worker for worker in offers if worker not in reserved] if reserved else offers
 
-    def _ranking(self, task: Task) -> _Ranking:
+    def _ranking(self, task: ReadyTask) -> _Ranking:
         if ranked := self._rankings.get(task.needs):
             return ranked
-        needs = task.needs._replace(job="", alone=False, tries=None)  # many jobs can share one
+        needs = task.needs._replace(job="", alone=False, suspect=False, tries=None)
         ranked = self._rankings.get(needs) or self._rank(needs, task)
         self._rankings[needs] = self._rankings[task.needs] = ranked
         return ranked
 
-    def _rank(self, needs: Needs, task: Task) -> _Ranking:
+    def _rank(self, needs: Needs, task: ReadyTask) -> _Ranking:
         workers = self.matching(needs)
         ranks = {worker: preference(needs, worker.device) for worker in workers}
         workers.sort(key=lambda worker: (-ranks[worker], -self.rates.speed(task, worker)))
@@ -235,16 +237,16 @@ class Dispatcher:
         places = {worker: place for place, worker in enumerate(workers)}
         return _Ranking(workers, places, ranks, sum(speeds[:_RIVALS]), plenty)
 
-    def _assign(self, task: Task, worker: Worker, now: float) -> None:
+    def _assign(self, task: ReadyTask, worker: LentWorker, now: float) -> None:
         self.queues.remove(task)
         self.queues.started(task.needs)
         if not worker.held:
             worker.progress_at = now
         worker.held.append(task)
         task.worker, task.started_at = worker, now
-        self._file(worker)
+        self._sort_into_tier(worker)
 
-    def _file(self, worker: Worker) -> None:
+    def _sort_into_tier(self, worker: LentWorker) -> None:
         for tier in self._tiers:
             tier.discard(worker)
         held = len(worker.held)

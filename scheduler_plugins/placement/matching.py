@@ -1,18 +1,16 @@
 """What a task needs, what a device offers, and why the two do not match."""
 
 import math
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
-from gpugrid.errors import InputError, suggestion
 from gpugrid.expressions import Facts, check_rank, check_require, unmet
 from gpugrid.protocol.messages import Scores
-from gpugrid.scheduler_plugins.admission.leases import MAX_NAME_CHARACTERS, Device
+from gpugrid.protocol.tasks import Rate, TaskAnnotation
+from gpugrid.scheduler_plugins.admission.leases import KnownDevice
 
-_NAME_KEYS = ("backend", "kind", "job", "user")
-_TEXT_KEYS = ("require", "rank", *_NAME_KEYS)
-# The parts of the calibration whose geometric mean ranks each kind of task.
-_PARTS = {
+# A plain script may name one of these kinds in place of the rates that rank it.
+_SCRIPT_KINDS: dict[str | None, tuple[Rate, ...]] = {
     "fft": ("fft_gbps",),
     "search": ("upload_gbps",),
     "map": ("duplex_gbps", "single_gflops"),
@@ -20,67 +18,46 @@ _PARTS = {
     "single": ("single_gflops",),
     "double": ("double_gflops",),
 }
-_GENERAL = ("fft_gbps", "memory_gbps", "single_gflops")
+_GENERAL: tuple[Rate, ...] = ("fft_gbps", "memory_gbps", "single_gflops")
 
 
 class Needs(NamedTuple):
+    """What decides where a task may run. Tasks with equal needs wait in one line."""
+
     job: str = ""
     user: str | None = None
     kind: str | None = None
     backend: str | None = None
     require: str | None = None
     rank: str | None = None
+    rates: tuple[Rate, ...] = ()
     pin: Hashable = None  # Dask's own workers= and resources=
-    alone: bool = False
+    alone: bool = False  # by its traits, or as a suspect
+    suspect: bool = False  # it was on a worker that crashed
     tries: int | None = None  # crashes after which to give up, if fewer than the scheduler allows
 
 
-class Request(NamedTuple):
-    needs: Needs = Needs()
-    work: float = 0.0  # bytes
-    avoid: frozenset[str] = frozenset()
+def needs_of(given: TaskAnnotation, client: str, member: str | None) -> Needs:
+    """`member` is the name in the client's certificate. Raises InputError for a bad expression."""
+    if given.require:
+        check_require(given.require)
+    if given.rank:
+        check_rank(given.rank)
+    rates = given.rates or _SCRIPT_KINDS.get(given.kind, ())
+    job, user = given.job or client, member or given.user
+    needs = Needs(job, user, given.kind, given.backend, given.require, given.rank, rates)
+    return needs._replace(alone=given.traits.alone, tries=given.tries)
 
 
-def read_annotation(annotation: object, client: str, member: str | None) -> Request:
-    """`member` is the name in the client's certificate."""
-    if not isinstance(annotation, Mapping):
-        raise InputError('the gpugrid annotation is a dict, such as {"require": "vram >= 8GiB"}')
-    given: dict[str, Any] = {key: value for key, value in annotation.items() if value is not None}
-    work, avoid = given.pop("work", 0), given.pop("avoid", ())
-    if type(tries := given.pop("tries", None)) not in (int, type(None)) or (tries or 0) < 0:
-        raise InputError("the gpugrid annotation's tries is not a count; write a whole number")
-    for key, value in given.items():
-        if key not in _TEXT_KEYS:
-            hint = suggestion(str(key), _TEXT_KEYS)
-            raise InputError(f"the gpugrid annotation has no key {key!r}; {hint}")
-        if not isinstance(value, str):
-            raise InputError(f"the gpugrid annotation's {key} is not text; put it in quotes")
-        if key in _NAME_KEYS and len(value) > MAX_NAME_CHARACTERS:
-            raise InputError(f"the gpugrid annotation's {key} is too long; shorten it")
-    if not isinstance(work, int | float) or not 0 <= work < math.inf:
-        raise InputError("the gpugrid annotation's work is not a number of bytes")
-    if not isinstance(avoid, list | tuple):
-        raise InputError("the gpugrid annotation's avoid is not a list of worker names")
-    given["user"] = member or given.get("user")
-    needs = Needs(**{"job": client, **given}, tries=tries)
-    if needs.backend not in (None, "cuda", "cpu"):
-        raise InputError(f"backend {needs.backend!r} is not known; choose from cuda, cpu")
-    if needs.require:
-        check_require(needs.require)
-    if needs.rank:
-        check_rank(needs.rank)
-    return Request(needs, work, frozenset(map(str, avoid)))
-
-
-def score(scores: Scores | None, kind: str | None = None) -> float:
-    """How fast a device is at this kind of task, against other devices."""
+def score(scores: Scores | None, rates: tuple[Rate, ...] = ()) -> float:
+    """The geometric mean of these `rates`: how fast a device is, against other devices."""
     if scores is None:
         return 1.0
-    parts = [max(getattr(scores, part), 1e-3) for part in _PARTS.get(kind or "", _GENERAL)]
+    parts = [max(getattr(scores, rate), 1e-3) for rate in rates or _GENERAL]
     return float(math.prod(parts) ** (1 / len(parts)))
 
 
-def facts(device: Device) -> Facts:
+def facts(device: KnownDevice) -> Facts:
     report, scores = device.report, device.report.scores
     return {
         "name": device.machine,
@@ -101,7 +78,7 @@ def facts(device: Device) -> Facts:
     }
 
 
-def objections(needs: Needs, device: Device) -> list[str]:
+def objections(needs: Needs, device: KnownDevice) -> list[str]:
     """What rules `device` out, even when it is idle."""
     found = []
     if device.users and needs.user not in device.users:
@@ -113,7 +90,7 @@ def objections(needs: Needs, device: Device) -> list[str]:
     return found
 
 
-def preference(needs: Needs, device: Device) -> float:
+def preference(needs: Needs, device: KnownDevice) -> float:
     if not needs.rank:
         return 0.0
     value = check_rank(needs.rank).evaluate(facts(device))

@@ -5,43 +5,47 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpugrid.scheduler_plugins.admission.leases import Device
+from gpugrid.protocol.tasks import Traits
+from gpugrid.scheduler_plugins.admission.leases import KnownDevice
 from gpugrid.scheduler_plugins.placement.matching import Needs, score
 
 
 @dataclass(eq=False, slots=True)
-class Task:
+class ReadyTask:
+    """A Dask task, from when it is first ready until Dask forgets it."""
+
     key: Any
     needs: Needs
     sort: Hashable  # tasks of one sort take the same time, per byte of work if they state that
     priority: tuple[float, ...]  # least first; [0] is the user's own, negated
-    # Stating its work makes a task one of ours: it runs on the worker's one pipeline,
-    # its duration measures the worker, and it is safe to start again.
-    work: float = 0.0
+    work: float = 0.0  # bytes. Such tasks share the worker's one pipeline, and measure its speed
+    traits: Traits = Traits()  # noqa: RUF009 (it is frozen)
     avoid: frozenset[str] = frozenset()  # workers, by name, to use only if no other matches
     # Bytes of its inputs that each worker, by address, holds already; and of all of them.
     nearby: Mapping[str, float] | None = None
     input_bytes: float = 0.0
-    worker: "Worker | None" = None
-    seceded_on: "Worker | None" = None  # where it runs without taking a thread
+    worker: "LentWorker | None" = None
+    seceded_on: "LentWorker | None" = None  # where it runs without taking a thread
     waiting: bool = False
     ready_at: float = 0.0
     started_at: float = 0.0
     moves: int = 0
     crashes: int = 0
-    kills: int = 0  # of its workers, by no one known
+    kills: int = 0  # workers that a SIGKILL of unknown origin ended while they held it
     silences: int = 0  # workers that stopped answering while they held it
     spent: tuple[str, float] | None = None  # where its result was made, and in how many seconds
 
 
 @dataclass(eq=False, slots=True)
-class Worker:
+class LentWorker:
+    """An admitted worker, and the tasks that it holds."""
+
     address: str
     lease: str
-    device: Device
+    device: KnownDevice
     threads: int
     packages: Mapping[str, str | None] = field(default_factory=dict)
-    held: list[Task] = field(default_factory=list)  # in the order sent
+    held: list[ReadyTask] = field(default_factory=list)  # in the order sent
     progress_at: float = 0.0  # its last finish, or when it last got work while empty
     busy_until: float = 0.0  # a task that was taken back may still run there
     # The keys of tasks that it was told to drop, and when. Dask cannot stop one that has started.
@@ -57,9 +61,9 @@ class Worker:
     bytes_per_s: float = 0.0
     last: Needs | None = None
     last_at: float = -math.inf
-    _scores: dict[str | None, float] = field(default_factory=dict)
+    _scores: dict[Hashable, float] = field(default_factory=dict)
 
-    def score(self, kind: str | None) -> float:
-        if kind not in self._scores:
-            self._scores[kind] = score(self.device.report.scores, kind)
-        return self._scores[kind]
+    def score(self, needs: Needs) -> float:
+        if needs.rates not in self._scores:
+            self._scores[needs.rates] = score(self.device.report.scores, needs.rates)
+        return self._scores[needs.rates]

@@ -9,12 +9,14 @@ from collections.abc import Callable, Hashable
 from sortedcontainers import SortedKeyList
 
 from gpugrid.scheduler_plugins.placement.matching import Needs
-from gpugrid.scheduler_plugins.placement.model import Task
+from gpugrid.scheduler_plugins.placement.model import ReadyTask
 
 _PRIORITY = operator.attrgetter("priority")
 
 
 class Queues:
+    """The waiting tasks, shared out fairly between users and between their jobs."""
+
     def __init__(self) -> None:
         self.lines: dict[Needs, SortedKeyList] = {}
         # Both by user and by job.
@@ -22,13 +24,13 @@ class Queues:
         self._served: dict[Hashable, int] = {}
         self._turns = itertools.count(1)
 
-    def add(self, task: Task) -> None:
+    def add(self, task: ReadyTask) -> None:
         if (line := self.lines.get(task.needs)) is None:
             line = self.lines[task.needs] = SortedKeyList(key=_PRIORITY)
         line.add(task)
         task.waiting = True
 
-    def remove(self, task: Task) -> None:
+    def remove(self, task: ReadyTask) -> None:
         line = self.lines[task.needs]
         line.remove(task)
         task.waiting = False
@@ -69,7 +71,7 @@ class Queues:
         user, job = _parties(needs)
         running, served = self._running, self._served
         shares = running[user], served.get(user, 0), running[job], served.get(job, 0)
-        return not needs.alone, priority[0], shares, priority
+        return not needs.suspect, priority[0], shares, priority
 
 
 def _parties(needs: Needs) -> tuple[Hashable, Hashable]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gpugrid.scheduler_plugins.placement.model import Task, Worker
+from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
 from gpugrid.scheduler_plugins.placement.rates import Rates
 
 # While a sort's duration is unknown its tasks count as equally long, and as longer than any
@@ -18,6 +18,8 @@ _SHARING_COST = 0.5
 
 
 class Forecast(NamedTuple):
+    """When a worker would start a task, and how long it would take."""
+
     lanes: list[float]  # when each of the worker's lanes comes free
     seconds: float  # what the task in question takes there
 
@@ -26,7 +28,7 @@ class Forecast(NamedTuple):
         return min(self.lanes) + self.seconds
 
 
-def slowdown(worker: Worker, rates: Rates, now: float) -> float:
+def slowdown(worker: LentWorker, rates: Rates, now: float) -> float:
     """1, or by how much to stretch the estimates of a worker whose pipeline is overdue."""
     expected = 0.0
     for task in worker.held[: worker.threads]:
@@ -38,7 +40,7 @@ def slowdown(worker: Worker, rates: Rates, now: float) -> float:
 
 
 def forecast(
-    task: Task, worker: Worker, ahead: Iterable[Task], rates: Rates, now: float
+    task: ReadyTask, worker: LentWorker, ahead: Iterable[ReadyTask], rates: Rates, now: float
 ) -> Forecast:
     """`task` on `worker`, behind the tasks `ahead`."""
     stretch = slowdown(worker, rates, now) if task.work else 1.0
@@ -65,8 +67,12 @@ def forecast(
 
 
 def best(
-    task: Task, offers: Iterable[Worker], ranks: Mapping[Worker, float], rates: Rates, now: float
-) -> tuple[Worker, float] | None:
+    task: ReadyTask,
+    offers: Iterable[LentWorker],
+    ranks: Mapping[LentWorker, float],
+    rates: Rates,
+    now: float,
+) -> tuple[LentWorker, float] | None:
     """The worker among `offers` that should get `task`, and when it would finish it."""
     choice, least = None, None
     for worker in offers:
@@ -77,8 +83,8 @@ def best(
                 continue
         elif not task.work:
             cost += _SHARING_COST * len(worker.held) * outlook.seconds
-        elif rates.seconds(task, worker, now) is None:
-            # Try every worker before trusting a score: our tasks can be taken back.
+        elif task.traits.movable and rates.seconds(task, worker, now) is None:
+            # Try every worker before trusting a score, since a bad choice can be undone.
             cost = len(worker.held) * 1e3 * _UNKNOWN_COST + outlook.seconds
         if least is None or (-ranks[worker], cost) < least:
             choice, least = (worker, finish), (-ranks[worker], cost)
@@ -86,13 +92,13 @@ def best(
 
 
 def overtakers(
-    task: Task, finish: float, rivals: Sequence[Worker], rates: Rates, now: float
+    task: ReadyTask, finish: float, rivals: Sequence[LentWorker], rates: Rates, now: float
 ) -> int:
     """How many tasks like `task` the `rivals` would complete clearly before `finish`."""
     if finish == math.inf:  # behind a task of unknown length
         return 0
     if rates.seconds(task, rivals[0], now) is None and (
-        task.work or now - task.ready_at > PATIENCE_S
+        task.traits.movable or now - task.ready_at > PATIENCE_S
     ):
         return 0
     deadline = now + 0.95 * (finish - now) - 0.002
@@ -103,14 +109,14 @@ def overtakers(
     return count
 
 
-def worth_moving(task: Task, spare: Worker, rates: Rates, now: float) -> bool:
+def worth_moving(task: ReadyTask, spare: LentWorker, rates: Rates, now: float) -> bool:
     """Whether to take `task`, the last that its worker was sent, back for `spare`."""
     worker = task.worker
     assert worker
     started = len(worker.held) <= worker.threads
     if task.moves >= 2 or task.needs.alone:
         return False
-    if not task.work:
+    if not task.traits.movable:
         return not started and now - task.started_at > 2 * PREFETCH_S
     if rates.seconds(task, spare, now) is None:
         return len(worker.held) > 1  # it is still waiting for the pipeline, so nothing is lost

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from gpugrid.scheduler_plugins.placement.model import Task, Worker
+from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
 
 MEMORY_S = 600.0
 _DECAY = 0.75
@@ -22,44 +22,43 @@ class _Pace:
 @dataclass(slots=True)
 class _Sort:
     cost: float  # seconds for a unit of work, times the score of the worker that took them
-    reference: str  # that worker: the one that did best against its score
+    reference: str  # the worker that did best against its score
     seen_at: float = 0.0
     paces: dict[str, _Pace] = field(default_factory=dict)
 
 
 class Rates:
+    """Estimates of how long tasks take, learnt from those that have finished."""
+
     def __init__(self) -> None:
         self._sorts: dict[Hashable, _Sort] = {}
         # (kind, worker's name) -> its speed over its score, and when that was seen.
         self._corrections: dict[tuple[str | None, str], tuple[float, float]] = {}
 
-    def speed(self, task: Task, worker: Worker) -> float:
-        kind = task.needs.kind
-        speed = worker.score(kind)
+    def speed(self, task: ReadyTask, worker: LentWorker) -> float:
+        kind, speed = task.needs.kind, worker.score(task.needs)
         return speed * self._correction(kind, worker.device.name) if task.work else speed
 
-    def seconds(self, task: Task, worker: Worker, now: float) -> float | None:
+    def seconds(self, task: ReadyTask, worker: LentWorker, now: float) -> float | None:
         """None until a task of this sort has finished somewhere."""
         if not (sort := self._sorts.get(task.sort)):
             return None
         if not task.work:
-            return sort.cost / worker.score(task.needs.kind)
+            return sort.cost / worker.score(task.needs)
         pace = sort.paces.get(worker.device.name)
         if pace and (now < pace.expires_at or worker.held):
             return task.work * pace.seconds / pace.work
         cost = sort.cost * self._correction(task.needs.kind, sort.reference)
-        return (
-            task.work * cost / (worker.score(task.needs.kind) if pace else self.speed(task, worker))
-        )
+        return task.work * cost / (worker.score(task.needs) if pace else self.speed(task, worker))
 
-    def observe(self, task: Task, worker: Worker, seconds: float, now: float) -> None:
+    def observe(self, task: ReadyTask, worker: LentWorker, seconds: float, now: float) -> None:
         seconds = max(seconds, 1e-5)
-        name, score = worker.device.name, worker.score(task.needs.kind)
+        name, score = worker.device.name, worker.score(task.needs)
         if not (sort := self._sorts.get(task.sort)):
             sort = self._sorts[task.sort] = _Sort(seconds * score, name)
         sort.seen_at = now
         if not task.work:
-            # Other people's tasks differ too much to tell us anything about a worker.
+            # Tasks of no stated size differ too much to tell us anything about a worker.
             sort.cost = _DECAY * sort.cost + (1 - _DECAY) * seconds * score
             return
         pace = sort.paces.setdefault(name, _Pace())

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpugrid.protocol.messages import State
-from gpugrid.scheduler_plugins.state import Pool
+from gpugrid.scheduler_plugins.state import PoolState
 from gpugrid.scheduler_plugins.status import views
 
 _WORK = {
@@ -21,27 +21,29 @@ _WORK = {
 
 
 class PoolCollector(Collector):
-    def __init__(self, pool: Pool) -> None:
+    """Gives Prometheus the pool's figures at each scrape."""
+
+    def __init__(self, pool: PoolState) -> None:
         self._pool = pool
 
     def collect(self) -> Iterator[Metric]:
-        status, ledger = views.status(self._pool, time.monotonic()), self._pool.ledger
+        status, totals = views.status(self._pool, time.monotonic()), self._pool.totals
         states = GaugeMetricFamily(
             "gpugrid_device_state",
             "1 for the state that a device is in",
             labels=["device", "state"],
         )
         scores = GaugeMetricFamily("gpugrid_device_score", "Calibration score", labels=["device"])
-        for device in status["devices"]:
+        for device in status.devices:
             for state in get_args(State):
-                states.add_metric([device["worker"], state], state == device["state"])
-            if device["score"]:
-                scores.add_metric([device["worker"]], device["score"])
+                states.add_metric([device.worker, state], state == device.state)
+            if device.score:
+                scores.add_metric([device.worker], device.score)
         yield from (states, scores)
-        yield GaugeMetricFamily("gpugrid_waiting_tasks", "Tasks with no worker", status["waiting"])
+        yield GaugeMetricFamily("gpugrid_waiting_tasks", "Tasks with no worker", status.waiting)
         for attribute, (name, text) in _WORK.items():
             family = CounterMetricFamily(name, text, labels=["device", "user"])
-            for labels, work in ledger.work.items():
+            for labels, work in totals.work.items():
                 family.add_metric(labels, getattr(work, attribute))
             yield family
         exits = CounterMetricFamily(
@@ -49,11 +51,11 @@ class PoolCollector(Collector):
             "Workers evicted, crashed or retired",
             labels=["device", "cause"],
         )
-        for labels, count in ledger.exits.items():
+        for labels, count in totals.exits.items():
             exits.add_metric(labels, count)
         latency = GaugeMetricFamily(
             "gpugrid_eviction_latency_seconds", "Of a device's latest eviction", labels=["device"]
         )
-        for name, seconds in ledger.latencies_s.items():
+        for name, seconds in totals.latencies_s.items():
             latency.add_metric([name], seconds)
         yield from (exits, latency)

@@ -12,10 +12,10 @@ from distributed import Scheduler
 from tornado import web
 
 from gpugrid.errors import InputError
-from gpugrid.scheduler_plugins.dask_compat import patches as internals
-from gpugrid.scheduler_plugins.history.totals import Span
-from gpugrid.scheduler_plugins.history.writer import Recorder
-from gpugrid.scheduler_plugins.state import Pool
+from gpugrid.scheduler_plugins.dask_compat import patches
+from gpugrid.scheduler_plugins.history.totals import StateSpan
+from gpugrid.scheduler_plugins.history.writer import HistoryWriter
+from gpugrid.scheduler_plugins.state import PoolState
 from gpugrid.scheduler_plugins.status import views, wording
 from gpugrid.units import parse_time
 
@@ -29,8 +29,8 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def add_page(scheduler: Scheduler, pool: Pool, recorder: Recorder) -> None:
-    dashboard = internals.dashboard_menu(scheduler)
+def add_page(scheduler: Scheduler, pool: PoolState, writer: HistoryWriter) -> None:
+    dashboard = patches.dashboard_menu(scheduler)
     menu = dashboard or {"pages": []}
     menu["pages"].insert(0, "pool")
 
@@ -42,14 +42,14 @@ def add_page(scheduler: Scheduler, pool: Pool, recorder: Recorder) -> None:
             except InputError:
                 raise web.HTTPError(400, reason="Write last= like 10min or 2h") from None
             status, now = views.status(pool, time.monotonic()), time.time()
-            bars = timeline(await recorder.spans(last_s), now - last_s, last_s)
+            bars = timeline(await writer.spans(last_s), now - last_s, last_s)
             clock = "%H:%M:%S" if last_s <= 600 else "%H:%M" if last_s < 86400 else "%d %b %H:%M"
             page = _TEMPLATES.get_template("pool.html").render(
                 menu,
                 headline=wording.headline(status),
                 columns=wording.COLUMNS,
                 colours=wording.COLOURS,
-                rows=[(wording.cells(d), bars[d["worker"]]) for d in status["devices"]],
+                rows=[(wording.cells(d), bars[d.worker]) for d in status.devices],
                 ticks=[
                     time.strftime(clock, time.localtime(now - last_s * q / 4)) for q in range(5)
                 ],
@@ -62,10 +62,12 @@ def add_page(scheduler: Scheduler, pool: Pool, recorder: Recorder) -> None:
     routes: list[Any] = [("/pool", Page)]
     if not dashboard:
         routes.append(("/(?:status)?", web.RedirectHandler, {"url": "/pool", "permanent": False}))
-    scheduler.http_application.add_handlers(".*", routes)
+    patches.add_routes(scheduler, routes)
 
 
-def timeline(spans: Iterable[Span], start: float, length_s: float) -> dict[str, list[list[Any]]]:
+def timeline(
+    spans: Iterable[StateSpan], start: float, length_s: float
+) -> dict[str, list[list[Any]]]:
     """For each device, at most WIDTH bars of [state, left, right]."""
     bars: dict[str, list[list[Any]]] = defaultdict(list)
     for span in spans:

@@ -6,26 +6,32 @@ from typing import Any
 
 from distributed.comm.addressing import get_address_host
 from distributed.comm.core import Comm
+from distributed.core import error_message
 from distributed.versions import get_versions
 
-from gpugrid.protocol.messages import KEY, packages
-from gpugrid.scheduler_plugins.plugin import Placement
+from gpugrid.errors import JobError
+from gpugrid.protocol.messages import KEY, packages, to_wire, version_objection
+from gpugrid.scheduler_plugins.plugin import PlacementPlugin
 from gpugrid.scheduler_plugins.status import views
 
 
-def answer_queries(placement: Placement) -> None:
+def answer_queries(placement: PlacementPlugin) -> None:
     scheduler, pool = placement.scheduler, placement.pool
 
-    def status() -> dict[str, Any]:
-        return views.status(pool, time.monotonic())
+    def status() -> Any:
+        return to_wire(views.status(pool, time.monotonic()))
 
-    def why(job: str | None = None) -> dict[str, Any]:
-        return views.why(pool, job, time.monotonic())
+    def why(job: str | None = None) -> Any:
+        return to_wire(views.why(pool, job, time.monotonic()))
 
-    def job(job: str) -> dict[str, Any]:
-        return views.progress(pool, job)
+    def job(job: str) -> Any:
+        return to_wire(views.progress(pool, job))
 
-    def versions() -> dict[str, Any]:
+    def hello(protocol: int = 1) -> Any:
+        """A client's first call. Returns the releases of packages on each machine."""
+        if objection := version_objection("this client", protocol):
+            refusal = error_message(JobError(objection), "uncaught-error")
+            return refusal | {"exception_text": objection}
         lenders = {worker.device.name: worker.packages for worker in pool.workers.values()}
         return {**lenders, "scheduler": _packages()}
 
@@ -34,8 +40,9 @@ def answer_queries(placement: Placement) -> None:
         reached = await _reaches(get_address_host(comm.peer_address), port) if port else None
         return {"time": time.time(), "versions": _packages(), "reached": reached}
 
-    for handler in (status, why, job, versions, probe):
+    for handler in (status, why, job, hello, probe):
         scheduler.handlers[f"{KEY}_{handler.__name__}"] = handler
+    scheduler.handlers[f"{KEY}_versions"] = hello  # the first call in version 1 of the protocol
 
 
 def _packages() -> dict[str, str | None]:

@@ -8,16 +8,23 @@ import asyncio
 import contextlib
 import secrets
 import threading
-from dataclasses import asdict
 
 import dask
 from distributed import Client, Scheduler, Worker, get_worker
 
 from gpugrid import config, connect
-from gpugrid.protocol.messages import KEY, DeviceReport, Heartbeat, Scores, WorkerExit, ticket
-from gpugrid.scheduler_plugins.embedded import Portless
-from gpugrid.scheduler_plugins.history.database import History
-from gpugrid.scheduler_plugins.setup import Services
+from gpugrid.protocol.messages import (
+    KEY,
+    DeviceReport,
+    Heartbeat,
+    Scores,
+    WorkerExit,
+    ticket,
+    to_wire,
+)
+from gpugrid.scheduler_plugins.dask_compat.schedulers import HeadScheduler
+from gpugrid.scheduler_plugins.history.database import HistoryDatabase
+from gpugrid.scheduler_plugins.setup import HeadServices
 from tests.pool import DEADLINE_S, wait_for
 
 # Tasks run in this process, so they can reach these by name.
@@ -80,7 +87,7 @@ class Desk:
     async def send(self, *exits):
         device = DeviceReport(lease=self.lease, reasons=self.reasons, **self._facts)
         heartbeat = Heartbeat(self.name, self.name, (device,), exits, **self._agent)
-        return await self.lab.scheduler.handlers["gpugrid_heartbeat"](heartbeat=asdict(heartbeat))
+        return await self.lab.scheduler.handlers["gpugrid_heartbeat"](heartbeat=to_wire(heartbeat))
 
 
 class Lab:
@@ -139,7 +146,7 @@ class Lab:
         wait_for(lambda: self.call("gpugrid_status")["waiting"] == count, f"{count} waiting tasks")
 
     async def _start(self):
-        self.scheduler = scheduler = (Scheduler if self._dashboard else Portless)(
+        self.scheduler = scheduler = (Scheduler if self._dashboard else HeadScheduler)(
             host="127.0.0.1",
             port=0,
             dashboard_address="127.0.0.1:0" if self._dashboard else None,
@@ -147,7 +154,7 @@ class Lab:
             validate=True,
         )
         if self._plugin:
-            Services(scheduler, History(None))
+            HeadServices(scheduler, HistoryDatabase(None))
             self.pool = scheduler.plugins[KEY].pool
         await scheduler
         self._beating = asyncio.create_task(self._beat())

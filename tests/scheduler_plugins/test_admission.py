@@ -1,16 +1,25 @@
 """Who gets in, and who is put out."""
 
 import time
-from dataclasses import asdict, replace
 
 import pytest
 from distributed import Client
 from distributed.versions import get_versions
+from msgspec.structs import replace
 
 from gpugrid.bench.placement.relay import Relay
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError
-from gpugrid.protocol.messages import KEY, LEASE_S, DeviceReport, Heartbeat, from_wire, ticket
+from gpugrid.protocol.messages import (
+    KEY,
+    LEASE_S,
+    PROTOCOL,
+    DeviceReport,
+    Heartbeat,
+    from_wire,
+    ticket,
+    to_wire,
+)
 from gpugrid.scheduler_plugins.admission.leases import FORGET_AFTER_S, Roster
 from gpugrid.workers.agent.heartbeats import HeartbeatSender
 from tests.pool import Pool, wait_for
@@ -69,7 +78,7 @@ def test_a_big_pool_reports_less_often_but_twice_in_a_lease(agents, interval_s, 
 def test_an_agent_counts_on_the_longer_lease_of_a_big_pool(tmp_path):
     with Pool(tmp_path) as pool:
         for number in range(1000):
-            pool.call("gpugrid_heartbeat", heartbeat=asdict(heartbeat(str(number), lease=None)))
+            pool.call("gpugrid_heartbeat", heartbeat=to_wire(heartbeat(str(number), lease=None)))
         uplink = HeartbeatSender(Connection(pool.address, pool.settings), wake=lambda: None)
         uplink.send(heartbeat())
         wait_for(lambda: uplink.reply(time.monotonic() + 6))
@@ -80,17 +89,17 @@ def test_an_agent_counts_on_the_longer_lease_of_a_big_pool(tmp_path):
 
 def test_messages_survive_the_wire_and_a_newer_peer():
     sent = replace(heartbeat(), labels=("lab2",))
-    assert from_wire(Heartbeat, asdict(sent) | {"added": 1}) == sent
-    with pytest.raises(InputError, match="'labels'"):
-        from_wire(Heartbeat, asdict(sent) | {"labels": [7]})
+    assert from_wire(Heartbeat, to_wire(sent) | {"added": 1}) == sent
+    with pytest.raises(InputError, match="labels"):
+        from_wire(Heartbeat, to_wire(sent) | {"labels": [7]})
 
 
 @pytest.mark.parametrize(
     ("sent", "message"),
     [
-        (asdict(replace(heartbeat(), version=99)), "version 99"),
-        (asdict(heartbeat(name="")), "--name"),
-        (asdict(heartbeat()) | {"devices": [{"id": 1}]}, "bad 'id'"),
+        (to_wire(replace(heartbeat(), version=99)), "version 99"),
+        (to_wire(heartbeat(name="")), "--name"),
+        (to_wire(heartbeat()) | {"devices": [{"id": 1}]}, "devices[0].id"),
         ("hello", "not a heartbeat"),
     ],
 )
@@ -138,7 +147,9 @@ def test_another_python_is_refused_by_name(lab, monkeypatch):
 
 def test_each_workers_releases_are_reported_by_name(lab):
     lab.lend("desk")
-    assert {"python", "numpy", "scipy", KEY} <= lab.call("gpugrid_versions")["desk"].keys()
+    assert {"python", "numpy", "scipy", KEY} <= lab.call("gpugrid_hello", protocol=PROTOCOL)[
+        "desk"
+    ].keys()
 
 
 @pytest.mark.parametrize("how", ["falls silent", "withdraws the lease"])

@@ -11,8 +11,8 @@ import dask
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpugrid.scheduler_plugins.dask_compat import patches as internals
-from gpugrid.scheduler_plugins.history.totals import Span
+from gpugrid.scheduler_plugins.dask_compat import patches
+from gpugrid.scheduler_plugins.history.totals import StateSpan
 from gpugrid.scheduler_plugins.status.page import WIDTH, timeline
 from tests.pool import DEADLINE_S, wait_for
 from tests.scheduler_plugins.lab import Lab, starts, where
@@ -35,7 +35,7 @@ def url(tmp_path_factory):
         with dask.annotate(gpugrid={"user": "ada", "require": "name == 'working'"}):
             _running = client.submit(where, 1, "never")
         wait_for(lambda: len(starts) == 2)
-        yield "http://{}:{}".format(*internals.http_address(lab.scheduler))
+        yield "http://{}:{}".format(*patches.http_address(lab.scheduler))
 
 
 def get(url):
@@ -92,7 +92,7 @@ def test_metrics_are_on_dasks_own_endpoint(url):
 
 
 def test_a_long_history_makes_no_more_bars_than_the_timeline_is_wide():
-    spans = [Span("desk", ("idle", "busy")[at % 2], at, at + 1) for at in range(20_000)]
+    spans = [StateSpan("desk", ("idle", "busy")[at % 2], at, at + 1) for at in range(20_000)]
     bars = timeline(spans, 0, 20_000)["desk"]
     assert len(bars) <= WIDTH
     assert sum(right - left for _, left, right in bars) == WIDTH

@@ -5,6 +5,7 @@ import itertools
 import random
 import sys
 from dataclasses import dataclass, field
+from typing import get_args
 
 import pytest
 from hypothesis import given
@@ -12,10 +13,11 @@ from hypothesis import strategies as st
 
 from gpugrid.bench.placement.makespan import CASES, COUNTS, SLOWEST_S, SPEEDS, best_possible
 from gpugrid.protocol.messages import DeviceReport, Scores
-from gpugrid.scheduler_plugins.admission.leases import Device
+from gpugrid.protocol.tasks import Rate, TaskAnnotation, Traits
+from gpugrid.scheduler_plugins.admission.leases import KnownDevice
 from gpugrid.scheduler_plugins.placement.dispatch import Dispatcher
-from gpugrid.scheduler_plugins.placement.matching import Needs, objections, score
-from gpugrid.scheduler_plugins.placement.model import Task, Worker
+from gpugrid.scheduler_plugins.placement.matching import Needs, needs_of, objections, score
+from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
 
 REVIEW_S = 0.02
 
@@ -23,11 +25,14 @@ REVIEW_S = 0.02
 def new_worker(name, advertised=1.0, threads=2, labels=()):
     scores = advertised if isinstance(advertised, Scores) else Scores(*[advertised] * 7)
     report = DeviceReport("cpu", "cpu", "test", name, scores=scores)
-    return Worker(name, name, Device(name, name, report, labels), threads)
+    return LentWorker(name, name, KnownDevice(name, name, report, labels), threads)
 
 
 def new_tasks(count, job="job", work=0, **needs):
-    return [Task((job, i), Needs(job, **needs), job, (0, i), work) for i in range(count)]
+    traits = Traits(movable=bool(work), alone=needs.get("alone", False))
+    return [
+        ReadyTask((job, i), Needs(job, **needs), job, (0, i), work, traits) for i in range(count)
+    ]
 
 
 @dataclass
@@ -62,7 +67,7 @@ class World:
 
         def review():
             for task in self.dispatcher.stragglers(self.now) if self.dispatcher.is_uneven() else ():
-                if task.work or task not in self._running:
+                if task.traits.movable or task not in self._running:
                     worker = task.worker
                     self._running.pop(task, None)
                     self.dispatcher.take_back(task, self.now)
@@ -158,7 +163,7 @@ def test_a_task_never_waits_for_a_faster_worker_that_is_free():
     world.submit(new_tasks(12, work=1))
     world.run(12, review_s=10)
     # The ranking still dates from before the rates were seen.
-    world.submit([Task("last", Needs("job"), "job", (0,), work=1)])
+    world.submit([ReadyTask("last", Needs("job"), "job", (0,), 1, Traits(movable=True))])
     (task,) = world.dispatcher.dispatch(world.now)
     assert world.seconds[task.worker.address] == 0.1
 
@@ -176,8 +181,22 @@ def test_which_part_of_the_calibration_counts_depends_on_the_kind():
         Scores(12, 12, 10, 900, 10, 80e3, 1e3),
         Scores(50, 50, 40, 900, 40, 19e3, 9e3),
     )
-    assert score(gamer, "single") > score(scientist, "single")
-    assert all(score(gamer, kind) < score(scientist, kind) for kind in ("double", "fft", "search"))
+
+    def winner(**annotation):
+        rates = needs_of(TaskAnnotation(**annotation), "client", None).rates
+        return max(gamer, scientist, key=lambda scores: score(scores, rates))
+
+    assert winner(kind="single") == winner(kind="fft", rates=("single_gflops",)) == gamer
+    assert all(winner(kind=kind) == scientist for kind in ("double", "fft", "search"))
+    assert get_args(Rate) == Scores.__struct_fields__
+
+
+def test_a_started_task_is_moved_only_if_it_says_that_it_may_be():
+    world = World({"good": 0.1, "hung": 900}, lanes=1)
+    world.dispatcher.add_worker(new_worker("good", 1))
+    world.dispatcher.add_worker(new_worker("hung", 4, threads=1))
+    world.submit([ReadyTask(i, Needs("job"), "job", (0, i), work=1) for i in range(5)])
+    assert world.run(5, review_s=1) >= 900
 
 
 def test_users_share_evenly_however_many_jobs_each_has():

@@ -1,4 +1,4 @@
-"""From the ledger, through SQLite, to `gpugrid report`."""
+"""From the totals, through SQLite, to `gpugrid report`."""
 
 import contextlib
 import csv
@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 from gpugrid.cli.report_plot import draw
 from gpugrid.config.network import HISTORY
 from gpugrid.errors import InputError
-from gpugrid.scheduler_plugins.history import database as history
-from gpugrid.scheduler_plugins.history import report
-from gpugrid.scheduler_plugins.history.database import History
-from gpugrid.scheduler_plugins.history.totals import Ledger
+from gpugrid.scheduler_plugins.history import database, report
+from gpugrid.scheduler_plugins.history.database import HistoryDatabase
+from gpugrid.scheduler_plugins.history.totals import Totals
 from tests.pool import wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where
 
@@ -28,18 +27,18 @@ HOSTILE = "=cmd|'x'!A1 [red]$\\frac\x1b[2J"
 @pytest.fixture
 def state(tmp_path):
     """A morning: lent for 100 s, the owner's for 50 s, lent for 300 s."""
-    ledger, start = Ledger(), time.time() - 7200
+    totals, start = Totals(), time.time() - 7200
     changes = (0, "idle"), (40, "working"), (100, "busy"), (150, "idle"), (450, "offline")
     for at, now_in in changes:
-        ledger.state("desk", now_in, start + at)
-    ledger.ran("desk", "ada", 50, 1e9)
-    ledger.ran("desk", HOSTILE, 20, 0)
-    ledger.wasted("desk", "ada", 10, counted=False)
+        totals.state("desk", now_in, start + at)
+    totals.ran("desk", "ada", 50, 1e9)
+    totals.ran("desk", HOSTILE, 20, 0)
+    totals.wasted("desk", "ada", 10, counted=False)
     for latency_s in (0.1, 0.2, 0.3, None):
-        ledger.exited("desk", "evicted", latency_s, start + 100)
-    ledger.exited("desk", "crashed", None, start + 100)
-    with contextlib.closing((past := History(tmp_path / HISTORY)).db):
-        past.append(ledger.drain(), start + 450)
+        totals.exited("desk", "evicted", latency_s, start + 100)
+    totals.exited("desk", "crashed", None, start + 100)
+    with contextlib.closing((past := HistoryDatabase(tmp_path / HISTORY)).db):
+        past.append(totals.drain(), start + 450)
     return tmp_path
 
 
@@ -80,11 +79,11 @@ def test_an_empty_history_can_be_drawn_but_not_over_a_file(tmp_path):
 
 @given(st.lists(st.tuples(st.sampled_from(["idle", "working", "busy", "offline"]), st.booleans())))
 def test_every_second_is_counted_once_whenever_the_ledger_is_written(seconds):
-    ledger, past = Ledger(), History(None)
+    totals, past = Totals(), HistoryDatabase(None)
     for at, (now_in, flush) in enumerate([*seconds, ("offline", True)], 1):
-        ledger.state("desk", now_in, at)
+        totals.state("desk", now_in, at)
         if flush:
-            past.append(ledger.drain(), at)
+            past.append(totals.drain(), at)
     with contextlib.closing(past.db):
         machines = report.summarise(past.db, 0)["machines"]
     lent = "".join("x" if now_in in ("idle", "working") else " " for now_in, _ in seconds)
@@ -93,29 +92,29 @@ def test_every_second_is_counted_once_whenever_the_ledger_is_written(seconds):
 
 
 def test_the_file_stops_growing_and_keeps_the_newest(tmp_path):
-    ledger, past, pages = Ledger(), History(tmp_path / HISTORY, max_rows=200), []
+    totals, past, pages = Totals(), HistoryDatabase(tmp_path / HISTORY, max_rows=200), []
     for at in range(3000):
-        ledger.state("desk", ("idle", "busy")[at % 2], at)
-        ledger.ran("desk", f"user{at}", 1, 1)
-        ledger.exited("desk", "evicted", 0.1, at)
+        totals.state("desk", ("idle", "busy")[at % 2], at)
+        totals.ran("desk", f"user{at}", 1, 1)
+        totals.exited("desk", "evicted", 0.1, at)
         if at % 100 == 99:
-            past.append(ledger.drain(), at)
+            past.append(totals.drain(), at)
             pages += past.db.execute("PRAGMA page_count").fetchone()
     assert pages[-1] <= 1.2 * pages[9]
-    assert [span.start for span in history.spans(past.db, 0)] == list(range(2800, 3000))
+    assert [span.start for span in database.spans(past.db, 0)] == list(range(2800, 3000))
     past.db.close()
 
 
 WRITER = """
 import itertools, pathlib, sys
-from gpugrid.scheduler_plugins.history.database import History
-from gpugrid.scheduler_plugins.history.totals import Ledger
-ledger, past = Ledger(), History(pathlib.Path(sys.argv[1]))
+from gpugrid.scheduler_plugins.history.database import HistoryDatabase
+from gpugrid.scheduler_plugins.history.totals import Totals
+totals, past = Totals(), HistoryDatabase(pathlib.Path(sys.argv[1]))
 for at in itertools.count():
     for _ in range(50):
-        ledger.ran("desk", "ada", 1, 1)
-        ledger.exited("desk", "evicted", 0.1, 1)
-    past.append(ledger.drain(), at)
+        totals.ran("desk", "ada", 1, 1)
+        totals.exited("desk", "evicted", 0.1, 1)
+    past.append(totals.drain(), at)
     if at == 100:
         print(flush=True)
 """
@@ -129,7 +128,7 @@ def test_a_writer_killed_in_full_flow_leaves_whole_entries(tmp_path):
         ) as writer:
             writer.stdout.readline()
             writer.kill()
-        with history.reading(file) as db:
+        with database.reading(file) as db:
             assert db.execute("PRAGMA integrity_check").fetchone() == ("ok",)
             (desk,) = report.summarise(db, 0)["machines"]
         assert desk["tasks"] == desk["evictions"] >= 5000 * round_
@@ -137,16 +136,16 @@ def test_a_writer_killed_in_full_flow_leaves_whole_entries(tmp_path):
 
 def test_a_damaged_history_is_kept_aside_and_a_newer_one_is_left_alone(tmp_path):
     (file := tmp_path / HISTORY).write_text("not a database " * 100)
-    History(file).db.close()
+    HistoryDatabase(file).db.close()
     assert [kept.read_text()[:5] for kept in tmp_path.glob("*.damaged-*")] == ["not a"]
     with contextlib.closing(sqlite3.connect(file)) as db:
-        db.execute(f"PRAGMA user_version = {history.VERSION + 1}")
+        db.execute(f"PRAGMA user_version = {database.VERSION + 1}")
     with pytest.raises(InputError, match="newer gpugrid"):
-        History(file)
+        HistoryDatabase(file)
 
 
 def test_a_folder_without_a_history_is_explained(tmp_path):
-    with pytest.raises(InputError, match="check --state"), history.reading(tmp_path / HISTORY):
+    with pytest.raises(InputError, match="check --state"), database.reading(tmp_path / HISTORY):
         pass
     assert not list(tmp_path.iterdir())
 

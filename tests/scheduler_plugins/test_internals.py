@@ -1,4 +1,4 @@
-"""One test for each thing that internals.py assumes about Dask, on a scheduler without the plugin.
+"""One test for each thing that patches.py assumes about Dask, on a scheduler without the plugin.
 
 After an upgrade of Dask, a failure here says what moved.
 """
@@ -12,7 +12,7 @@ from distributed import KilledWorker, Scheduler, SchedulerPlugin, Status, Worker
 from distributed.comm.core import CommClosedError
 from distributed.comm.tcp import TCPListener
 
-from gpugrid.scheduler_plugins.dask_compat import patches as internals
+from gpugrid.scheduler_plugins.dask_compat import patches
 from tests.pool import wait_for
 from tests.scheduler_plugins.lab import Lab, starts, where
 
@@ -31,7 +31,7 @@ def join(lab, name="a", **options):
 
 def take_over(lab):
     """Returns the dict from key to address that placement follows."""
-    lab.run(internals.take_over_placement, lab.scheduler, (chosen := {}).get)
+    lab.run(patches.take_over_placement, lab.scheduler, (chosen := {}).get)
     return chosen
 
 
@@ -42,7 +42,7 @@ def states(lab):
 def send(lab, chosen, keys, worker):
     wait_for(lambda: all(states(lab).get(key) == "no-worker" for key in keys))
     chosen.update(dict.fromkeys(keys, worker.address))
-    lab.run(internals.send, lab.scheduler, keys)
+    lab.run(patches.send, lab.scheduler, keys)
     chosen.clear()
 
 
@@ -92,7 +92,7 @@ def test_lost_workers_count_against_no_task_and_cut_off_needs_no_goodbye(bare):
     future = bare.client().submit(where, 0, "go")
     for _ in range(5):
         send(bare, chosen, [future.key], worker := join(bare))
-        bare.run(internals.cut_off, bare.scheduler, worker.address)
+        bare.run(patches.cut_off, bare.scheduler, worker.address)
         assert not bare.scheduler.workers
     assert states(bare) == {future.key: "no-worker"}
 
@@ -105,7 +105,7 @@ def test_a_worker_is_already_forgotten_when_its_tasks_are_released(bare):
     spy.transition = lambda key, start, *_, **__: seen.append(
         (key, start, len(bare.scheduler.workers))
     )
-    bare.run(internals.cut_off, bare.scheduler, worker.address)
+    bare.run(patches.cut_off, bare.scheduler, worker.address)
     assert seen[0] == (future.key, "processing", 0)
 
 
@@ -116,7 +116,7 @@ def test_a_change_of_a_workers_status_reaches_plugins_as_an_event(bare):
 
 
 def test_tasks_run_without_dasks_load_tracking_which_can_be_caught_up(bare):
-    refresh = internals.defer_load_tracking(bare.scheduler)
+    refresh = patches.defer_load_tracking(bare.scheduler)
     worker = join(bare)
     assert bare.client().submit(where).result(60) == "a"
     assert not bare.scheduler.idle
@@ -129,19 +129,19 @@ def test_restart_cancels_a_running_task_and_makes_it_wait_again(bare):
     future = bare.client().submit(where, 0, "go")
     send(bare, chosen, [future.key], worker)
     wait_for(lambda: starts)
-    bare.run(internals.restart, bare.scheduler, future.key)
+    bare.run(patches.restart, bare.scheduler, future.key)
     assert states(bare) == {future.key: "no-worker"}
     wait_for(lambda: worker.state.tasks[future.key].state == "cancelled")
 
 
 def test_a_worker_gives_back_only_what_it_has_not_started(bare):
     chosen, worker, given = take_over(bare), join(bare), []
-    internals.on_given_back(bare.scheduler, lambda *args: given.append(args))
+    patches.on_given_back(bare.scheduler, lambda *args: given.append(args))
     running, queued = futures = bare.client().map(where, range(2), gate="go")
     send(bare, chosen, [running.key, queued.key], worker)
     wait_for(lambda: starts and len(worker.state.tasks) == 2)
     for future in futures:
-        bare.run(internals.ask_back, bare.scheduler, future.key, worker.address)
+        bare.run(patches.ask_back, bare.scheduler, future.key, worker.address)
     assert wait_for(lambda: given) == [(queued.key, worker.address)]
 
 
@@ -151,14 +151,14 @@ def test_fail_reaches_the_client_and_the_tasks_dependents(bare, state):
     dependent = client.submit(str, future := client.submit(where, 0, "go"))
     wait_for(lambda: dependent.key in states(bare))
     send(bare, chosen, [future.key] * (state == "processing"), worker)
-    error = KilledWorker(future.key, internals.absent_worker("desk"), 3)
-    bare.run(internals.fail, bare.scheduler, future.key, error)
+    error = KilledWorker(future.key, patches.absent_worker("desk"), 3)
+    bare.run(patches.fail, bare.scheduler, future.key, error)
     assert "desk" in str(dependent.exception(60))
 
 
 def test_a_task_can_travel_in_an_envelope(bare):
     join(bare)
-    internals.wrap_tasks(bare.scheduler, lambda task: type(task)(task.key, str, "opened"))
+    patches.wrap_tasks(bare.scheduler, lambda task: type(task)(task.key, str, "opened"))
     assert bare.client().submit(where).result() == "opened"
 
 
@@ -180,14 +180,14 @@ def test_a_pin_keeps_names_and_resources_and_is_resolved_anew(bare):
         )
     ]
     wait_for(lambda: len(states(bare)) == len(futures))
-    free, named, needy = (internals.pin(bare.scheduler.tasks[future.key]) for future in futures)
+    free, named, needy = (patches.pin(bare.scheduler.tasks[future.key]) for future in futures)
     assert free is None
-    assert internals.pinned(bare.scheduler, needy) == ([first.address], True)
+    assert patches.pinned(bare.scheduler, needy) == ([first.address], True)
     bare.run(first.close)
     wait_for(lambda: not bare.scheduler.workers)
     second = join(bare)
-    assert internals.pinned(bare.scheduler, named) == ([second.address], False)
-    assert internals.pinned(bare.scheduler, needy) == ([], True)
+    assert patches.pinned(bare.scheduler, named) == ([second.address], False)
+    assert patches.pinned(bare.scheduler, needy) == ([], True)
 
 
 def test_a_wrapped_handler_sees_registration_with_its_connection_and_startup_information(bare):
@@ -197,7 +197,7 @@ def test_a_wrapped_handler_sees_registration_with_its_connection_and_startup_inf
         seen.append((comm.peer_address, worker["extra"]["note"]))
         await comm.write({"status": "error", "message": "not you", "time": time.time()})
 
-    internals.wrap(bare.scheduler.handlers, "register-worker", refuse)
+    patches.wrap(bare.scheduler.handlers, "register-worker", refuse)
     with pytest.raises(RuntimeError) as raised:
         bare.worker("a", startup_information={"note": lambda _: 7})
     assert "not you" in str(raised.value.__cause__)
@@ -207,12 +207,12 @@ def test_a_wrapped_handler_sees_registration_with_its_connection_and_startup_inf
 
 def test_wrapping_what_dask_has_renamed_fails_at_once(bare):
     with pytest.raises(AttributeError):
-        internals.wrap(bare.scheduler, "no_such_method", print)
+        patches.wrap(bare.scheduler, "no_such_method", print)
 
 
 def test_seceding_is_announced_with_the_key_and_the_worker(bare):
     worker, seen = join(bare), []
-    internals.wrap(bare.scheduler.stream_handlers, "long-running", lambda _, **m: seen.append(m))
+    patches.wrap(bare.scheduler.stream_handlers, "long-running", lambda _, **m: seen.append(m))
     future = bare.client().submit(secede)
     (message,) = wait_for(lambda: seen)
     assert (message["key"], message["worker"]) == (future.key, worker.address)
@@ -220,13 +220,13 @@ def test_seceding_is_announced_with_the_key_and_the_worker(bare):
 
 def test_a_departed_worker_is_not_dialled(bare):
     worker = join(bare)
-    internals.refuse_dialling(bare.scheduler, lambda address: address == worker.address)
+    patches.refuse_dialling(bare.scheduler, lambda address: address == worker.address)
     with pytest.raises(CommClosedError, match="has left"):
         bare.run(bare.scheduler.rpc.connect, worker.address)
 
 
 def test_streams_can_be_made_prompt_and_forgetful(bare):
-    internals.tune_streams(bare.scheduler, 0.001)
+    patches.tune_streams(bare.scheduler, 0.001)
     worker, client = join(bare), bare.client()
     client.submit(where).result()
     for stream in (
@@ -235,22 +235,22 @@ def test_streams_can_be_made_prompt_and_forgetful(bare):
     ):
         assert (stream.interval, len(stream.recent_message_log)) == (0.001, 0)
         assert stream.message_count
-    internals.pace_clients(bare.scheduler, 0.05)
+    patches.pace_clients(bare.scheduler, 0.05)
     assert stream.interval == 0.05
 
 
 def test_a_clients_stream_can_be_dropped(bare):
     client = bare.client()
-    assert not internals.is_shared(bare.scheduler)
+    assert not patches.is_shared(bare.scheduler)
     future, _ = client.submit(where), bare.client()
-    wait_for(lambda: internals.is_shared(bare.scheduler))
-    bare.run(internals.drop_client, bare.scheduler, client.id)
+    wait_for(lambda: patches.is_shared(bare.scheduler))
+    bare.run(patches.drop_client, bare.scheduler, client.id)
     assert future.key not in bare.scheduler.tasks
 
 
 def test_the_memory_manager_spares_the_replica_that_is_set_aside(bare):
     store, other = join(bare), join(bare, "b")
-    internals.set_aside(bare.scheduler, lambda: store.address)
+    patches.set_aside(bare.scheduler, lambda: store.address)
     client = bare.client()
     # The manager prefers to drop from the fullest worker.
     _ballast = client.scatter(bytes(10**6), workers="a")
@@ -274,7 +274,7 @@ class Mark(WorkerPlugin):
 
 def test_a_worker_plugin_reaches_present_and_future_workers(bare):
     present = join(bare)
-    bare.run(internals.tell_workers, bare.scheduler, Mark())
+    bare.run(patches.tell_workers, bare.scheduler, Mark())
     assert join(bare, "future").marked
     wait_for(lambda: hasattr(present, "marked"))
 
@@ -283,10 +283,10 @@ def test_heartbeats_say_how_long_results_took_to_send(bare):
     seen = []
 
     def spy(heartbeat, **report):
-        seen.append(internals.sending_s(report["metrics"]))
+        seen.append(patches.sending_s(report["metrics"]))
         return heartbeat(**report)
 
-    internals.wrap(bare.scheduler.handlers, "heartbeat_worker", spy)
+    patches.wrap(bare.scheduler.handlers, "heartbeat_worker", spy)
     join(bare)
     bare.client().submit(bytes, 10**6).result()
     wait_for(lambda: sum(seen) > 0)
@@ -300,11 +300,11 @@ def test_only_routine_alarms_are_kept_from_the_log(bare, caplog):
     caplog.set_level(logging.WARNING, logger.name)  # an embedded grid has perhaps silenced it
     logger.addHandler(caplog.handler)
     try:
-        bare.run(internals.cut_off, bare.scheduler, worker.address)
+        bare.run(patches.cut_off, bare.scheduler, worker.address)
     finally:
         logger.removeHandler(caplog.handler)
     alarms = {
-        r.levelname: internals.is_news(r) for r in caplog.records if "Removing worker " in r.msg
+        r.levelname: patches.is_news(r) for r in caplog.records if "Removing worker " in r.msg
     }
     assert alarms == {"WARNING": False, "ERROR": True}
 
@@ -322,13 +322,13 @@ def test_records_of_finished_tasks_can_be_forgotten(bare):
     spans = list(bare.scheduler.extensions["spans"].spans.values())
     kept = [*bare.scheduler.computations, *spans]
     before = sum(len(keeper.groups) for keeper in kept)
-    bare.run(internals.forget_finished_groups, bare.scheduler)
+    bare.run(patches.forget_finished_groups, bare.scheduler)
     assert sum(len(keeper.groups) for keeper in kept) < before
 
 
 def test_the_http_port_and_the_menu_of_the_dashboard_can_be_found(tmp_path, bare):
-    assert internals.http_address(bare.scheduler) is None
+    assert patches.http_address(bare.scheduler) is None
     pytest.importorskip("bokeh")
     with Lab(tmp_path, plugin=False, dashboard=True) as lab:
-        assert internals.http_address(lab.scheduler)[0] == "127.0.0.1"
-        assert "workers" in internals.dashboard_menu(lab.scheduler)["pages"]
+        assert patches.http_address(lab.scheduler)[0] == "127.0.0.1"
+        assert "workers" in patches.dashboard_menu(lab.scheduler)["pages"]

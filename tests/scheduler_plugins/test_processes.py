@@ -65,7 +65,12 @@ def test_arrays_in_a_task_arrive_whole_and_writable(pool):
 
 
 def test_a_task_that_exits_is_not_tried_for_ever(pool):
-    assert pool.client().submit(sys.exit, 0).exception(DEADLINE_S)
+    error = pool.client().submit(os._exit, 7).exception(DEADLINE_S)
+    assert isinstance(error, KilledWorker)
+    assert "crashed its worker 2 times (last on desk: exit status 7" in error.__notes__[0]
+    error = pool.client().submit(sys.exit, 0).exception(DEADLINE_S)
+    assert isinstance(error, KilledWorker)
+    assert "crashed its worker 2 times" in error.__notes__[0]
 
 
 def kill_worker(agent):

@@ -4,9 +4,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import msgspec
+from msgspec.structs import replace
 
 from gpugrid.connect import Connection
 from gpugrid.errors import GridError, JobError, printable

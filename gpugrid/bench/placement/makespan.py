@@ -64,9 +64,9 @@ def work(_: int, lanes: int) -> None:
 def ratio(client: Client, count: int, lanes: int, join: Step | None = None) -> float:
     """One job, with nothing learnt from earlier ones."""
     name = uuid.uuid4().hex
-    annotation = {"job": name, "kind": name, "work": 1} if lanes == 1 else {}
+    annotation = {"job": name, "kind": name, "work": 1, "traits": {"movable": True}}
     start = time.time()
-    with dask.annotate(gpugrid=annotation):
+    with dask.annotate(gpugrid=annotation if lanes == 1 else {}):
         futures = client.map(work, range(count), lanes=lanes, key=f"work{count}x{name[:4]}")
     if join:
         join()

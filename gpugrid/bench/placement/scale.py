@@ -26,7 +26,13 @@ ROUNDS = 3  # the cases take turns, as a machine's speed drifts
 ANNOTATIONS = {
     "stock": {},
     "plain script": {},
-    "own job": {"job": "scale", "kind": "fft", "work": 2**28, "require": "score >= 1"},
+    "own job": {
+        "job": "scale",
+        "kind": "fft",
+        "work": 2**28,
+        "traits": {"movable": True},
+        "require": "score >= 1",
+    },
 }
 
 

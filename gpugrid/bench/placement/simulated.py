@@ -7,14 +7,13 @@ import random
 import sys
 import time
 from collections import deque
-from dataclasses import asdict
 from typing import Any
 
 from distributed.comm import Comm, connect
 from distributed.core import send_recv
 from distributed.versions import get_versions
 
-from gpugrid.protocol.messages import KEY, PROTOCOL, DeviceReport, Heartbeat, Scores
+from gpugrid.protocol.messages import KEY, PROTOCOL, DeviceReport, Heartbeat, Scores, to_wire
 
 THREADS = 2
 METRICS = {
@@ -49,7 +48,7 @@ class SimulatedDesk:
             device = DeviceReport(
                 "cpu", "cpu", "simulated", self.name, scores=scores, idle_for_s=idle_s
             )
-            heartbeat = asdict(Heartbeat(self.name, self.name, (device,)))
+            heartbeat = to_wire(Heartbeat(self.name, self.name, (device,)))
             reply = await send_recv(comm, op="gpugrid_heartbeat", heartbeat=heartbeat)
             await asyncio.sleep(reply["interval_s"])
 

@@ -18,7 +18,7 @@ from distributed.versions import VersionMismatchWarning
 from gpugrid import config, connect
 from gpugrid.config import Settings
 from gpugrid.errors import InputError, JobError
-from gpugrid.protocol.messages import KEY, Backend
+from gpugrid.protocol.messages import KEY, PROTOCOL, Backend
 from gpugrid.runtime.context import Context, Outcome
 
 T = TypeVar("T")
@@ -105,7 +105,7 @@ def _reach(address: str, settings: Settings) -> None:
     deadline = time.monotonic() + _STARTING_S
     while True:
         try:
-            connect.call(address, "gpugrid_versions", settings, timeout_s=4)
+            connect.call(address, "gpugrid_hello", settings, timeout_s=4, protocol=PROTOCOL)
             return
         except JobError as error:
             is_refused = isinstance(error.__context__, ConnectionRefusedError)

@@ -1,0 +1,86 @@
+"""What a client tells the scheduler about a task, in Dask's `gpugrid` annotation."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gpugrid.errors import InputError, suggestion
+from gpugrid.protocol.messages import PROTOCOL, Backend, version_objection
+
+MAX_NAME_CHARACTERS = 255
+
+Name = Annotated[str, Meta(max_length=MAX_NAME_CHARACTERS)]
+# The fields of `Scores`.
+Rate = Literal[
+    "upload_gbps",
+    "download_gbps",
+    "duplex_gbps",
+    "memory_gbps",
+    "fft_gbps",
+    "single_gflops",
+    "double_gflops",
+]
+
+
+class Traits(Struct, frozen=True):
+    """What the grid may do with a task. Any task may run again once its worker is lost."""
+
+    may_race: bool = False  # a second copy may run at the same time
+    movable: bool = False  # once started, it may still be cancelled and given to a faster worker
+    alone: bool = False  # it needs a device to itself
+
+
+class TaskAnnotation(Struct, frozen=True, kw_only=True):
+    """Where a task may run, and how to rank and count it."""
+
+    job: Name | None = None  # by default, all of a Dask client's tasks are one job
+    user: Name | None = None  # the name in a certificate overrides it
+    kind: Name | None = None  # the operation, for display and for learning its speed
+    backend: Backend | None = None
+    require: str | None = None
+    rank: str | None = None
+    rates: tuple[Rate, ...] = ()  # their geometric mean ranks the workers
+    traits: Traits = Traits()
+    work: Annotated[float, Meta(ge=0, le=1e300)] = 0  # bytes, if its time is in proportion to them
+    avoid: frozenset[str] = frozenset()  # workers, by name, to use only if no other matches
+    tries: Annotated[int, Meta(ge=0)] | None = None  # crashes after which to give up
+    version: int = PROTOCOL
+
+
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(TaskAnnotation)}
+_EXPECTED = {
+    "tries": "a count; write a whole number",
+    "work": "a number of bytes",
+    "avoid": "a list of worker names",
+    "rates": "a list of the calibration's rates",
+    "traits": "a dict of may_race, movable and alone",
+}
+
+
+def read_annotation(annotation: object) -> TaskAnnotation:
+    """People write annotations by hand in plain scripts, so each error names its key."""
+    if not isinstance(annotation, Mapping):
+        raise InputError('the gpugrid annotation is a dict, such as {"require": "vram >= 8GiB"}')
+    if objection := version_objection("this client", annotation.get("version", PROTOCOL)):
+        raise InputError(objection)
+    given = {key: value for key, value in annotation.items() if value is not None}
+    for key, value in given.items():
+        if key not in _TYPES:
+            hint = suggestion(str(key), _TYPES)
+            raise InputError(f"the gpugrid annotation has no key {key!r}; {hint}")
+        try:
+            given[key] = msgspec.convert(value, _TYPES[key])
+        except msgspec.ValidationError:
+            raise InputError(_explain(key, value)) from None
+    return TaskAnnotation(**given)
+
+
+def _explain(key: str, value: object) -> str:
+    if key in _EXPECTED or not isinstance(value, str):
+        expected = _EXPECTED.get(key, "text; put it in quotes")
+        return f"the gpugrid annotation's {key} is not {expected}"
+    if key == "backend":
+        return f"backend {value!r} is not known; choose from cuda, cpu"
+    return f"the gpugrid annotation's {key} is too long; shorten it"
