@@ -9,7 +9,7 @@ TYPE_CHECKING = False  # `gpugrid pause` has no time to import typing
 if TYPE_CHECKING:
     from typing import Any
 
-    from gpugrid.client.executors.remote import dask_client
+    from gpugrid.client.connecting import dask_client
     from gpugrid.grid import Grid
     from gpugrid.operations.map.task_error import TaskError
 
@@ -19,7 +19,7 @@ __all__ = ["Grid", "GridError", "InputError", "JobError", "TaskError", "dask_cli
 _MODULES = {
     "Grid": "grid",
     "TaskError": "operations.map.task_error",
-    "dask_client": "client.executors.remote",
+    "dask_client": "client.connecting",
 }
 
 

@@ -17,17 +17,6 @@ Device = Annotated[
     str | None, typer.Option("--device", metavar="gpu|cpu", help="Insist on GPUs or on CPUs.")
 ]
 State = Annotated[Path | None, typer.Option("--state", metavar="DIR", help="Where state is kept.")]
-Require = Annotated[
-    str | None,
-    typer.Option("--require", metavar="EXPR", help="Use only such workers: 'vram >= 8GiB'."),
-]
-Rank = Annotated[
-    str | None, typer.Option("--rank", metavar="EXPR", help="Prefer workers where this is highest.")
-]
-Wait = Annotated[
-    str | None,
-    typer.Option("--wait", metavar="TIME", help="Give up after this long with no worker."),
-]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what exists.")]
 

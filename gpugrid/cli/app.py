@@ -1,17 +1,44 @@
 """Every command. Each imports what it needs when it runs."""
 
+import importlib
 import logging
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
+from gpugrid import operations
 from gpugrid.cli import admin, bench, demo, owner, pool
 from gpugrid.flags import say
-from gpugrid.operations.fft import command as fft
-from gpugrid.operations.map import command as submit_map
-from gpugrid.operations.search import command as search
+
+_USERS = {
+    "For submitters": ("submit", "job", "status", "why", "demo"),
+    "For a desktop's owner": ("check", "pause", "resume", "calibrate"),
+    "For administrators": (
+        "init",
+        "invite",
+        "join",
+        "revoke",
+        "install",
+        "uninstall",
+        "doctor",
+        "report",
+        "bench",
+    ),
+    "Run by the services": ("scheduler", "agent", "sense"),
+}
+
+
+class _ByUser(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, names in _USERS.items():
+            commands = ((name, self.commands[name]) for name in names if name in self.commands)
+            with formatter.section(title):
+                formatter.write_dl([(f"{n:<9}", c.get_short_help_str(200)) for n, c in commands])
+
 
 app = typer.Typer(
+    cls=_ByUser,
     help="Turns the idle GPUs on a lab's desks into a Dask cluster.",
     no_args_is_help=True,
     add_completion=False,
@@ -19,8 +46,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 submit = typer.Typer(help="Run a job on the grid.", no_args_is_help=True, rich_markup_mode=None)
-for job in (fft, search, submit_map):
-    submit.add_typer(job.app)
+for name in operations.NAMES:
+    submit.command(name)(importlib.import_module(f"gpugrid.operations.{name}.command").command)
 app.add_typer(submit, name="submit")
 for group in (demo, pool, owner, admin):
     app.add_typer(group.app)
@@ -46,7 +73,7 @@ def _common(
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        say(getattr(record, "with_flags", record.getMessage()))
 
 
 def run() -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from gpugrid import flags as options
+from gpugrid import flags
 
 app = typer.Typer()
 
@@ -15,10 +15,10 @@ def demo(
         str | None,
         typer.Option(metavar="OUT.png", help="Where to draw; by default a new gpugrid-demo.png."),
     ] = None,
-    force: options.Force = False,
-    scheduler: options.Scheduler = None,
-    device: options.Device = None,
-    config_file: options.Config = None,
+    force: flags.Force = False,
+    scheduler: flags.Scheduler = None,
+    device: flags.Device = None,
+    config_file: flags.Config = None,
 ) -> None:
     """Make a signal, run it through a grid, check it, and draw it."""
     from gpugrid.demo import run_demo

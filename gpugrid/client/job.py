@@ -1,297 +1,163 @@
-"""A job's tasks on the grid: each completes once, whatever happens to the workers."""
+"""The ordered window: it keeps an operation's tasks in flight, and its results in order."""
 
-import asyncio
 import contextlib
-import getpass
+import heapq
 import itertools
-import os
+import math
+import queue
 import time
-import uuid
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple
 
-import dask
-from distributed import Future as DaskFuture
-from distributed import KilledWorker
-from distributed.client import FutureCancelledError
-
-from gpugrid.client.executors.remote import BACKENDS, Session, streamline
-from gpugrid.client.summary import Summary
-from gpugrid.client.watch import Watch
-from gpugrid.config import Settings
+from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup
+from gpugrid.client.operation import Operation, Result, Route, T, Task
 from gpugrid.data.files import NotVisible
-from gpugrid.errors import JobError, WorkerCrashed
-from gpugrid.expressions import check_rank, check_require
-from gpugrid.protocol.messages import KEY, Backend
-from gpugrid.runtime.context import Context, Outcome
-from gpugrid.runtime.worker import run_task
-from gpugrid.units import MIB
+from gpugrid.errors import GridError
+from gpugrid.runtime.context import Outcome
+from gpugrid.units import KIB, MIB
 
 WINDOW_BYTES = 192 * MIB
 _TASKS_PER_WORKER = 4
-_LEAST_OVERDUE_S = 0.5
-
-# The tasks of in-process workers stay here, and only their keys are pickled.
-_lent: dict[str, Callable[[Context], Any]] = {}
+_LEAST_RESULT_BYTES = KIB  # what any waiting result is taken to hold
+_LONGEST_WAIT_S = 0.1  # so that Ctrl-C is noticed on every system
 
 
-@dataclass(frozen=True)
-class Placement:
-    require: str | None = None
-    rank: str | None = None
-    wait_s: float | None = None
-    backend: Backend | None = None
-
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        if settings.require is not None:
-            check_require(settings.require)
-        if settings.rank is not None:
-            check_rank(settings.rank)
-        return cls(settings.require, settings.rank, settings.wait, BACKENDS.get(settings.device))
+class _Waiting(NamedTuple):
+    position: int
+    number: int
+    result: Result
+    outcome: Outcome | None
+    ends_task: bool
 
 
-@dataclass(frozen=True)
-class Task:
-    """It may run more than once, and even twice at a time."""
-
-    call: Callable[[Context], Any]
-    chunks: int
-    bytes_in: int
-    held_bytes: int = 0  # of its input and result, which travel and wait in memory
-    tries: int | None = None  # how many workers it may crash, if fewer than the scheduler allows
-
-
-@dataclass(eq=False)
-class Flight:
-    task: Task
-    result: Future[Outcome] = field(init=False)
-    awaited_since: float | None = None  # when it became the next one in order
-
-
-@dataclass
-class _Run:
-    """One of the copies of a task that race for its result."""
-
-    avoid: set[str]
-    priority: int
-    key: str = ""  # new each time, since a late word about the last one must not end this one
-
-
-class Job:
-    """Use as a context manager: leaving it cancels whatever has not finished."""
+class JobRunner(Generic[T]):
+    """Runs one operation. Closing the iterator of `run` cancels what has not finished."""
 
     def __init__(
         self,
-        session: Session,
-        kind: str,
+        operation: Operation[T],
+        executor: Executor,
         placement: Placement,
-        on_progress: Callable[[int], None] | None = None,
+        on_progress: Callable[[], object] = bool,
     ) -> None:
-        self.session = session = session.successor or session
-        self.placement = placement
-        self.summary = Summary()
-        self.on_progress = on_progress  # gets the bytes done so far
-        self._id = uuid.uuid4().hex[:12]
-        needs = {"require": placement.require, "rank": placement.rank, "backend": placement.backend}
-        self._annotation = {"kind": kind, "job": self._id, "user": _user()}
-        self._annotation |= {name: value for name, value in needs.items() if value is not None}
+        self._operation, self._executor, self._placement = operation, executor, placement
+        self._summary, self._on_progress = operation.summary, on_progress
+        self._groups: dict[tuple[Executor, str | None], TaskGroup] = {}
+        self._stack = contextlib.ExitStack()
+        self._news: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._running: list[PendingTask] = []  # by position
+        self._waiting: list[_Waiting] = []  # a heap
+        self._waiting_tasks = self._waiting_bytes = self._task_bytes = 0
         self._numbers = itertools.count()
-        self._flights: set[Flight] = set()
-        self._blind: set[str] = set()  # workers that cannot see the job's files
-        self._seconds_per_byte = 0.0  # the best seen, the network included
-        self._watch = Watch(session, self._id, placement.wait_s, self.summary, self._flights)
+        operation.wake = lambda: self._news.put(None)
 
-    def __enter__(self) -> Self:
-        self._watch.check(self._annotation)
-        self._watching = self.session.spawn(self._watch.run())
-        self.summary.started = time.perf_counter()
-        return self
+    def run(self) -> Generator[T, None, None]:
+        with contextlib.closing(self._values()) as values:
+            yield from self._operation.combine(values)
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        self.summary.seconds = time.perf_counter() - self.summary.started
-        self._watching.cancel()
-        for flight in list(self._flights):
-            self.cancel(flight)
-        if kind is None:
-            self.summary.retried += self._watch.lost_runs()
-
-    def ordered(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Any]]:
-        """Each task with its result, in order, with a bounded number in flight.
-
-        Raises NotVisible if no worker sees a task's files: go on from that task by value.
-        """
-        window: deque[Flight] = deque()
-        try:
-            for task in tasks:
-                while window and (window[0].result.done() or not self.has_room(window, task)):
-                    yield window[0].task, self.finish(window.popleft())
-                window.append(self.start(task))
-            while window:
-                yield window[0].task, self.finish(window.popleft())
-        finally:
-            for flight in window:
-                self.cancel(flight)
-
-    def has_room(self, window: deque[Flight], task: Task) -> bool:
-        held = task.held_bytes + sum(flight.task.held_bytes for flight in window)
-        most = _TASKS_PER_WORKER * (1 + self._watch.workers)
-        return not window or (len(window) < most and held <= WINDOW_BYTES)
-
-    def start(self, task: Task, is_urgent: bool = False) -> Flight:
-        """An urgent task skips the embedded grid's scheduler, once that has met the same needs.
-
-        There is no other worker to choose, and its messages would take milliseconds of the GIL.
-        """
-        flight = Flight(task)
-        self._flights.add(flight)
-        if is_urgent and self.session.shortcut and self.placement in self.session.placed:
-            flight.result = self.session.shortcut(task.call, lambda: flight not in self._flights)
-        else:
-            flight.result = self.session.spawn(self._complete(flight))
-        return flight
-
-    def finish(self, flight: Flight) -> Any:
-        """Wait for the task, count it, and return its result."""
-        flight.awaited_since = time.monotonic()
-        try:
-            outcome = self._watch.wait_for(flight.result)
-        finally:
-            self.cancel(flight)
-        if outcome.error:
-            raise outcome.error
-        task = flight.task
-        self.summary.count(outcome, task.chunks, task.bytes_in)
-        if not self.session.in_process:
-            self.summary.network_bytes += task.held_bytes
-        if self.on_progress:
-            self.on_progress(self.summary.bytes_in)
-        return outcome.value
-
-    def wait_for(self, event: Future[Any]) -> None:
-        """Wait for anything, but no longer than the job can go on."""
-        self._watch.wait_for(event)
-
-    def rehearse(self, task: Task) -> None:
-        """Run an urgent task that does not count: alone, then as many as may run together."""
-        for count in (1, 4) if self.session.shortcut else (1,):
-            for flight in [self.start(task, is_urgent=True) for _ in range(count)]:
-                self._watch.wait_for(flight.result)
-        self._flights.clear()
-        self.summary.started = time.perf_counter()
-
-    def cancel(self, flight: Flight) -> None:
-        self._flights.discard(flight)
-        flight.result.cancel()
-
-    async def _complete(self, flight: Flight) -> Outcome:
-        runs: dict[asyncio.Future[Outcome], _Run] = {}
-
-        def launch(avoid: set[str]) -> None:
-            run = _Run(avoid, priority=len(runs))
-            runs[asyncio.ensure_future(self._run(flight.task, run))] = run
-
-        began = time.monotonic()
-        launch(set(self._blind))
-        try:
+    def _values(self) -> Generator[Any, None, None]:
+        with self._stack:
+            self._stack.callback(self._cancel_all)
+            self._group(None)
+            self._summary.started = time.perf_counter()
+            self._stack.callback(self._summary.stop)
             while True:
-                done, _ = await asyncio.wait(runs, timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
-                for run in done:
-                    outcome, avoided = run.result(), runs.pop(run).avoid
-                    if not isinstance(outcome.error, NotVisible):
-                        self.session.placed.add(self.placement)
-                        self._learn(flight.task, time.monotonic() - began)
-                        return outcome
-                    self._blind.add(outcome.worker)
-                    if not runs:
-                        if outcome.worker in avoided:  # so no other worker is there
-                            return outcome
-                        launch(set(self._blind))
-                holders = {self._watch.running.get(run.key) for run in runs.values()}
-                spare = self._watch.workers > len(runs) + len(self._blind)
-                if spare and None not in holders and self._is_overdue(flight, len(runs)):
-                    self.summary.retried += 1
-                    launch(self._blind | {name for name in holders if name})
-        finally:
-            for run in runs:
-                run.cancel()
+                self._fill()
+                if self._waiting and self._waiting[0].position <= self._horizon():
+                    yield from self._release()
+                elif self._running or self._operation.position < math.inf:
+                    self._await_news()
+                else:
+                    return
 
-    def _learn(self, task: Task, seconds: float) -> None:
-        if task.bytes_in:
-            pace = seconds / task.bytes_in
-            self._seconds_per_byte = min(self._seconds_per_byte or pace, pace)
+    def _horizon(self) -> float:
+        """The position of the first unfinished work."""
+        return min([self._operation.position, *(each.task.position for each in self._running[:1])])
 
-    def _is_overdue(self, flight: Flight, runs: int) -> bool:
-        """Whether everything behind this task has waited so long that another worker should try."""
-        if flight.awaited_since is None or not self._seconds_per_byte:
-            return False
-        expected_s = self._seconds_per_byte * flight.task.bytes_in
-        patience_s = max(_LEAST_OVERDUE_S, 3 * expected_s) * runs**2
-        return time.monotonic() - flight.awaited_since > patience_s
+    def _fill(self) -> None:
+        while self._has_room() and (work := self._operation.cut(self._executor.current())):
+            if isinstance(work, Result):
+                self._hold([work], None)
+                return
+            pending = self._group(work.require).start(work)
+            pending.outcome.add_done_callback(self._news.put)
+            self._running.append(pending)
+            self._running.sort(key=lambda each: each.task.position)
+            self._task_bytes = work.held_bytes
 
-    async def _run(self, task: Task, run: _Run) -> Outcome:
-        client = self.session.client
-        while True:
-            while client.status != "running":  # the watch gives up in the end
-                await asyncio.sleep(0.1)
-            streamline(client.scheduler_comm)  # each reconnection brings a new one
-            future = self._submit(task, run)
-            # Dask's gathers share one request, so cancelling ours would cancel others'.
-            # Releasing the future ends it instead.
-            gathering = asyncio.ensure_future(client.gather(future, asynchronous=True))
-            gathering.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
-            try:
-                outcome: Outcome = await asyncio.shield(gathering)
-                return outcome
-            except KilledWorker as error:
-                raise WorkerCrashed(str(error)) from None
-            except FutureCancelledError as error:
-                if error.reason != "scheduler-connection-lost":
-                    raise JobError("the job was cancelled at the scheduler") from None
-            except OSError:
-                if future.status == "error":  # the task's own
-                    raise
-            finally:
-                future.release()
-                _lent.pop(run.key, None)
-            self.summary.retried += 1
-            await asyncio.sleep(0.2)
+    def _has_room(self) -> bool:
+        operation, running, workers = self._operation, self._running, self._group(None).workers
+        if not running or operation.position < running[0].task.position:
+            return not self._waiting or operation.position < self._waiting[0].position
+        if operation.is_starved(len(running), workers, self._waiting_bytes):
+            return True
+        held = self._waiting_bytes + sum(each.task.held_bytes for each in running)
+        tasks = len(running) + self._waiting_tasks
+        most = _TASKS_PER_WORKER * (1 + workers)
+        return tasks < most and held + self._task_bytes <= WINDOW_BYTES
 
-    def _submit(self, task: Task, run: _Run) -> DaskFuture[Outcome]:
-        call = task.call
-        run.key = f"gpugrid-{self._annotation['kind']}-{self._id}{next(self._numbers):08x}"
-        if self.session.in_process:
-            _lent[run.key], call = call, partial(_call_lent, run.key)
-        annotation = {**self._annotation, "work": task.bytes_in, "avoid": sorted(run.avoid)}
-        annotation["traits"] = {"movable": task.bytes_in > 0}
-        if task.tries:
-            annotation["tries"] = task.tries
-        with dask.annotate(**{KEY: annotation}), _large_graphs(task):
-            future: DaskFuture[Outcome] = self.session.client.submit(
-                partial(run_task, call), key=run.key, priority=run.priority
-            )
-        return future
+    def _group(self, require: str | None) -> TaskGroup:
+        executor = self._executor.current()
+        if (executor, require) not in self._groups:
+            group = executor.open(self._operation, self._placement.narrowed(require))
+            self._groups[executor, require] = group
+            self._stack.callback(group.close)
+        return self._groups[executor, require]
 
+    def _await_news(self) -> None:
+        """Take in one finished task; or wait until a task ends or input comes."""
+        if finished := next((each for each in self._running if each.outcome.done()), None):
+            self._running.remove(finished)
+            return self._receive(finished.task, finished.outcome.result())
+        now = time.monotonic()
+        if self._running:
+            self._running[0].awaited_since = self._running[0].awaited_since or now
+        due_at = self._operation.due_at if self._has_room() else math.inf
+        with contextlib.suppress(queue.Empty):
+            self._news.get(timeout=min(max(due_at - now, 0), _LONGEST_WAIT_S))
+            while True:
+                self._news.get_nowait()
 
-def _call_lent(key: str, context: Context) -> Any:
-    if call := _lent.get(key):
-        return call(context)
-    raise JobError("the job was cancelled")
+    def _receive(self, task: Task, outcome: Outcome) -> None:
+        operation = self._operation
+        if isinstance(outcome.error, NotVisible):
+            operation.route = Route(task.route - 1)
+            for each in [task, *self._cancel_all()]:
+                operation.put_back(each)
+        elif outcome.error:
+            self._hold(operation.recover(task, outcome.error), None)
+        else:
+            results = operation.receive(task, outcome)
+            self._summary.count_time(outcome)
+            if self._executor.is_remote:
+                self._summary.network_bytes += task.sent_bytes + sum(r.held_bytes for r in results)
+            self._hold(results, outcome)
 
+    def _hold(self, results: list[Result], outcome: Outcome | None) -> None:
+        outcome = outcome and replace(outcome, value=None)
+        for result in results:
+            is_last = result is results[-1]
+            entry = _Waiting(result.position, next(self._numbers), result, outcome, is_last)
+            heapq.heappush(self._waiting, entry)
+            self._waiting_tasks += is_last
+            self._waiting_bytes += result.held_bytes + _LEAST_RESULT_BYTES
 
-def _large_graphs(task: Task) -> contextlib.AbstractContextManager[Any]:
-    """Data rides in the task on purpose: unlike scattered data, it outlives any worker."""
-    if task.held_bytes < 8 * MIB:
-        return contextlib.nullcontext()
-    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"})
+    def _release(self) -> Iterator[Any]:
+        horizon = self._horizon()
+        while self._waiting and self._waiting[0].position <= horizon:
+            _, _, result, outcome, ends_task = heapq.heappop(self._waiting)
+            self._waiting_tasks -= ends_task
+            self._waiting_bytes -= result.held_bytes + _LEAST_RESULT_BYTES
+            if outcome:
+                self._summary.count(outcome, result.chunks, result.bytes_in)
+                self._on_progress()
+            elif isinstance(result.value, GridError):
+                raise result.value
+            yield result.value
 
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return str(os.getuid())
+    def _cancel_all(self) -> list[Task]:
+        running, self._running = self._running, []
+        for pending in running:
+            pending.cancel()
+        return [pending.task for pending in running]

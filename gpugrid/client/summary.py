@@ -13,6 +13,8 @@ _DOMINANT = 0.6
 
 @dataclass
 class Summary:
+    """The running totals of one job."""
+
     started: float = field(default_factory=time.perf_counter)
     seconds: float = 0.0
     bytes_in: int = 0
@@ -33,11 +35,17 @@ class Summary:
 
     def count(self, outcome: Outcome, chunks: int, bytes_in: int) -> None:
         self.bytes_in += bytes_in
-        self.workers[outcome.worker] += chunks
-        self.backends[outcome.backend] += chunks
+        if chunks:
+            self.workers[outcome.worker] += chunks
+            self.backends[outcome.backend] += chunks
+
+    def count_time(self, outcome: Outcome) -> None:
         self.task_s += outcome.seconds
         self.task_read_s += outcome.seconds * outcome.read_share
         self.task_write_s += outcome.seconds * outcome.write_share
+
+    def stop(self) -> None:
+        self.seconds = time.perf_counter() - self.started
 
     def find_pace(self, reads_file: bool, writes_file: bool) -> None:
         """Set `pace` to reading, writing or network if one of them held the job back."""

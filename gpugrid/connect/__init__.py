@@ -1,4 +1,4 @@
-"""Reaching a scheduler. Only `security_for` and `keep_inproc_local` import Dask."""
+"""Reaching a scheduler. Only `security_for` imports Dask."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,6 @@ __all__ = [
     "Connection",
     "call",
     "is_loopback",
-    "keep_inproc_local",
     "parse_address",
     "security_for",
 ]
@@ -33,10 +32,3 @@ def security_for(address: str, settings: Settings) -> "Security | None":
     from gpugrid.connect.security import GridSecurity
 
     return GridSecurity(Credential(settings.tls, parsed.port))
-
-
-def keep_inproc_local() -> None:
-    """Call before using ``inproc://``: to name such an address, Dask aims a socket at 8.8.8.8."""
-    from distributed.comm.inproc import global_manager
-
-    global_manager._ip = global_manager._ip or "127.0.0.1"

@@ -1,1 +1,3 @@
-"""Kernels for the pipeline, and the tasks that run them on a worker."""
+"""The kinds of job, a folder each. `docs/architecture.md` says how to add one."""
+
+NAMES = ("fft", "search", "map")

@@ -1,7 +1,8 @@
 """The size of chunks and tasks. Never from timings, so that reruns cut in the same places."""
 
-from gpugrid.client.executors.remote import Session
-from gpugrid.units import GIB, MIB
+from gpugrid.client.executors.base import TaskLimits
+from gpugrid.errors import InputError
+from gpugrid.units import GIB, MIB, parse_size
 
 SMALL_CHUNK_BYTES = 8 * MIB  # for data that travels with its task
 LARGE_CHUNK_BYTES = 64 * MIB
@@ -17,14 +18,17 @@ def auto_chunk_bytes(total_bytes: int) -> int:
     return min(max(sixteenth, SMALL_CHUNK_BYTES), LARGE_CHUNK_BYTES)
 
 
-def chunks_per_task(session: Session, *, chunks: int, chunk_bytes: int, held_bytes: int) -> int:
+def chunk_bytes_of(chunk: int | str) -> int | None:
+    """The size that --chunk gives; None for auto."""
+    if str(chunk).strip().lower() == "auto":
+        return None
+    if not 1 <= (size := parse_size(chunk)) <= GIB:
+        raise InputError(f"--chunk is {chunk}; give auto, or a size from 1 byte to 1GiB")
+    return size
+
+
+def chunks_per_task(limits: TaskLimits, *, chunks: int, chunk_bytes: int, held_bytes: int) -> int:
     """`held_bytes` is what one chunk adds to a task's arguments and result."""
-    if session.in_process:
-        # Each task holds the GIL for a few milliseconds, which on a GPU is a hundred MiB.
-        most_bytes = GIB if session.backend == "cuda" else 64 * MIB
-        least_tasks, most_held = 4, 48 * MIB
-    else:
-        # Enough tasks to share among a pool, and little work to lose in an eviction.
-        least_tasks, most_bytes, most_held = 16, 256 * MIB, 16 * MIB
-    limits = -(-chunks // least_tasks), most_bytes // chunk_bytes, most_held // max(held_bytes, 1)
-    return max(1, min(*limits, _MOST_CHUNKS))
+    by_share = -(-chunks // limits.least_tasks)
+    by_size = min(limits.input_bytes // chunk_bytes, limits.held_bytes // max(held_bytes, 1))
+    return max(1, min(by_share, by_size, _MOST_CHUNKS))

@@ -1,40 +1,88 @@
-"""What every `submit` command does around its job: connect, show progress, sum up."""
+"""What every `submit` command does around its job: take options, show progress, sum up."""
 
 import contextlib
+import functools
 import gc
+import inspect
 import json
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict, TypeVar
 
-from gpugrid.config import Settings
+import typer
+
+from gpugrid import config
 from gpugrid.flags import print_json, say
+from gpugrid.options import Option, declared, split_signature
 
 if TYPE_CHECKING:
-    from gpugrid.client.job import Job
+    from gpugrid.client.operation import Operation
+
+T = TypeVar("T")
 
 
-@contextlib.contextmanager
-def open_job(
-    settings: Settings, kind: str, total_bytes: int | None, isolate: bool = False
-) -> Iterator["Job"]:
-    """A job, not yet entered, on the configured or embedded grid."""
-    from gpugrid.client.executors.remote import open_session
-    from gpugrid.client.job import Job, Placement
+class SubmitOptions(TypedDict, total=False):
+    """The flags of every `submit`."""
+
+    force: Annotated[bool, Option("Replace what exists.")]
+    scheduler: Annotated[str | None, Option("The grid's scheduler.", "ADDRESS")]
+    device: Annotated[str | None, Option("Insist on GPUs or on CPUs.", "gpu|cpu")]
+    require: Annotated[str | None, Option("Use only such workers: 'vram >= 8GiB'.", "EXPR")]
+    rank: Annotated[str | None, Option("Prefer workers where this is highest.", "EXPR")]
+    wait: Annotated[str | None, Option("Give up after this long with no worker.", "TIME")]
+    config: Annotated[str | None, Option("Settings, in TOML.", "FILE")]
+    json: Annotated[bool, Option("Print one JSON object.")]
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give Typer a flag for each of the options that `command` unpacks."""
+    parameters, options = split_signature(command)
+    for name, (kind, option) in declared(options).items():
+        names = filter(None, (option.short, "--" + name.replace("_", "-")))
+        text = option.help + " May be repeated." * option.repeats
+        flag = typer.Option(*names, metavar=option.metavar, help=text, show_default=False)
+        parsed = list[str] if option.repeats else int if kind == int | None else str
+        parameters.append(
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=option.default if option.metavar else False,
+                annotation=Annotated[parsed | None if option.metavar else bool, flag],
+            )
+        )
+    call = functools.wraps(command)(functools.partial(command))
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in parameters}
+    return call
+
+
+def load_settings(options: SubmitOptions) -> config.Settings:
+    flags = {name: options.get(name) for name in ("scheduler", "device", "require", "rank", "wait")}
+    return config.load(Path(options["config"]) if options["config"] else None, **flags)
+
+
+def submit(
+    operation: "Operation[T]", settings: config.Settings, isolate: bool = False
+) -> Generator[T, None, None]:
+    """The operation's items, from the configured or embedded grid."""
+    from gpugrid.client.executors import open_executor
+    from gpugrid.client.executors.base import Placement
+    from gpugrid.client.job import JobRunner
 
     placement = Placement.of(settings)
-    with contextlib.closing(open_session(settings.scheduler, settings, isolate)) as session:
+    with contextlib.closing(open_executor(settings, isolate)) as executor:
         # A full collection over all that Dask and CuPy have loaded would stall a live stream.
         gc.freeze()
         sys.setswitchinterval(0.001)
-        with _progress(total_bytes) as on_progress:
-            yield Job(session, kind, placement, on_progress)
+        with _progress(operation) as on_progress:
+            yield from JobRunner(operation, executor, placement, on_progress).run()
 
 
-def report(job: "Job", as_json: bool, stdout_is_taken: bool = False) -> None:
+def report(operation: "Operation[Any]", as_json: bool, stdout_is_taken: bool = False) -> None:
     from gpugrid.client.summary import describe
 
-    summary = job.summary.as_dict()
+    summary = operation.summary.as_dict()
     if not as_json:
         for line in describe(summary):
             say(line)
@@ -45,13 +93,14 @@ def report(job: "Job", as_json: bool, stdout_is_taken: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def _progress(total_bytes: int | None) -> Iterator[Callable[[int], None] | None]:
+def _progress(operation: "Operation[Any]") -> Iterator[Callable[[], object]]:
     if not sys.stderr.isatty():
-        yield None
+        yield bool
         return
     from rich import progress
     from rich.console import Console
 
+    total_bytes = operation.total_bytes
     with progress.Progress(
         progress.BarColumn(),
         progress.DownloadColumn(binary_units=True),
@@ -64,4 +113,4 @@ def _progress(total_bytes: int | None) -> Iterator[Callable[[int], None] | None]
         refresh_per_second=5,
     ) as bar:
         task = bar.add_task("", total=total_bytes)
-        yield lambda done: bar.update(task, completed=done)
+        yield lambda: bar.update(task, completed=operation.summary.bytes_in)

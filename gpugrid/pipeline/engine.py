@@ -71,6 +71,7 @@ class Engine:
         self._threads: list[threading.Thread] = []
         self._closed = False
         self._keeping = threading.Lock()
+        self._extensions: dict[object, Any] = {}
         self._kept = Recent[Any](_KEPT)
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -78,6 +79,14 @@ class Engine:
         with self._keeping:
             value: T = self._kept.use(key, make)
             return value
+
+    def extension(self, kind: Callable[["Engine"], T]) -> T:
+        """The one instance of `kind` that belongs to this engine, made at first use."""
+        with self._lock:
+            if kind not in self._extensions:
+                self._extensions[kind] = kind(self)
+            found: T = self._extensions[kind]
+            return found
 
     def submit(self, step: Callable[[Lane], R]) -> Future[R]:
         """Run `step` on the next free lane. Its stream has drained when the future is done."""
@@ -164,6 +173,7 @@ class Engine:
             return  # a user's function may never end; what it uses goes with the process
         self.copiers.close()
         self._kept.clear()
+        self._extensions.clear()
         self.device.trim(0)
 
     def __enter__(self) -> Self:

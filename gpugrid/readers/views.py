@@ -110,3 +110,8 @@ class ColumnMajor(_Rows):
                 for i, line in enumerate(part):
                     self.whole.read_into(offset + (i * self.rows + row) * width, as_bytes(line))
             out[:, first : first + len(part)] = part.T
+
+
+def is_lazy(source: Source | None) -> bool:
+    """Whether it is a Dask or HDF5 array, which many threads must not read in small pieces."""
+    return isinstance(source, SlicedArray) and not isinstance(source.array, np.ndarray)

@@ -17,8 +17,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from gpugrid.errors import JobError, WorkerCrashed, describe_exit
-from gpugrid.runtime.child_main import Greeting
-from gpugrid.runtime.context import Context, Outcome
+from gpugrid.runtime.child_main import LocalDevice
+from gpugrid.runtime.context import Call, Outcome
 
 _POLL_S = 0.05
 _GRACE_S = 1.0  # for a cancelled task to end, which is cheaper than a new process
@@ -30,22 +30,20 @@ _START = (
 
 
 class Child:
-    """One task at a time, so that a crash is that task's doing."""
+    """A child process that runs one task at a time, so that a crash is that task's doing."""
 
     def __init__(self, device: str) -> None:
         self._process = _Process(device)
-        self.greeting: Greeting = self._process.greeting()
+        self.device = self._process.device()
         self._turn, self._changing = threading.Lock(), threading.Lock()
         self._closed = False
 
-    def perform(
-        self, call: Callable[[Context], Any], worker: str, cancelled: Callable[[], bool]
-    ) -> Outcome:
+    def perform(self, call: Call, worker: str, cancelled: Callable[[], bool]) -> Outcome:
         with self._turn:
             try:
                 outcome: Outcome = self._living(cancelled).ask((call, worker), cancelled)
             except JobError as error:
-                return Outcome(None, error, worker, self.greeting.backend, 0.0, 0.0, 0.0)
+                return Outcome(None, error, worker)
             if isinstance(outcome.error, WorkerCrashed):
                 self._process.end()
             return outcome
@@ -57,8 +55,8 @@ class Child:
             if not self._process.has_ended():
                 return self._process
             self._process.end()
-            self._process = _Process("gpu" if self.greeting.backend == "cuda" else "cpu")
-        self._process.greeting()
+            self._process = _Process("gpu" if self.device.backend == "cuda" else "cpu")
+        self._process.device()
         return self._process
 
     def close(self) -> None:
@@ -76,16 +74,16 @@ class _Process:
             threading.Thread(target=_keep, args=arguments, name=name, daemon=True).start()
             self._popen = started.result()
 
-    def greeting(self) -> Greeting:
+    def device(self) -> LocalDevice:
         try:
-            greeting = self._receive(bool)
+            answer = self._receive(bool)
         except WorkerCrashed as error:
             raise JobError(f"the worker did not start: {error}") from None
-        if isinstance(greeting, Exception):
+        if isinstance(answer, Exception):
             self.end()
-            raise greeting
-        assert isinstance(greeting, Greeting)
-        return greeting
+            raise answer
+        assert isinstance(answer, LocalDevice)
+        return answer
 
     def ask(self, request: object, cancelled: Callable[[], bool]) -> Any:
         with contextlib.suppress(OSError), self._socket.makefile("wb") as stream:

@@ -10,7 +10,6 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from gpugrid.errors import InputError, JobError
 from gpugrid.pipeline.cuda import NoGpu, hush_destructors
@@ -21,14 +20,19 @@ from gpugrid.runtime.perform import perform
 
 
 @dataclass(frozen=True)
-class Greeting:
+class LocalDevice:
+    """The device that an embedded grid has found."""
+
     backend: Backend
     model: str
-    facts: dict[str, Any]
     no_gpu: str | None  # why it uses the CPU, if it was not told to
+    vram_bytes: int = 0
+    compute_capability: float | None = None
 
 
-def choose(device: str, open_engine: Callable[[EngineOptions], Engine]) -> tuple[Engine, Greeting]:
+def choose(
+    device: str, open_engine: Callable[[EngineOptions], Engine]
+) -> tuple[Engine, LocalDevice]:
     """An engine for `device`: gpu, cpu or auto."""
     engine = no_gpu = None
     if device != "cpu":
@@ -40,7 +44,7 @@ def choose(device: str, open_engine: Callable[[EngineOptions], Engine]) -> tuple
             no_gpu = str(error)
     engine = engine or open_engine(EngineOptions("cpu"))
     found = engine.device
-    return engine, Greeting(found.backend, found.model, found.facts(), no_gpu)
+    return engine, LocalDevice(found.backend, found.model, no_gpu, **found.facts())
 
 
 def main() -> None:
@@ -57,11 +61,11 @@ def main() -> None:
     channel.set_inheritable(False)
     with contextlib.suppress(EOFError, OSError):
         try:
-            engine, greeting = choose(device, Engine)
+            engine, found = choose(device, Engine)
         except InputError as error:
             _send(channel, error)
         else:
-            _send(channel, greeting)
+            _send(channel, found)
             while True:
                 _serve_one(channel, engine)
     os._exit(0)
@@ -75,7 +79,7 @@ def _serve_one(channel: socket.socket, engine: Engine) -> None:
     except Exception as error:
         traceback.print_exc()
         failure = JobError(f"a task failed with {error!r}")
-        outcome = Outcome(None, failure, worker, engine.device.backend, 0.0, 0.0, 0.0)
+        outcome = Outcome(None, failure, worker)
     _send(channel, outcome)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from gpugrid.data.files import NotVisible
+from gpugrid.errors import GridError
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.lane import Lane
 from gpugrid.protocol.messages import Backend
@@ -14,7 +16,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class Context:
-    """The one argument of every task."""
+    """The one argument of every task: the engine, and whether the task is still wanted."""
 
     engine: Engine
     cancelled: Callable[[], bool] = bool  # true once no one wants the result
@@ -44,13 +46,18 @@ class Context:
         return read_s / total_s, write_s / total_s
 
 
+Call = Callable[[Context], Any]  # what a task does on its worker
+
+
 @dataclass(frozen=True)
 class Outcome:
-    value: Any
+    """What became of a task: its value or its error, and where and how fast it ran."""
+
+    value: Any = None
     # Our own errors travel as values, so that they do not fill the lender's log.
-    error: Exception | None
-    worker: str
-    backend: Backend
-    seconds: float
-    read_share: float
-    write_share: float
+    error: GridError | NotVisible | None = None
+    worker: str = ""
+    backend: Backend = "cpu"
+    seconds: float = 0.0
+    read_share: float = 0.0
+    write_share: float = 0.0

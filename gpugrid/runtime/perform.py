@@ -3,16 +3,13 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import Any
 
 from gpugrid.data.files import NotVisible
 from gpugrid.errors import GridError, JobError, WorkerCrashed
-from gpugrid.runtime.context import Context, Outcome
+from gpugrid.runtime.context import Call, Context, Outcome
 
 
-def perform(
-    call: Callable[[Context], Any], context: Context, worker: str, on_fault: Callable[[str], None]
-) -> Outcome:
+def perform(call: Call, context: Context, worker: str, on_fault: Callable[[str], None]) -> Outcome:
     device = context.engine.device
     value = error = None
     start = time.perf_counter()

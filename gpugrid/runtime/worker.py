@@ -1,19 +1,18 @@
-"""Gives a Dask worker its engine, and runs our tasks on it."""
+"""Gives a worker its engine, and runs our tasks on it."""
 
 import importlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
-
-from distributed import Worker, get_worker
-from distributed.utils import thread_state
 
 from gpugrid.pipeline.cuda import best_backend, load_cupy
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.protocol.messages import KEY
-from gpugrid.runtime.context import Context, Outcome
+from gpugrid.runtime.context import Call, Context, Outcome
 from gpugrid.runtime.perform import perform
+
+# Two, so that one task's reading overlaps the other's last copies.
+TASK_THREADS = 2
 
 # Workers in one process share an engine, so that its pinned memory stays bounded.
 _lock = threading.Lock()
@@ -21,6 +20,8 @@ _engines: dict[EngineOptions, tuple[Engine, set["Runtime"]]] = {}
 
 
 class Runtime:
+    """One worker's hold on an engine."""
+
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
         # Told why the CUDA context broke. Where something will replace this process, it ends it.
@@ -38,9 +39,7 @@ class Runtime:
             users.add(self)
             return engine
 
-    def perform(
-        self, call: Callable[[Context], Any], worker: str, cancelled: Callable[[], bool]
-    ) -> Outcome:
+    def perform(self, call: Call, worker: str, cancelled: Callable[[], bool]) -> Outcome:
         return perform(call, Context(self.engine(), cancelled), worker, self.on_fault)
 
     def warm(self) -> None:
@@ -60,18 +59,18 @@ class Runtime:
         engine.close()
 
 
-def attach(worker: Worker, options: EngineOptions) -> Runtime:
-    runtime = worker.extensions[KEY] = Runtime(options)
-    if worker.nanny:
-        runtime.on_fault = lambda fault: os._exit(1)
-    return runtime
-
-
-def run_task(call: Callable[[Context], Any]) -> Outcome:
+def run_task(call: Call) -> Outcome:
     """The function of each of our Dask tasks."""
+    from distributed import get_worker  # late: the embedded grid does without Dask
+    from distributed.utils import thread_state
+
     worker = get_worker()
-    with _lock:  # a stock Dask worker, reached through Grid(dask_client), has none yet
-        runtime = worker.extensions.get(KEY) or attach(worker, EngineOptions(best_backend()))
+    with _lock:
+        if KEY not in worker.extensions:  # a stock Dask worker, reached through Grid(dask_client)
+            worker.extensions[KEY] = Runtime(EngineOptions(best_backend()))
+            if worker.nanny:
+                worker.extensions[KEY].on_fault = lambda fault: os._exit(1)
+        runtime: Runtime = worker.extensions[KEY]
     state = worker.state.tasks.get(thread_state.key)
     return runtime.perform(
         call, str(worker.name), lambda: state is not None and state.state == "cancelled"

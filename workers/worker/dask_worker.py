@@ -10,11 +10,8 @@ from distributed.utils import get_ip
 
 from gpugrid.pipeline.engine import EngineOptions
 from gpugrid.protocol.messages import KEY, ticket
-from gpugrid.runtime.worker import Runtime
+from gpugrid.runtime.worker import TASK_THREADS, Runtime
 from gpugrid.workers.worker.dask_compat import GridWorker
-
-# Two, so that one task's reading overlaps the other's last copies.
-TASK_THREADS = 2
 
 _DASK_CONFIG = {
     # Dask's own NVML polling fails on a driver mismatch.
@@ -35,10 +32,7 @@ async def start_worker(
     runtime: Runtime | None = None,
 ) -> Worker:
     """A running worker, registered under `lease` with the scheduler at `address`."""
-    host = None
-    if not (embedded := address.startswith("inproc://")):
-        ip = get_ip(get_address_host(address))
-        host = f"[{ip}]" if ":" in ip else ip
+    ip = get_ip(get_address_host(address))
     # Dask puts this folder on sys.path, and by default shares its parent with every other user.
     scratch = tempfile.mkdtemp(prefix="gpugrid-")
     # Scripts written for GPU clusters ask for this resource.
@@ -49,7 +43,7 @@ async def start_worker(
             name=name,
             nthreads=TASK_THREADS,
             resources=resources | (dask.config.get("distributed.worker.resources") or {}),
-            host=host,
+            host=f"[{ip}]" if ":" in ip else ip,
             port=list(ports) if ports else None,
             security=security,
             local_directory=scratch,
@@ -57,8 +51,6 @@ async def start_worker(
             memory_limit=0,  # which also turns off spilling to the lender's disk
             startup_information={KEY: lambda _: ticket(lease)},
         )
-    if embedded:
-        worker.embed(scratch)
     worker.extensions[KEY] = runtime or Runtime(options)
     await worker
     return worker

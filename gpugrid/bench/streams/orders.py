@@ -14,7 +14,7 @@ from gpugrid.bench.streams.workload import Load, check, make_loads, work
 from gpugrid.data.buffers import as_bytes
 from gpugrid.operations.map.packing import make_program, pack, to_input
 from gpugrid.operations.map.task import MapTask
-from gpugrid.operations.map.worker_cache import Residence
+from gpugrid.operations.map.worker_cache import WorkerCache
 from gpugrid.pipeline.device import Stream
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.ordering import ORDERS
@@ -72,7 +72,7 @@ class _Rig:
 
 
 def run(engine: Engine, seeds: int) -> Iterator[Figure | str]:
-    link = Residence.of(engine).link(pinned=True)
+    link = engine.extension(WorkerCache).link(pinned=True)
     yield (
         f"The link: {link.upload / 1e9:.1f} GB/s up and {link.download / 1e9:.1f} down;"
         f" {link.upload_shared / 1e9:.1f} and {link.download_shared / 1e9:.1f} at once."

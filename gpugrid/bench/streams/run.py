@@ -8,7 +8,7 @@ import psutil
 
 from gpugrid.bench.report import Figure, fill_with_noise
 from gpugrid.bench.streams import orders, peers
-from gpugrid.operations.map.worker_cache import Residence
+from gpugrid.operations.map.worker_cache import WorkerCache
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.units import GIB
 
@@ -17,7 +17,7 @@ def run(seeds: int, folder: Path | None) -> Iterator[Figure | str]:
     with Engine(EngineOptions("cuda")) as engine:
         yield f"{engine.device.model}, {psutil.cpu_count()} cores"
         yield from orders.run(engine, seeds)
-        link = Residence.of(engine).link(pinned=True)
+        link = engine.extension(WorkerCache).link(pinned=True)
         size_bytes = min(2 * GIB, engine.device.memory_bytes // 8)
     samples = np.empty(size_bytes // 8, np.complex64)
     fill_with_noise(samples)

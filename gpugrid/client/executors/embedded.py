@@ -1,151 +1,134 @@
-"""A grid of one worker inside the caller's process.
+"""The embedded grid: this machine's device, used from the caller's process or from a child.
 
-Its parts talk through Dask's in-process transport. So there is no port for another user to
-reach, and no copy between the caller's arrays and the pipeline. Where a crash must be survived,
-the worker passes its tasks on to a child process.
+It has one worker and evicts no one, so it needs no scheduler and opens no port.
 """
 
-import asyncio
 import contextlib
-import logging
-import secrets
 import socket
 import threading
-from collections.abc import Callable, Coroutine
+from abc import abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from distributed import Client
-from tornado.ioloop import IOLoop
-
-from gpugrid.client.executors.remote import Session, log, streamline
-from gpugrid.config import Settings
+from gpugrid.client import log
+from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup, TaskLimits
+from gpugrid.client.operation import Operation, Task
+from gpugrid.errors import JobError
+from gpugrid.expressions import check_require, unmet
 from gpugrid.pipeline.cuda import fault, hush_destructors
 from gpugrid.pipeline.engine import Engine, EngineOptions
-from gpugrid.protocol.messages import DeviceReport, Heartbeat
 from gpugrid.runtime.child import Child
-from gpugrid.runtime.child_main import Greeting, choose
-from gpugrid.runtime.context import Context, Outcome
-from gpugrid.runtime.worker import Runtime
-from gpugrid.scheduler_plugins.embedded import start_embedded as start_scheduler
-from gpugrid.workers.worker.dask_worker import TASK_THREADS, start_worker
-
-T = TypeVar("T")
+from gpugrid.runtime.child_main import LocalDevice, choose
+from gpugrid.runtime.context import Call, Outcome
+from gpugrid.runtime.worker import TASK_THREADS, Runtime
+from gpugrid.units import GIB, MIB
 
 NAME = socket.gethostname()
 
-_moving = threading.Lock()
 
-
-def start_embedded(settings: Settings, isolate: bool = False) -> Session:
+def open_local(device: str, isolate: bool) -> Executor:
     """With `isolate`, or once this process has broken its CUDA context, a child runs the tasks."""
-    with contextlib.ExitStack() as stack:
-        if isolate or (settings.device != "cpu" and fault()):
-            runtime: Runtime = _InChild(child := Child(settings.device))
-            greeting, in_process = child.greeting, False
-        else:
-            runtime, greeting, in_process = *_in_process(settings.device), True
-        stack.callback(runtime.close)
-        if greeting.no_gpu:
-            log.warning("found no GPU (%s); using the CPU", greeting.no_gpu)
-        _quieten_dask()
-        loop = stack.enter_context(_LoopThread())
-        backend, lease = greeting.backend, secrets.token_hex(16)
-        report = DeviceReport(backend, backend, greeting.model, lease, **greeting.facts)
-        heartbeat = Heartbeat(NAME, secrets.token_hex(8), (report,))
-        scheduler = loop.run(start_scheduler(heartbeat))
-        stack.callback(lambda: loop.run(scheduler.close()))
-        worker = loop.run(
-            start_worker(
-                scheduler.address, name=NAME, lease=lease, options=runtime.options, runtime=runtime
-            )
-        )
-        stack.callback(lambda: loop.run(worker.close(executor_wait=False)))
-        client = Client(scheduler.address, loop=loop.tornado, set_as_default=False)
-        stack.callback(client.close)
-        streamline(worker.batched_stream)
-        closing = stack.pop_all()
-        session = Session(client, closing.close, in_process, backend)
-        threads = ThreadPoolExecutor(TASK_THREADS, "gpugrid-task")
-        closing.callback(threads.shutdown, wait=False, cancel_futures=True)
-        session.shortcut = lambda call, stop: threads.submit(runtime.perform, call, NAME, stop)
-        device = "gpu" if backend == "cuda" else "cpu"
-        runtime.on_fault = partial(_move_out, session, closing, replace(settings, device=device))
-        return session
+    if isolate or (device != "cpu" and fault()):
+        return SubprocessExecutor(device)
+    return EmbeddedExecutor(device)
 
 
-def _in_process(device: str) -> tuple[Runtime, Greeting]:
-    runtimes = []
+class _LocalExecutor(Executor):
+    def __init__(self, device: LocalDevice) -> None:
+        if device.no_gpu:
+            log.warning("found no GPU (%s); using the CPU", device.no_gpu)
+        self.device, self.threads = device, ThreadPoolExecutor(TASK_THREADS, "gpugrid-task")
+        batch = min(max(device.vram_bytes // 16, 512 * MIB), 4 * GIB)
+        # Each task holds the GIL for a moment, in which a GPU gets through many MiB.
+        input_bytes = GIB if device.backend == "cuda" else 64 * MIB
+        self.limits = TaskLimits(4, input_bytes, 48 * MIB, batch, batch, batch)
 
-    def open_engine(options: EngineOptions) -> Engine:
-        runtimes.append(Runtime(options))
-        return runtimes[-1].engine()
+    @abstractmethod
+    def perform(self, call: Call, cancelled: Callable[[], bool]) -> Outcome: ...
 
-    _, greeting = choose(device, open_engine)
-    return runtimes[-1], greeting
+    def open(self, operation: Operation[Any], placement: Placement) -> TaskGroup:
+        facts = {"name": NAME, "labels": (), "idle": 0.0, "vram": self.device.vram_bytes}
+        if placement.require:
+            condition = check_require(placement.require)
+            if reasons := unmet(condition, vars(self.device) | facts):
+                raise JobError(f"{NAME}: {'; '.join(reasons)}; relax --require, or use --scheduler")
+        operation.summary.backends.setdefault(self.device.backend, 0)
+        return _LocalGroup(self)
 
+    def vram_bytes(self) -> dict[str, int]:
+        return {NAME: self.device.vram_bytes}
 
-def _move_out(
-    session: Session, closing: contextlib.ExitStack, settings: Settings, why: str
-) -> None:
-    """A broken CUDA context cannot be replaced, so later jobs go to a grid with a child."""
-    with _moving:
-        if not session.successor:
-            hush_destructors()
-            log.warning("a kernel broke this process's CUDA context (%s); using a child", why)
-            session.successor = start_embedded(settings, isolate=True)
-            closing.callback(session.successor.close)
-
-
-class _InChild(Runtime):
-    def __init__(self, child: Child) -> None:
-        super().__init__(EngineOptions(child.greeting.backend))
-        self._child = child
-
-    def perform(
-        self, call: Callable[[Context], Any], worker: str, cancelled: Callable[[], bool]
-    ) -> Outcome:
-        return self._child.perform(call, worker, cancelled)
+    def release(self, value: object, clean_up: Call) -> None:
+        with contextlib.suppress(RuntimeError):  # it has closed, which frees everything
+            self.threads.submit(self.perform, clean_up, bool)
 
     def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
+
+
+class _LocalGroup(TaskGroup):
+    def __init__(self, executor: _LocalExecutor) -> None:
+        self._executor = executor
+
+    def start(self, task: Task) -> PendingTask:
+        pending, executor = PendingTask(task), self._executor
+        try:
+            pending.outcome = executor.threads.submit(
+                executor.perform, task.call, lambda: pending.is_cancelled
+            )
+        except RuntimeError:
+            raise JobError("the grid was closed during the job") from None
+        return pending
+
+
+class SubprocessExecutor(_LocalExecutor):
+    """Runs tasks in a child process, so that the caller survives their crashes."""
+
+    def __init__(self, device: str) -> None:
+        self._child = Child(device)
+        super().__init__(self._child.device)
+
+    def perform(self, call: Call, cancelled: Callable[[], bool]) -> Outcome:
+        return self._child.perform(call, NAME, cancelled)
+
+    def close(self) -> None:
+        super().close()
         self._child.close()
 
 
-def _quieten_dask() -> None:
-    """Dask logs each start and stop to the caller's stderr. A level that the user set stays."""
-    logger = logging.getLogger("distributed")
-    if logger.level == logging.INFO:
-        logger.setLevel(logging.CRITICAL)
+class EmbeddedExecutor(_LocalExecutor):
+    """Runs tasks in the caller's process, where the pipeline reads its arrays as they lie."""
 
+    shares_memory = True
 
-class _LoopThread:
-    """An event loop of our own, since a notebook's is already running."""
+    def __init__(self, device: str) -> None:
+        super().__init__(choose(device, self._open_engine)[1])
+        self._replacing = threading.Lock()
+        self._replacement: Executor | None = None
 
-    def __enter__(self) -> "_LoopThread":
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="gpugrid", daemon=True)
-        self._thread.start()
-        self.tornado = self.run(_current_loop())
-        return self
+    def _open_engine(self, options: EngineOptions) -> Engine:
+        self._runtime = Runtime(options)
+        self._runtime.on_fault = self._replace
+        return self._runtime.engine()
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+    def perform(self, call: Call, cancelled: Callable[[], bool]) -> Outcome:
+        return self._runtime.perform(call, NAME, cancelled)
 
-    def __exit__(self, *_: object) -> None:
-        self.run(_cancel_tasks())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self.tornado.close()
+    def current(self) -> Executor:
+        return self._replacement or self
 
+    def _replace(self, why: str) -> None:
+        """A broken CUDA context cannot be repaired, so later tasks go to a child."""
+        with self._replacing:
+            if not self._replacement:
+                hush_destructors()
+                log.warning("a kernel broke this process's CUDA context (%s); using a child", why)
+                device = "gpu" if self.device.backend == "cuda" else "cpu"
+                self._replacement = SubprocessExecutor(device)
 
-async def _current_loop() -> IOLoop:
-    return IOLoop.current()
-
-
-async def _cancel_tasks() -> None:
-    if others := asyncio.all_tasks() - {asyncio.current_task()}:
-        for task in others:
-            task.cancel()
-        await asyncio.wait(others, timeout=1)
+    def close(self) -> None:
+        super().close()
+        self._runtime.close()
+        if self._replacement:
+            self._replacement.close()

@@ -1,123 +1,257 @@
-"""A connection to a grid, whether embedded or on other machines."""
+"""Runs tasks on a Dask cluster. Each completes once, whatever happens to the workers."""
 
 import asyncio
-import logging
+import contextlib
+import getpass
+import itertools
 import os
 import time
+import uuid
 import warnings
-from collections import deque
-from collections.abc import Callable, Coroutine, Hashable
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, TypeVar
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from distributed import Client
+import dask
+import msgspec
+from distributed import Client, KilledWorker
+from distributed import Future as DaskFuture
+from distributed.client import FutureCancelledError
 from distributed.versions import VersionMismatchWarning
 
-from gpugrid import config, connect
+from gpugrid.client import dask_compat, log
+from gpugrid.client.connecting import connect_client
+from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup, TaskLimits
+from gpugrid.client.operation import Operation, Route, Task
+from gpugrid.client.versions import mismatches
+from gpugrid.client.watch import RECONNECT_S, Watch, unreachable
 from gpugrid.config import Settings
-from gpugrid.errors import InputError, JobError
-from gpugrid.protocol.messages import KEY, PROTOCOL, Backend
-from gpugrid.runtime.context import Context, Outcome
+from gpugrid.data.files import NotVisible
+from gpugrid.errors import InputError, JobError, WorkerCrashed
+from gpugrid.protocol.answers import JobProgress, PoolStatus
+from gpugrid.protocol.messages import KEY, PROTOCOL
+from gpugrid.protocol.tasks import TaskAnnotation
+from gpugrid.runtime.context import Call, Outcome
+from gpugrid.runtime.worker import run_task
+from gpugrid.units import GIB, MIB
 
-T = TypeVar("T")
+_LEAST_OVERDUE_S = 0.5
 
-log = logging.getLogger("gpugrid.client")
 
-LOCAL = "local"  # the address of the embedded grid, for when another is configured
-RECONNECT_S = 30.0
-_STARTING_S = 2.0  # a script may have started the scheduler on the line before
-BACKENDS: dict[str, Backend] = {"gpu": "cuda", "cpu": "cpu"}
+class RemoteExecutor(Executor):
+    """A pool, or any Dask cluster. A client that was passed in is left open."""
 
-# Starts a task on the embedded grid's worker, given a test for whether it is cancelled.
-Shortcut = Callable[[Callable[[Context], Any], Callable[[], bool]], Future[Outcome]]
+    is_remote = True
+    # Enough tasks to share among a pool, and little work to lose in an eviction.
+    limits = TaskLimits(16, 256 * MIB, 16 * MIB, GIB, 32 * MIB, 128 * MIB)
+
+    def __init__(self, settings: Settings, client: Client | None) -> None:
+        if client and client.asynchronous:
+            raise InputError("Grid needs a blocking Dask client; leave out asynchronous=True")
+        self._owns_client = client is None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", VersionMismatchWarning)  # each job says what matters
+            self.client = client or connect_client(
+                str(settings.scheduler), settings, timeout=RECONNECT_S, set_as_default=False
+            )
+        self._backend = Placement.of(settings).backend
+        self._said: set[str] = set()
+        self._stored: dict[int, DaskFuture[Any] | None] = {}
+
+    def ask(self, op: str, **args: object) -> Any:
+        """The answer of one of the plugin's handlers; None from a scheduler without it."""
+        return dask_compat.spawn(self.client, dask_compat.ask(self.client, op, **args)).result()
+
+    def open(self, operation: Operation[Any], placement: Placement) -> TaskGroup:
+        try:
+            versions = self.ask("gpugrid_hello", protocol=PROTOCOL)
+        except OSError:
+            raise unreachable() from None
+        if versions is None and (placement.require or placement.rank):
+            raise InputError("require and rank need gpugrid's plugin; use `gpugrid scheduler`")
+        for line in set(mismatches(versions or {})) - self._said:
+            self._said.add(line)
+            log.warning("%s", line)
+        return _DaskGroup(self, operation, placement, has_plugin=versions is not None)
+
+    def vram_bytes(self) -> dict[str, int]:
+        try:
+            if (status := self.ask("gpugrid_status")) is None:
+                return dict.fromkeys(self.client.nthreads(), 0)
+        except OSError:  # the job will say so
+            return {}
+        return {
+            device.worker: device.vram_bytes
+            for device in msgspec.convert(status, PoolStatus).devices
+            if device.state != "offline" and self._backend in (None, device.backend)
+        }
+
+    def store(self, value: object) -> str | None:
+        if (stored := self._stored.get(id(value))) and stored.status != "finished":
+            del self._stored[id(value)]  # the scheduler restarted
+        if id(value) not in self._stored:
+            self._stored[id(value)] = stored = None
+            with contextlib.suppress(Exception):  # whatever the cause, riding in each task works
+                [stored] = self.client.scatter([value], hash=False, direct=False)
+                self._stored[id(value)] = stored
+        return str(stored.key) if stored else None
+
+    def release(self, value: object, clean_up: Call) -> None:
+        self._stored.pop(id(value), None)
+
+    def close(self) -> None:
+        if self._owns_client:
+            self.client.close(timeout=3)
 
 
 @dataclass
-class Session:
-    client: Client
-    close: Callable[[], None]
-    in_process: bool = False  # its worker can use the caller's memory
-    backend: Backend | None = None  # of the embedded grid, which no other worker will join
-    said: set[str] = field(default_factory=set)  # warnings that one job has given for all
-    successor: "Session | None" = None  # for new jobs, once the worker has left this process
-    shortcut: Shortcut | None = None
-    placed: set[Hashable] = field(default_factory=set)  # needs that a worker has been found for
+class _Attempt:
+    """One of the copies of a task that race for its outcome."""
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        """Run `work` on the Dask client's event loop."""
-        loop: Any = self.client.loop
-        return asyncio.run_coroutine_threadsafe(work, loop.asyncio_loop)
-
-    async def ask(self, op: str, **args: object) -> Any:
-        """The answer of one of the plugin's handlers; None from a scheduler without it."""
-        async with asyncio.timeout(5):
-            return await getattr(self.client.scheduler, op)(**args)
+    avoid: set[str]
+    priority: int
+    key: str = ""  # new each time, since a late word about the last one must not end this one
 
 
-def streamline(stream: Any) -> None:
-    """Dask holds each message for up to 10 ms, and keeps the last thousand with their data."""
-    stream.interval = 0
-    stream.recent_message_log = deque(maxlen=0)
+class _DaskGroup(TaskGroup):
+    def __init__(
+        self,
+        executor: RemoteExecutor,
+        operation: Operation[Any],
+        placement: Placement,
+        has_plugin: bool,
+    ) -> None:
+        self._executor, self._client, self._summary = executor, executor.client, operation.summary
+        self._id = uuid.uuid4().hex[:12]
+        self._annotation = TaskAnnotation(
+            kind=operation.kind,
+            rates=operation.rates,
+            job=self._id,
+            user=_user(),
+            require=placement.require,
+            rank=placement.rank,
+            backend=placement.backend,
+        )
+        self._numbers = itertools.count()
+        self._blind: dict[Route, set[str]] = defaultdict(set)  # workers that lack the job's files
+        self._seconds_per_byte = 0.0  # the best seen, the network included
+        self._watch = Watch(self._client, self._id, placement.wait_s, self._summary)
+        self._watching = dask_compat.spawn(self._client, self._watch.run()) if has_plugin else None
 
+    @property
+    def workers(self) -> int:  # type: ignore[override]
+        return self._watch.workers
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Dask warns when a result went with its worker. Our jobs count that as a retry."""
-    return not (str(record.msg).startswith("Couldn't gather") and f"{KEY}-" in str(record.args))
+    def start(self, task: Task) -> PendingTask:
+        pending = PendingTask(task)
+        pending.outcome = dask_compat.spawn(self._client, self._complete(pending))
+        return pending
 
+    def close(self) -> None:
+        if self._watching and self._watching.cancel() and self._watch.is_answering:
+            with contextlib.suppress(OSError, RuntimeError):
+                answer = self._executor.ask("gpugrid_job", job=self._id)
+                self._summary.retried += msgspec.convert(answer, JobProgress).retried
 
-def open_session(target: str | Client | None, settings: Settings, isolate: bool = False) -> Session:
-    """With `isolate`, an embedded grid runs its tasks in a child process."""
-    logging.getLogger("distributed.client").addFilter(_is_news)
-    if isinstance(target, Client):
-        if target.asynchronous:
-            raise InputError("Grid needs a blocking Dask client; leave out asynchronous=True")
-        return Session(target, close=lambda: None)
-    if target is None or target == LOCAL:
-        from gpugrid.client.executors.embedded import start_embedded
+    async def _complete(self, pending: PendingTask) -> Outcome:
+        task, blind, watch = pending.task, self._blind[pending.task.route], self._watch
+        attempts: dict[asyncio.Future[Outcome], _Attempt] = {}
 
-        return start_embedded(settings, isolate)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", VersionMismatchWarning)  # each job says what matters
-        client = _connect(target, settings, timeout=RECONNECT_S, set_as_default=False)
-    return Session(client, close=lambda: client.close(timeout=3))
+        def launch(avoid: set[str]) -> None:
+            attempt = _Attempt(avoid, priority=len(attempts))
+            attempts[asyncio.ensure_future(self._attempt(task, attempt))] = attempt
 
-
-def dask_client(
-    scheduler: str | None = None,
-    *,
-    config_file: str | os.PathLike[str] | None = None,
-    **options: Any,
-) -> Client:
-    """A plain Dask client of `scheduler` or the configured grid, with your certificate.
-
-    `options` go to `distributed.Client`.
-    """
-    settings = config.load(Path(config_file) if config_file else None, scheduler=scheduler)
-    if settings.scheduler is None or settings.scheduler == LOCAL:
-        raise InputError("no scheduler is set; pass its address, or run `gpugrid join`")
-    return _connect(settings.scheduler, settings, **options)
-
-
-def _reach(address: str, settings: Settings) -> None:
-    """Fails fast, and with the cause, where Dask would only time out."""
-    deadline = time.monotonic() + _STARTING_S
-    while True:
+        began = time.monotonic()
+        watch.unfinished += 1
+        launch(set(blind))
         try:
-            connect.call(address, "gpugrid_hello", settings, timeout_s=4, protocol=PROTOCOL)
-            return
-        except JobError as error:
-            is_refused = isinstance(error.__context__, ConnectionRefusedError)
-            if not is_refused or time.monotonic() > deadline:
-                raise
-        time.sleep(0.1)
+            while not watch.failure:
+                done, _ = await asyncio.wait(attempts, timeout=0.1, return_when="FIRST_COMPLETED")
+                for ended in done:
+                    outcome, avoided = ended.result(), attempts.pop(ended).avoid
+                    if not isinstance(outcome.error, NotVisible):
+                        self._learn(task, time.monotonic() - began)
+                        return outcome
+                    blind.add(outcome.worker)
+                    if not attempts:
+                        if outcome.worker in avoided:  # so no other worker is there
+                            return outcome
+                        launch(set(blind))
+                holders = {watch.running.get(attempt.key) for attempt in attempts.values()}
+                has_spare = watch.workers > len(attempts) + len(blind)
+                if has_spare and None not in holders and self._is_overdue(pending, len(attempts)):
+                    self._summary.retried += 1
+                    launch(blind | {name for name in holders if name})
+            return Outcome(error=watch.failure)
+        finally:
+            watch.unfinished -= 1
+            for running in attempts:
+                running.cancel()
+
+    def _learn(self, task: Task, seconds: float) -> None:
+        if task.bytes_in:
+            pace = seconds / task.bytes_in
+            self._seconds_per_byte = min(self._seconds_per_byte or pace, pace)
+
+    def _is_overdue(self, pending: PendingTask, attempts: int) -> bool:
+        """Whether everything behind this task has waited so long that another worker should try."""
+        if not (pending.task.traits.may_race and pending.awaited_since and self._seconds_per_byte):
+            return False
+        expected_s = self._seconds_per_byte * pending.task.bytes_in
+        patience_s = max(_LEAST_OVERDUE_S, 3 * expected_s) * attempts**2
+        return time.monotonic() - pending.awaited_since > patience_s
+
+    async def _attempt(self, task: Task, attempt: _Attempt) -> Outcome:
+        client = self._client
+        while True:
+            while client.status != "running":  # the watch gives up in the end
+                await asyncio.sleep(0.1)
+            future = self._submit(task, attempt)
+            # Dask's gathers share one request, so cancelling ours would cancel others'.
+            # Releasing the future ends it instead.
+            gathering = asyncio.ensure_future(client.gather(future, asynchronous=True))
+            gathering.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            try:
+                outcome: Outcome = await asyncio.shield(gathering)
+                return outcome
+            except KilledWorker as error:
+                return Outcome(error=WorkerCrashed(str(error)))
+            except WorkerCrashed as error:
+                return Outcome(error=error)
+            except FutureCancelledError as error:
+                if error.reason != "scheduler-connection-lost":
+                    raise JobError("the job was cancelled at the scheduler") from None
+            except OSError:
+                if future.status == "error":  # the task's own
+                    raise
+            finally:
+                future.release()
+            self._summary.retried += 1
+            await asyncio.sleep(0.2)
+
+    def _submit(self, task: Task, attempt: _Attempt) -> DaskFuture[Outcome]:
+        attempt.key = f"gpugrid-{self._annotation.kind}-{self._id}{next(self._numbers):08x}"
+        annotation = msgspec.structs.replace(
+            self._annotation,
+            work=task.bytes_in,
+            avoid=frozenset(attempt.avoid),
+            traits=task.traits,
+            tries=task.tries,
+        )
+        dask_compat.send_at_once(self._client)  # each reconnection brings a new stream
+        with (
+            dask.annotate(**{KEY: msgspec.to_builtins(annotation)}),
+            dask_compat.allowing_large_graphs(task.sent_bytes),
+        ):
+            future: DaskFuture[Outcome] = self._client.submit(
+                partial(run_task, task.call), key=attempt.key, priority=attempt.priority
+            )
+        return future
 
 
-def _connect(target: str, settings: Settings, **options: Any) -> Client:
-    address = str(connect.parse_address(target))
-    _reach(address, settings)
+def _user() -> str:
     try:
-        return Client(address, security=connect.security_for(address, settings), **options)
-    except (ImportError, OSError) as error:  # the first is how Dask passes on a refusal
-        raise JobError(str(error)) from None
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())

@@ -9,17 +9,18 @@ from numpy.typing import NDArray
 
 from gpugrid.data.buffers import as_bytes
 from gpugrid.errors import InputError
-from gpugrid.operations.fft.intake import Intake
-from gpugrid.readers.opening import open_recording
+from gpugrid.operations.fft.intake import StreamBuffer
+from gpugrid.operations.fft.options import FftOptions
+from gpugrid.operations.fft.plan import open_input
 from gpugrid.readers.recording import Layout
-
-NAME = "the stream"
 
 
 class ArrayStream:
-    """Takes the first array at once, for its layout, which is None if there is none."""
+    """Arrays that are one run of samples. `layout` is the first one's, or None if there is none."""
 
-    def __init__(self, chunks: Iterable[Any], **reading: Any) -> None:
+    name = "the stream"
+
+    def __init__(self, chunks: Iterable[Any], options: FftOptions) -> None:
         self._arrays: Iterator[NDArray[Any]] = (
             array for array in map(_as_array, chunks) if array.size
         )
@@ -28,9 +29,9 @@ class ArrayStream:
         if (first := self._first) is not None:
             # Bytes may split a sample, so ask about a longer array of the same kind.
             like = np.zeros((32 if first.ndim == 1 else 1, *first.shape[1:]), first.dtype)
-            self.layout = open_recording(like, **reading).layout
+            self.layout = open_input(like, options).layout
 
-    def fill(self, intake: Intake) -> None:
+    def fill(self, buffer: StreamBuffer) -> None:
         first, self._first = self._first, None
         assert first is not None
         dtype, row_shape = first.dtype, first.shape[1:]
@@ -41,7 +42,7 @@ class ArrayStream:
                     f" first, {dtype} {first.shape}; give them one type and row length"
                 )
             # Copied before the next is asked for, so the caller may reuse its buffer.
-            intake.put(as_bytes(np.ascontiguousarray(array)), mark=True)
+            buffer.put(as_bytes(np.ascontiguousarray(array)), mark=True)
 
 
 def _as_array(chunk: Any) -> NDArray[Any]:

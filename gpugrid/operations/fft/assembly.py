@@ -12,6 +12,8 @@ from gpugrid.operations.fft.task import Rows
 
 @dataclass
 class Assembly:
+    """How far a job has got, and the sums of the row that is still open."""
+
     spec: Spec
     frames: int = 0  # taken so far
     bad_frames: int = 0

@@ -15,6 +15,8 @@ from gpugrid.units import KIB
 
 
 class CpuKernels:
+    """The FFT of one Spec, with SciPy."""
+
     piece_bytes: int | None = 512 * KIB  # stays in the cache from one pass to the next
 
     def __init__(self, spec: Spec) -> None:

@@ -34,6 +34,8 @@ def is_fused(spec: Spec) -> bool:
 
 
 class CudaKernels:
+    """The FFT of one Spec, compiled for the GPU."""
+
     def __init__(self, spec: Spec, lane: Lane, fused: bool | None = None) -> None:
         self.spec = spec
         # A chunk may take 17 times its size on the device, and two tasks run at a time.

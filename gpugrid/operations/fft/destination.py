@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.client.executors.remote import log
+from gpugrid.client import log
 from gpugrid.data.buffers import Memory
 from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import GridError, InputError
 from gpugrid.operations.fft import targets
 from gpugrid.operations.fft.assembly import Assembly
-from gpugrid.operations.fft.plan import Plan
+from gpugrid.operations.fft.plan import FftPlan
 from gpugrid.operations.fft.resume import Checkpoints
 from gpugrid.readers.recording import LiveRecording, Recording
 
@@ -25,6 +25,8 @@ STDOUT_CSV = "-.csv"
 
 @dataclass(frozen=True)
 class Outputs:
+    """The outputs that a user asked for."""
+
     path: str | None = None  # .npy, .csv, a FIFO, STDOUT or STDOUT_CSV
     in_memory: bool = False
     array: NDArray[Any] | None = None  # the caller's own, for a result in memory
@@ -39,7 +41,11 @@ class Outputs:
 
 
 class Destination:
-    def __init__(self, plan: Plan, recording: Recording | LiveRecording, outputs: Outputs) -> None:
+    """The open outputs of one job."""
+
+    def __init__(
+        self, plan: FftPlan, recording: Recording | LiveRecording, outputs: Outputs
+    ) -> None:
         self._plan, self._outputs = plan, outputs
         self.assembly = Assembly(plan.spec)
         self.array: NDArray[Any] | None = None
@@ -166,9 +172,9 @@ class Destination:
             file.keep = False
             file.commit()
 
-    def close(self, failed: bool) -> None:
+    def close(self) -> None:
         with self._stack:
-            if failed and self._main and not self._main.is_committed:
+            if self._main and not self._main.is_committed:
                 self._set_aside(self._main)
 
     def _set_aside(self, file: OutputFile) -> None:

@@ -1,15 +1,20 @@
 """Collects a stream's bytes as they arrive, and cuts them into runs of whole frames."""
 
+import contextlib
+import fcntl
+import math
 import select
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from gpugrid.client import log
 from gpugrid.data.buffers import Bytes, Memory
-from gpugrid.operations.fft.plan import Plan
+from gpugrid.errors import JobError
+from gpugrid.operations.fft.plan import FftPlan
 from gpugrid.readers.recording import LiveRecording
 from gpugrid.units import MIB
 
@@ -17,11 +22,13 @@ _MOST_MARKS = 64  # so that small arrays are not read far ahead
 
 
 class Full(Exception):
-    """The intake wants no more: the span asked for is complete, or the job has ended."""
+    """The buffer wants no more: the span asked for is complete, or the job has ended."""
 
 
 @dataclass(frozen=True)
 class Cut:
+    """A run of whole frames from a stream."""
+
     data: Memory
     first: int
     frames: int
@@ -30,18 +37,19 @@ class Cut:
     marks: tuple[int, ...]  # the frames that were complete at the end of each input array
 
 
-class Intake:
-    """One thread fills it, and is held up while a full run waits. Another takes the cuts."""
+class StreamBuffer:
+    """The bytes of a stream that are in no task yet. Filling it waits while it holds a full run."""
 
-    def __init__(self, plan: Plan, most_frames: int) -> None:
-        self._plan, self._spec, self._most_frames = plan, plan.spec, most_frames
+    def __init__(self, plan: FftPlan, wake: Callable[[], None]) -> None:
+        self._plan, self._spec, self._most_frames = plan, plan.spec, plan.chunk_frames
+        self._wake = wake
         self._stride = plan.spec.stride_bytes
         self._changed = threading.Condition()
         # Byte positions count from the first sample asked for, so they start at or below 0.
         self._base = self.filled = -plan.first_sample * self._stride
         self._limit = None if plan.samples is None else plan.samples * self._stride
         self._buffer = np.empty(0, np.uint8)
-        self._cut_frames = self._cut_bytes = 0
+        self.cut_frames = self._cut_bytes = 0
         self._arrived: float | None = None
         self._marks: list[int] = []
         self._ended = self._closed = False
@@ -62,7 +70,7 @@ class Intake:
                 raise Full
             if self.filled == self._base + self._buffer.size:
                 self._renew()
-            end = self._spec.span(self._cut_frames + self._most_frames) * self._stride
+            end = self._spec.span(self.cut_frames + self._most_frames) * self._stride
             return self._buffer[
                 self.filled - self._base : min(end, self._limit or end) - self._base
             ]
@@ -73,10 +81,10 @@ class Intake:
             if not (waiting := self._waiting()):
                 return
             if mark:
-                self._marks.append(self._cut_frames + waiting)
+                self._marks.append(self.cut_frames + waiting)
             if self._arrived is None or self._is_due():
                 self._arrived = self._arrived or time.monotonic()
-                self._changed.notify_all()
+                self._wake()
 
     def put(self, data: Bytes, mark: bool = False) -> None:
         while data.size:
@@ -88,47 +96,44 @@ class Intake:
     def end(self) -> None:
         with self._changed:
             self._ended = True
-            self._changed.notify_all()
+        self._wake()
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
 
-    def cuts(self, delay_s: Callable[[], float]) -> Iterator[Cut]:
-        """A cut when a run is full, or when its first frame has waited `delay_s()`."""
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._arrived or self._ended or self._closed)
-                if self._arrived:
-                    left_s = self._arrived + delay_s() - time.monotonic()
-                    self._changed.wait_for(
-                        lambda: self._is_due() or self._ended or self._closed, left_s
-                    )
-                frames = self._waiting(pad=self._ended and self._plan.pad)
-                if self._closed or not frames:
-                    return
-                cut = self._cut(frames)
-            yield cut
+    @property
+    def is_spent(self) -> bool:
+        return self._ended and not self._waiting(pad=self._plan.pad)
+
+    def cut(self, delay_s: float) -> tuple[Cut | None, float]:
+        """A run that is full, or whose first frame has waited `delay_s`; or else when to ask."""
+        with self._changed:
+            due_at = self._arrived + delay_s if self._arrived else math.inf
+            is_due = self._ended or self._is_due() or time.monotonic() >= due_at
+            if is_due and (frames := self._waiting(pad=self._ended and self._plan.pad)):
+                return self._cut(frames), math.inf
+            return None, due_at
 
     def _cut(self, frames: int) -> Cut:
         start, end = self._frame_start(), self.samples * self._stride
         data = Memory(self._buffer[start - self._base : end - self._base], start)
         arrived, bytes_in = self._arrived or time.monotonic(), end - self._cut_bytes
-        cut = Cut(data, self._cut_frames, frames, bytes_in, arrived, tuple(self._marks))
-        self._cut_frames, self._cut_bytes = self._cut_frames + frames, end
+        cut = Cut(data, self.cut_frames, frames, bytes_in, arrived, tuple(self._marks))
+        self.cut_frames, self._cut_bytes = self.cut_frames + frames, end
         self._arrived, self._marks = None, []
         self._changed.notify_all()
         return cut
 
     def _waiting(self, pad: bool = False) -> int:
-        return self._spec.frames_in(self.samples, pad) - self._cut_frames
+        return self._spec.frames_in(self.samples, pad) - self.cut_frames
 
     def _is_due(self) -> bool:
         return self._waiting() >= self._most_frames or len(self._marks) >= _MOST_MARKS
 
     def _frame_start(self) -> int:
-        return self._cut_frames * self._spec.hop * self._stride
+        return self.cut_frames * self._spec.hop * self._stride
 
     def _renew(self) -> None:
         """Go on in a new buffer: tasks in flight still read the old one."""
@@ -140,18 +145,32 @@ class Intake:
         self._base = start
 
 
-def read_pipe(intake: Intake, recording: LiveRecording) -> None:
+def read_pipe(recording: LiveRecording, buffer: StreamBuffer) -> None:
+    # The default 64 KiB would stall the writer whenever this process is busy for a moment.
+    with contextlib.suppress(OSError, AttributeError):
+        fcntl.fcntl(recording.stream, fcntl.F_SETPIPE_SZ, MIB)
+    before = buffer.filled
+    try:
+        with recording.stream:
+            _copy(recording, buffer)
+    except OSError as error:
+        raise JobError(f"{recording.name}: {error.strerror}; check what feeds it") from None
+    if recording.limit_bytes and (missing := recording.limit_bytes - (buffer.filled - before)):
+        log.warning("%s ended %d bytes before its header says", recording.name, missing)
+
+
+def _copy(recording: LiveRecording, buffer: StreamBuffer) -> None:
     left = float("inf") if recording.limit_bytes is None else recording.limit_bytes
     head = recording.head[: recording.limit_bytes]
-    intake.put(np.frombuffer(head, np.uint8))
+    buffer.put(np.frombuffer(head, np.uint8))
     left -= len(head)
     while left:
-        room = intake.room()
+        room = buffer.room()
         count = recording.stream.readinto(room[: int(min(room.size, left))])  # type: ignore[attr-defined]
         if count is None:  # a non-blocking pipe, for now empty
             select.select([recording.stream], [], [])
         elif count == 0:
             return
         else:
-            intake.advance(count)
+            buffer.advance(count)
             left -= count

@@ -1,25 +1,32 @@
 """An FFT over a stream: rows come out in order while samples still come in."""
 
+import contextlib
 import itertools
 import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.client.executors.remote import log
-from gpugrid.client.job import Flight, Job, Task
+from gpugrid.client import log
+from gpugrid.client.executors.base import Executor
+from gpugrid.client.operation import Result, Route, Task
 from gpugrid.data.buffers import Memory
 from gpugrid.operations.fft.assembly import Assembly
-from gpugrid.operations.fft.intake import Cut, Full, Intake
-from gpugrid.operations.fft.plan import Plan
+from gpugrid.operations.fft.intake import Cut, Full, StreamBuffer
+from gpugrid.operations.fft.operation import Block, Fft
+from gpugrid.operations.fft.plan import FftPlan
 from gpugrid.operations.fft.task import FftTask
+from gpugrid.runtime.context import Outcome
 from gpugrid.units import format_time
 
+# Tasks of silence, which compile kernels and pin buffers before the first sample waits for them.
+_REHEARSALS = 4
 _DEFAULT_DELAY_S = 0.05
 _HELD_UP_S = 0.25
 
@@ -55,104 +62,95 @@ class Latencies:
         return {"p50_s": p50, "p99_s": p99, "worst_s": self._worst_s}
 
 
-class LiveRun:
-    """Three threads: `fill` reads the input, one cuts and submits, and the caller delivers."""
+class LiveFft(Fft):
+    """An FFT over a stream, which `fill` reads into a buffer from a thread of its own."""
 
     def __init__(
         self,
-        job: Job,
-        plan: Plan,
-        assembly: Assembly,
-        fill: Callable[[Intake], None],
+        plan: FftPlan,
+        fill: Callable[[StreamBuffer], None],
         is_pipe: bool,
+        assembly: Assembly | None = None,
     ) -> None:
-        self._job, self._plan, self._assembly = job, plan, assembly
+        super().__init__(plan, assembly or Assembly(plan.spec))
         self._fill, self._is_pipe = fill, is_pipe
-        self.intake = Intake(plan, plan.chunk_frames)
+        self._buffer = StreamBuffer(plan, lambda: self.wake())
+        self._reader = threading.Thread(target=self._read, name="gpugrid-stream", daemon=True)
         self._latencies = Latencies(plan.latency_s)
-        self._changed = threading.Condition()
-        self._window: deque[Flight] = deque()
-        self._cuts: deque[tuple[Cut, float]] = deque()
-        self._over = False
+        self._sent: dict[int, tuple[Cut, float]] = {}  # by first frame, with the time
+        self._uncut_rehearsals = self._rehearsals = _REHEARSALS if plan.latency_s else 0
         self._error: BaseException | None = None
         self._said_held_up = False
 
-    def blocks(self) -> Iterator[NDArray[Any]]:
-        if self._plan.latency_s:
-            self._warm_up()
-        for work in (self._read, self._submit):
-            threading.Thread(target=work, name=f"gpugrid{work.__name__}", daemon=True).start()
-        try:
-            while self._has_next():
-                (cut, sent), flight = self._cuts[0], self._window[0]
-                block = self._assembly.take(self._job.finish(flight), cut.frames)
-                if block is not None:
-                    yield from [block] if self._plan.spec.reduction else _as_given(block, cut)
+    @property
+    def position(self) -> float:
+        return math.inf if self._buffer.is_spent else self._buffer.cut_frames
+
+    def cut(self, executor: Executor) -> Task | None:
+        spec = self.plan.spec
+        if self._uncut_rehearsals:
+            self._uncut_rehearsals -= 1
+            frames = self.plan.chunk_frames
+            silence = Memory(np.zeros(spec.span(frames) * spec.stride_bytes, np.uint8))
+            return replace(self._task(Cut(silence, 0, frames, 0, 0.0, ())), position=-1)
+        if self._rehearsals:
+            return None
+        if self._reader.ident is None:
+            self.summary.started = time.perf_counter()
+            self._reader.start()
+        cut, self.due_at = self._buffer.cut(self._latencies.delay_s())
+        if not cut:
+            return None
+        self._sent[cut.first] = cut, time.monotonic()
+        return self._task(cut)
+
+    def _task(self, cut: Cut) -> Task:
+        data, frames = cut.data, cut.frames
+        call = FftTask(self.plan.spec, data, 0, data.size, cut.first, frames, frames)
+        sizes = data.data.size, call.result_bytes(frames)
+        return Task(call, cut.first, Route.SENT, cut.bytes_in, *sizes)
+
+    def put_back(self, task: Task) -> None:
+        raise AssertionError("a task that carries its input is never given up")
+
+    def receive(self, task: Task, outcome: Outcome) -> list[Result]:
+        if task.position < 0:
+            self._rehearsals -= 1
+            return []
+        value = outcome.value, *self._sent.pop(task.position)
+        return [Result(task.position, value, 1, task.bytes_in, task.result_bytes)]
+
+    def combine(self, values: Iterator[Any]) -> Generator[Block, None, None]:
+        buffer, stride = self._buffer, self.plan.spec.stride_bytes
+        with contextlib.closing(buffer):
+            for rows, cut, sent in values:
+                if (block := self._assembly.take(rows, cut.frames)) is not None:
+                    yield from [block] if self.plan.spec.reduction else _as_given(block, cut)
                 now = time.monotonic()
                 self._latencies.add(now - cut.arrived, now - sent)
                 self._say_if_held_up()
-                with self._changed:
-                    self._cuts.popleft()
-                    self._window.popleft()
-                    self._changed.notify_all()
-        finally:
-            self.intake.close()
-            self._finish()
         if self._error:
             raise self._error
         self._report()
-
-    def _has_next(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._window or self._over)
-            return bool(self._window)
-
-    def _finish(self) -> None:
-        with self._changed:
-            self._over = True
-            self._changed.notify_all()
+        if extra := max(0, buffer.filled) % stride:
+            log.warning("ignoring a partial sample at the end (%d of %d bytes)", extra, stride)
+        self.summary.bytes_in = buffer.samples * stride
+        if self._is_pipe:
+            self.plan.check_length(buffer.samples)
+        yield from self._conclude(buffer.samples)
 
     def _read(self) -> None:
         try:
-            self._fill(self.intake)
+            self._fill(self._buffer)
         except Full:
             pass
         except BaseException as error:  # raised to the caller after the rows before it
             self._error = error
         finally:
-            self.intake.end()
-
-    def _submit(self) -> None:
-        try:
-            for cut in self.intake.cuts(self._latencies.delay_s):
-                task = self._task(cut)
-                with self._changed:
-                    if self._over:
-                        return
-                    self._cuts.append((cut, time.monotonic()))
-                    self._window.append(self._job.start(task, is_urgent=True))
-                    self._changed.notify_all()
-                    # Waiting here, before the next cut, lets that one grow meanwhile.
-                    while not (self._over or self._job.has_room(self._window, task)):
-                        self._changed.wait()
-        except BaseException as error:
-            self._error = error
-        finally:
-            self._finish()
-
-    def _task(self, cut: Cut) -> Task:
-        spec = self._plan.spec
-        call = FftTask(spec, cut.data, 0, cut.data.size, cut.first, cut.frames, cut.frames)
-        return Task(call, 1, cut.bytes_in, cut.data.data.size + call.result_bytes(cut.frames))
-
-    def _warm_up(self) -> None:
-        """Have kernels compiled and buffers pinned before the first sample waits for them."""
-        spec, frames = self._plan.spec, self._plan.chunk_frames
-        silence = Memory(np.zeros(spec.span(frames) * spec.stride_bytes, np.uint8))
-        self._job.rehearse(self._task(Cut(silence, 0, frames, 0, 0.0, ())))
+            self._buffer.end()
 
     def _say_if_held_up(self) -> None:
-        if self._is_pipe and self.intake.held_up_s > _HELD_UP_S and not self._said_held_up:
+        if self._is_pipe and self._buffer.held_up_s > _HELD_UP_S and not self._said_held_up:
             self._said_held_up = True
             log.warning(
                 "the input outruns the grid or the output, so back-pressure slows it down;"
@@ -160,12 +158,12 @@ class LiveRun:
             )
 
     def _report(self) -> None:
-        details = self._job.summary.details
-        details["back_pressure_s"] = self.intake.held_up_s
+        details = self.summary.details
+        details["back_pressure_s"] = self._buffer.held_up_s
         if not self._assembly.frames:
             return
         latency = details["latency"] = self._latencies.as_dict()
-        if self._plan.latency_s and latency["p99_s"] > self._plan.latency_s:
+        if self.plan.latency_s and latency["p99_s"] > self.plan.latency_s:
             log.warning(
                 "the p99 latency of %s missed the bound; raise --latency, or lower the input rate",
                 format_time(latency["p99_s"]),

@@ -1,91 +1,146 @@
-"""An FFT over an input of known length, by reference where the workers can see it."""
+"""The FFT as an operation: runs of frames go out as tasks, and blocks of rows come back."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.client.job import Job, Task
+from gpugrid.client import log
+from gpugrid.client.executors.base import Executor
+from gpugrid.client.operation import Operation, Result, Route, Task
 from gpugrid.data.buffers import Memory
-from gpugrid.data.files import NotVisible
 from gpugrid.operations.fft.assembly import Assembly
-from gpugrid.operations.fft.plan import Plan
+from gpugrid.operations.fft.plan import FftPlan
 from gpugrid.operations.fft.targets import Target
 from gpugrid.operations.fft.task import FftTask
 from gpugrid.operations.sizing import SMALL_CHUNK_BYTES, auto_chunk_bytes, chunks_per_task
 from gpugrid.readers.recording import Recording
-from gpugrid.readers.views import SlicedArray
+from gpugrid.readers.salvage import add_range
+from gpugrid.readers.views import is_lazy
+from gpugrid.runtime.context import Outcome
+
+Block = NDArray[Any] | None  # None if a task finished no row, or its worker wrote the rows
 
 
-def run_batch(
-    job: Job, plan: Plan, recording: Recording, assembly: Assembly, direct: Target | None
-) -> Iterator[NDArray[Any] | None]:
-    """A block for each task, from where `assembly` stands. None if no rows came back.
+class Fft(Operation[Block]):
+    """What the FFTs of stored and of live inputs have in common."""
+
+    kind, rates = "fft", ("fft_gbps",)
+    plan: FftPlan
+
+    def __init__(self, plan: FftPlan, assembly: Assembly) -> None:
+        super().__init__()
+        self.plan, self._assembly = plan, assembly
+
+    def _conclude(self, samples: int) -> Iterator[Block]:
+        """The last row, if it is still open; and what there is to say about the whole input."""
+        plan, spec, assembly = self.plan, self.plan.spec, self._assembly
+        if (plan.pad or plan.is_one_row) and (last := assembly.last_row()) is not None:
+            yield last
+        frames = plan.frames_of(samples)
+        if dropped := max(0, samples - max(spec.span(frames), frames * spec.hop)):
+            log.warning(
+                "dropped the last %d samples, which fill no %s; --tail pad keeps them",
+                *(dropped, "average" if plan.average else "frame"),
+            )
+        if bad := assembly.bad_frames:
+            fate = (
+                f"left out of the {spec.reduction}"
+                if spec.reduction
+                else "not finite in the result"
+            )
+            log.warning("%d frames hold NaN or infinity, and are %s", bad, fate)
+        self.summary.details.update(
+            frames=frames, dropped_samples=dropped, nan_frames=bad, settings=plan.settings()
+        )
+
+
+class StoredFft(Fft):
+    """An FFT over an input of known length, from where `assembly` stands.
 
     Workers write to `direct` themselves where they can.
     """
-    source, in_process = recording.source, job.session.in_process
-    # A Dask or HDF5 array is not to be read from many threads in small pieces.
-    is_lazy = isinstance(source, SlicedArray) and not isinstance(source.array, np.ndarray)
-    ways: list[tuple[bool, Target | None]] = [(False, None)]
-    if recording.files or (in_process and not is_lazy):
-        ways.insert(0, (True, None))
-        if direct and direct.sink(in_process) and not plan.spec.reduction:
-            ways.insert(0, (True, direct))
-    for by_reference, target in ways:
-        try:
-            tasks = _tasks(job, plan, recording, assembly.frames, by_reference, target)
-            for task, result in job.ordered(tasks):
-                assert isinstance(task.call, FftTask)
-                yield assembly.take(result, task.call.frames)
-        except NotVisible:
-            continue
-        job.summary.details["by_reference"] = by_reference
-        return
 
+    def __init__(
+        self, plan: FftPlan, assembly: Assembly, recording: Recording, direct: Target | None
+    ) -> None:
+        super().__init__(plan, assembly)
+        self._recording, self._direct = recording, None if plan.spec.reduction else direct
+        self._samples, spec = plan.samples or 0, plan.spec
+        self._uncut = [(assembly.frames, plan.frames)] if assembly.frames < plan.frames else []
+        self.route = Route.WRITTEN
+        self.total_bytes = max(0, self._samples - assembly.frames * spec.hop) * spec.stride_bytes
+        if assembly.frames:
+            self.summary.details["resumed_frames"] = assembly.frames
 
-def _tasks(
-    job: Job,
-    plan: Plan,
-    recording: Recording,
-    start: int,
-    by_reference: bool,
-    target: Target | None,
-) -> Iterator[Task]:
-    assert plan.samples is not None
-    spec, total, chunk_frames = plan.spec, plan.frames, plan.chunk_frames
-    origin = plan.first_sample * spec.stride_bytes
-    limit = origin + plan.samples * spec.stride_bytes
-    whole = FftTask(spec, recording.source, origin, limit, 0, total, chunk_frames)
+    @property
+    def position(self) -> float:
+        return self._uncut[0][0] if self._uncut else math.inf
 
-    def held_bytes(frames: int) -> int:
-        sent = 0 if by_reference else spec.span(frames) * spec.stride_bytes
-        return sent + (0 if target else whole.result_bytes(frames))
-
-    if plan.chunk_bytes is None:
-        larger = spec.chunk_frames(auto_chunk_bytes(limit - origin))
-        if held_bytes(larger) <= SMALL_CHUNK_BYTES // 2:
-            whole = replace(whole, chunk_frames=(chunk_frames := larger))
-    step = chunk_frames * chunks_per_task(
-        job.session,
-        chunks=-(-total // chunk_frames),
-        chunk_bytes=chunk_frames * max(spec.hop * spec.stride_bytes, spec.frame_bytes),
-        held_bytes=held_bytes(chunk_frames),
-    )
-    for first in range(start, total, step):
-        call = replace(whole, first=first, frames=min(step, total - first))
+    def cut(self, executor: Executor) -> Task | None:
+        if not self._uncut:
+            return None
+        spec, source, total = self.plan.spec, self._recording.source, self.plan.frames
+        sink = self._direct.sink(executor.shares_memory) if self._direct else None
+        can_read = self._recording.files or (executor.shares_memory and not is_lazy(source))
+        route = min(self.route, Route.WRITTEN if sink else Route.READ) if can_read else Route.SENT
+        self.summary.details["by_reference"] = route > Route.SENT
+        whole, step = self._sized(executor, route)
+        first, stop = self._uncut.pop(0)
+        if first + step < stop:
+            self._uncut.insert(0, (first + step, stop))
+        call = replace(whole, first=first, frames=min(step, stop - first))
         offset, size = call.extent(first, call.frames)
-        if target:
-            call = replace(call, sink=target.sink(job.session.in_process), sink_frames=total)
-        if not by_reference:
+        if route is Route.WRITTEN:
+            call = replace(call, sink=sink, sink_frames=total)
+        elif route is Route.SENT:
             began = time.perf_counter()
-            data = recording.source.view(offset, size)
-            data = recording.source.read(offset, size) if data is None else data
+            data = source.view(offset, size)
+            data = source.read(offset, size) if data is None else data
             call = replace(call, source=Memory(data, offset))
-            job.summary.read_s += time.perf_counter() - began
-        is_last = first + step >= total
-        bytes_in = limit - offset if is_last else step * spec.hop * spec.stride_bytes
-        yield Task(call, -(-call.frames // chunk_frames), bytes_in, held_bytes(call.frames))
+            self.summary.read_s += time.perf_counter() - began
+        is_last = first + call.frames == total
+        bytes_in = call.limit - offset if is_last else call.frames * spec.hop * spec.stride_bytes
+        return Task(call, first, route, bytes_in, *_travelling(call, call.frames, route))
+
+    def _sized(self, executor: Executor, route: Route) -> tuple[FftTask, int]:
+        """One call for the whole input, with its chunk size chosen; and the frames in a task."""
+        plan, spec = self.plan, self.plan.spec
+        origin, size = plan.first_sample * spec.stride_bytes, self._samples * spec.stride_bytes
+        source = self._recording.source
+        whole = FftTask(spec, source, origin, origin + size, 0, plan.frames, plan.chunk_frames)
+        if plan.chunk_bytes is None:
+            larger = spec.chunk_frames(auto_chunk_bytes(size))
+            if sum(_travelling(whole, larger, route)) <= SMALL_CHUNK_BYTES // 2:
+                whole = replace(whole, chunk_frames=larger)
+        frames = whole.chunk_frames
+        return whole, frames * chunks_per_task(
+            executor.limits,
+            chunks=-(-plan.frames // frames),
+            chunk_bytes=frames * max(spec.hop * spec.stride_bytes, spec.frame_bytes),
+            held_bytes=sum(_travelling(whole, frames, route)),
+        )
+
+    def put_back(self, task: Task) -> None:
+        assert isinstance(task.call, FftTask)
+        add_range(self._uncut, task.position, task.position + task.call.frames)
+
+    def receive(self, task: Task, outcome: Outcome) -> list[Result]:
+        call = task.call
+        assert isinstance(call, FftTask)
+        value, chunks = (outcome.value, call.frames), -(-call.frames // call.chunk_frames)
+        return [Result(task.position, value, chunks, task.bytes_in, task.result_bytes)]
+
+    def combine(self, values: Iterator[Any]) -> Generator[Block, None, None]:
+        for rows, frames in values:
+            yield self._assembly.take(rows, frames)
+        yield from self._conclude(self._samples)
+
+
+def _travelling(call: FftTask, frames: int, route: Route) -> tuple[int, int]:
+    """The bytes that go with a task of so many frames, and those that come back."""
+    sent = call.spec.span(frames) * call.spec.stride_bytes if route is Route.SENT else 0
+    return sent, 0 if route is Route.WRITTEN else call.result_bytes(frames)

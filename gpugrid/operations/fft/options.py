@@ -1,95 +1,71 @@
-"""FFT options as users give them, checked and turned into plain values."""
+"""The FFT's options as users give them, and their checks."""
 
-import operator
 import re
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from gpugrid.config.schema import one_of
 from gpugrid.errors import InputError
-from gpugrid.operations.fft.spec import MAX_SIZE, Window, taper
-from gpugrid.readers.recording import Layout
-from gpugrid.units import GIB, parse_size, parse_time
+from gpugrid.options import MAX_COUNT, Option, choice, whole
+from gpugrid.units import parse_size, parse_time
 
-MAX_CHUNK_BYTES = GIB
-_MAX_COUNT = 2**48
+if TYPE_CHECKING:
+    from gpugrid.readers.recording import Layout
 
-
-@dataclass(frozen=True)
-class FftOptions:
-    size: int
-    output: str | None = None  # None: complex, unless another option needs power
-    hop: int | None = None
-    window: Window | None = None
-    tail: str = "drop"
-    inverse: bool = False
-    shift: bool = False
-    db: bool = False
-    scaling: str = "raw"
-    average: int | None = None
-    channel: int | None = None
-    start: int | str | None = None
-    duration: int | str | None = None
-    chunk: int | str = "auto"
-    latency: float | str | None = None
+Window = str | tuple[Any, ...]
 
 
-def whole(name: str, value: object, least: int = 1, most: int = _MAX_COUNT) -> int:
-    try:
-        number = operator.index(value)  # type: ignore[arg-type]
-    except TypeError:
-        number = least - 1
-    if not least <= number <= most:
-        raise InputError(f"--{name} is {value!r}; give a whole number from {least} to {most}")
-    return number
+class FftOptions(TypedDict, total=False):
+    """How to read the input, and what to compute."""
 
-
-def choice(name: str, value: object, *choices: str) -> str:
-    try:
-        return one_of(*choices)(value)
-    except InputError as error:
-        raise InputError(f"--{name}: {error}") from None
-
-
-def size_of(options: FftOptions) -> int:
-    return whole("size", options.size, most=MAX_SIZE)
+    output: Annotated[
+        str | None, Option("complex (the default), power, or its mean or max.", "KIND")
+    ]
+    format: Annotated[str | None, Option("Raw samples: cf32, ci16, cu8, f32, ...", "TYPE")]
+    rate: Annotated[float | str | None, Option("The sample rate, such as 2.4M.", "HZ")]
+    center: Annotated[float | str | None, Option("The centre frequency.", "HZ")]
+    channel: Annotated[int | None, Option("Only this channel, from 0.", "K")]
+    iq: Annotated[bool, Option("Two channels are I and Q.")]
+    hop: Annotated[int | None, Option("Samples between frames; by default the size.", "H")]
+    window: Annotated[Window | None, Option("One of SciPy's: hann, or kaiser,8.", "NAME")]
+    tail: Annotated[str, Option("Whether to drop or pad a part-filled end.", "drop|pad", "drop")]
+    inverse: Annotated[bool, Option("The inverse transform.")]
+    shift: Annotated[bool, Option("Frequencies in ascending order.")]
+    db: Annotated[bool, Option("Power in decibels.")]
+    scaling: Annotated[str, Option("raw, or spectrum or density as in Welch's.", "KIND", "raw")]
+    average: Annotated[int | None, Option("One row for each K frames.", "K")]
+    start: Annotated[int | str | None, Option("A time (1.5s) or a count of samples.", "AT")]
+    duration: Annotated[int | str | None, Option("A time or a count of samples.", "SPAN")]
+    chunk: Annotated[int | str, Option("Input bytes in each chunk.", "auto|SIZE", "auto")]
+    latency: Annotated[float | str | None, Option("For a stream: each row's deadline.", "TIME")]
 
 
 def output_of(options: FftOptions) -> str:
     needs_power = {
-        "--db": options.db,
-        "--scaling": choice("scaling", options.scaling, "raw", "spectrum", "density") != "raw",
-        "--average": options.average is not None,
+        "--db": options["db"],
+        "--scaling": choice("scaling", options["scaling"], "raw", "spectrum", "density") != "raw",
+        "--average": options["average"] is not None,
     }
     asked = next((name for name, given in needs_power.items() if given), None)
-    if options.output is None:
+    if options["output"] is None:
         return "power" if asked else "complex"
-    output = choice("output", options.output, "complex", "power", "mean", "max")
+    output = choice("output", options["output"], "complex", "power", "mean", "max")
     if output == "complex" and asked:
         raise InputError(f"{asked} applies to power; pass --output power, mean or max")
     return output
 
 
-def chunk_bytes_of(chunk: int | str) -> int | None:
-    """None for auto."""
-    if str(chunk).strip().lower() == "auto":
-        return None
-    size = parse_size(chunk)
-    if not 1 <= size <= MAX_CHUNK_BYTES:
-        raise InputError(f"--chunk is {chunk}; give auto, or a size from 1 byte to 1GiB")
-    return size
-
-
 def latency_of(options: FftOptions) -> float | None:
-    if options.latency is None:
+    if options["latency"] is None:
         return None
-    if not (seconds := parse_time(options.latency)):
+    if not (seconds := parse_time(options["latency"])):
         raise InputError("--latency must be above 0; write it like 20ms")
     return seconds
 
 
-def window_of(options: FftOptions) -> Window | None:
+def window_of(options: FftOptions, size: int) -> Window | None:
     """SciPy's name, or its name and parameters, from text such as ``kaiser,8``."""
-    window = options.window
+    from gpugrid.operations.fft.spec import taper  # late: --help loads no NumPy
+
+    window = options["window"]
     if window is None:
         return None
     try:
@@ -100,9 +76,9 @@ def window_of(options: FftOptions) -> Window | None:
         if not isinstance(window, str | tuple):
             raise TypeError("not a name")
         hash(window)
-        taper(window, min(size_of(options), 64))
+        taper(window, min(size, 64))
     except (ValueError, TypeError, IndexError) as error:
-        shown = repr(options.window)[:40]
+        shown = repr(options["window"])[:40]
         raise InputError(
             f"--window {shown} is not one of SciPy's ({str(error).splitlines()[0][:80]});"
             " write it like hann, or like kaiser,8"
@@ -110,10 +86,10 @@ def window_of(options: FftOptions) -> Window | None:
     return window
 
 
-def samples_of(name: str, value: int | str, layout: Layout) -> int:
+def samples_of(name: str, value: int | str, layout: "Layout") -> int:
     """A position or span: a bare count of samples, a time, or a size in bytes."""
     if not isinstance(value, str):
-        return whole(name, value, least=-_MAX_COUNT)
+        return whole(name, value, least=-MAX_COUNT)
     text = value.strip().lower()
     if re.fullmatch(r"-?\d{1,15}", text):
         return int(text)

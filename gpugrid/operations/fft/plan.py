@@ -9,17 +9,21 @@ from numpy.typing import NDArray
 from gpugrid.errors import InputError
 from gpugrid.operations.fft import options as given
 from gpugrid.operations.fft.options import FftOptions
-from gpugrid.operations.fft.spec import Spec, taper
-from gpugrid.operations.sizing import SMALL_CHUNK_BYTES
+from gpugrid.operations.fft.spec import MAX_SIZE, Spec, taper
+from gpugrid.operations.sizing import SMALL_CHUNK_BYTES, chunk_bytes_of
+from gpugrid.options import choice, whole
 from gpugrid.readers.formats import format_name
-from gpugrid.readers.recording import Layout
+from gpugrid.readers.opening import open_recording
+from gpugrid.readers.recording import Layout, LiveRecording, Recording
 from gpugrid.units import GIB, format_size
 
 _MAX_FRAME_BYTES = 2 * GIB
 
 
 @dataclass(frozen=True)
-class Plan:
+class FftPlan:
+    """An FFT job as plain data."""
+
     name: str
     layout: Layout
     spec: Spec
@@ -146,25 +150,39 @@ class Plan:
         }
 
 
-def make_plan(options: FftOptions, name: str, layout: Layout, samples: int | None) -> Plan:
+def open_input(samples: Any, options: FftOptions) -> Recording | LiveRecording:
+    rate, center = options["rate"], options["center"]
+    return open_recording(
+        samples, format=options["format"], rate_hz=rate, center_hz=center, iq=options["iq"]
+    )
+
+
+def plan_for(recording: Recording | LiveRecording, size: int, options: FftOptions) -> FftPlan:
+    samples = recording.samples if isinstance(recording, Recording) else None
+    return make_plan(size, options, recording.name, recording.layout, samples)
+
+
+def make_plan(
+    size: int, options: FftOptions, name: str, layout: Layout, samples: int | None
+) -> FftPlan:
     """`samples` is None for a stream."""
     output = given.output_of(options)
-    average = None if options.average is None else given.whole("average", options.average)
-    scaling = given.choice("scaling", options.scaling, "raw", "spectrum", "density")
-    spec = _scaled(_spec(options, name, layout, output, average), scaling, layout.rate_hz)
+    average = None if options["average"] is None else whole("average", options["average"])
+    scaling = choice("scaling", options["scaling"], "raw", "spectrum", "density")
+    spec = _scaled(_spec(size, options, name, layout, output, average), scaling, layout.rate_hz)
     first, span = _span(options, name, layout, samples)
-    plan = Plan(
+    plan = FftPlan(
         name=name,
         layout=layout,
         spec=spec,
         output=output,
         scaling=scaling,
         average=average,
-        pad=given.choice("tail", options.tail, "drop", "pad") == "pad",
+        pad=choice("tail", options["tail"], "drop", "pad") == "pad",
         first_sample=first,
         samples=span,
         is_live=samples is None,
-        chunk_bytes=given.chunk_bytes_of(options.chunk),
+        chunk_bytes=chunk_bytes_of(options["chunk"]),
         latency_s=given.latency_of(options),
     )
     if layout.row_length and first % spec.size:
@@ -174,28 +192,30 @@ def make_plan(options: FftOptions, name: str, layout: Layout, samples: int | Non
     return plan
 
 
-def _spec(options: FftOptions, name: str, layout: Layout, output: str, average: int | None) -> Spec:
-    size = given.size_of(options)
-    hop = size if options.hop is None else given.whole("hop", options.hop)
+def _spec(
+    size: int, options: FftOptions, name: str, layout: Layout, output: str, average: int | None
+) -> Spec:
+    size = whole("size", size, most=MAX_SIZE)
+    hop = size if options["hop"] is None else whole("hop", options["hop"])
     if layout.row_length is not None and (size, hop) != (layout.row_length,) * 2:
         raise InputError(
             f"{name} is 2-D, so its rows of {layout.row_length} are the frames; pass --size"
             f" {layout.row_length} without --hop, or give one channel as a 1-D array"
         )
     channel = None
-    if options.channel is not None:
-        channel = given.whole("channel", options.channel, 0, layout.channels - 1)
+    if options["channel"] is not None:
+        channel = whole("channel", options["channel"], 0, layout.channels - 1)
     spec = Spec(
         size=size,
         hop=hop,
         format=layout.format,
         stored_channels=layout.channels,
         channel=channel,
-        window=given.window_of(options),
-        inverse=bool(options.inverse),
-        shift=bool(options.shift),
+        window=given.window_of(options, size),
+        inverse=bool(options["inverse"]),
+        shift=bool(options["shift"]),
         power=output != "complex",
-        db=bool(options.db),
+        db=bool(options["db"]),
     )
     if (frame_bytes := max(spec.frame_bytes, size * spec.stride_bytes)) > _MAX_FRAME_BYTES:
         raise InputError(
@@ -228,16 +248,16 @@ def _scaled(spec: Spec, scaling: str, rate_hz: float | None) -> Spec:
 def _span(
     options: FftOptions, name: str, layout: Layout, samples: int | None
 ) -> tuple[int, int | None]:
-    first = 0 if options.start is None else given.samples_of("start", options.start, layout)
+    first = 0 if options["start"] is None else given.samples_of("start", options["start"], layout)
     if first < 0:
         if samples is None:
             raise InputError(f"{name} is a stream, whose end is unknown; count --start from 0")
         first += samples
     if samples is not None and not 0 <= first < samples:
-        raise InputError(f"--start {options.start} lies outside the {samples} samples of {name}")
+        raise InputError(f"--start {options['start']} lies outside the {samples} samples of {name}")
     left = None if samples is None else samples - first
-    if options.duration is None:
+    if options["duration"] is None:
         return first, left
-    if (duration := given.samples_of("duration", options.duration, layout)) <= 0:
-        raise InputError(f"--duration {options.duration} holds no sample; give a longer one")
+    if (duration := given.samples_of("duration", options["duration"], layout)) <= 0:
+        raise InputError(f"--duration {options['duration']} holds no sample; give a longer one")
     return first, min(duration, left or duration)

@@ -20,7 +20,7 @@ import psutil
 from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import InputError
 from gpugrid.operations.fft.assembly import Assembly
-from gpugrid.operations.fft.plan import Plan
+from gpugrid.operations.fft.plan import FftPlan
 from gpugrid.operations.fft.sums import Sums
 
 VERSION = 1
@@ -29,7 +29,9 @@ DURABLE_EVERY_S = 10.0
 
 
 class Checkpoints:
-    def __init__(self, file: OutputFile, plan: Plan, fingerprint: str) -> None:
+    """Saves and loads the progress of one output file."""
+
+    def __init__(self, file: OutputFile, plan: FftPlan, fingerprint: str) -> None:
         self._file, self._plan = file, plan
         self._recent, self._durable = f"{file.part}.recent", f"{file.part}.durable"
         self._identity = {"input": fingerprint, "settings": plan.settings()}

@@ -7,19 +7,19 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugrid.operations.fft.options import Window
 from gpugrid.samples import SampleFormat
 
 MAX_SIZE = 2**24
 # Decoding and overlap enlarge a chunk on the device: by this much at most.
 _GROWTH = 4
 
-Window = str | tuple[Any, ...]
 Reduction = Literal["mean", "max"]
 
 
 @dataclass(frozen=True)
 class Spec:
-    """Frame `i` is samples ``[i * hop, i * hop + size)``, with zeros past the end."""
+    """One kind of transform. Frame `i` is samples ``[i * hop, i * hop + size)``, zero-padded."""
 
     size: int
     hop: int

@@ -16,14 +16,16 @@ from gpugrid.data.buffers import Memory, Sink, as_bytes
 from gpugrid.data.file_sink import write_all
 from gpugrid.data.output_file import NPY_HEADER_BYTES, OutputFile, npy_header, write_stream
 from gpugrid.errors import InputError
-from gpugrid.operations.fft.plan import Plan
+from gpugrid.operations.fft.plan import FftPlan
 from gpugrid.units import MIB
 
 _TEXT_BINS = 2**16
 
 
 class Target:
-    def sink(self, in_process: bool) -> Sink | None:
+    """One output, which takes the rows in order."""
+
+    def sink(self, shares_memory: bool) -> Sink | None:
         """Where workers may write rows themselves, instead of sending them."""
         return None
 
@@ -35,7 +37,9 @@ class Target:
 
 
 class ArrayTarget(Target):
-    def __init__(self, plan: Plan, out: NDArray[Any] | None) -> None:
+    """An array in memory: a new one, or the caller's."""
+
+    def __init__(self, plan: FftPlan, out: NDArray[Any] | None) -> None:
         assert plan.rows is not None
         shape, dtype = plan.shape(plan.rows), plan.spec.dtype
         self.array = recycling.empty(shape, dtype) if out is None else out
@@ -44,8 +48,8 @@ class ArrayTarget(Target):
             raise InputError(f"out must be a writable C-contiguous {dtype} array of shape {shape}")
         self._by_channel = self.array.reshape(plan.spec.channels, plan.rows, -1)
 
-    def sink(self, in_process: bool) -> Sink | None:
-        return Memory(self.array) if in_process else None
+    def sink(self, shares_memory: bool) -> Sink | None:
+        return Memory(self.array) if shares_memory else None
 
     def add(self, block: NDArray[Any], first_row: int) -> None:
         self._by_channel[:, first_row : first_row + block.shape[1]] = block
@@ -54,12 +58,12 @@ class ArrayTarget(Target):
 class NpyTarget(Target):
     """A .npy file whose length is known in advance."""
 
-    def __init__(self, plan: Plan, file: OutputFile, rows: int) -> None:
+    def __init__(self, plan: FftPlan, file: OutputFile, rows: int) -> None:
         self._spec, self._file, self._rows = plan.spec, file, rows
         file.reserve(self._offset(plan.spec.channels, 0))
         file.write(npy_header(plan.shape(rows), plan.spec.dtype), 0)
 
-    def sink(self, in_process: bool) -> Sink:
+    def sink(self, shares_memory: bool) -> Sink:
         return self._file.sink(NPY_HEADER_BYTES)
 
     def add(self, block: NDArray[Any], first_row: int) -> None:
@@ -83,7 +87,7 @@ class NpyTarget(Target):
 class GrowingNpyTarget(Target):
     """A .npy file for a stream. Channels after the first wait in unnamed files until the end."""
 
-    def __init__(self, plan: Plan, file: OutputFile) -> None:
+    def __init__(self, plan: FftPlan, file: OutputFile) -> None:
         self._plan, self._file, self._rows = plan, file, 0
         with file.writing():
             folder = os.path.dirname(file.part)
@@ -127,7 +131,7 @@ class RawTarget(Target):
 class CsvTarget(Target):
     """One reduced spectrum, a line for each bin. Without a file, on standard output."""
 
-    def __init__(self, plan: Plan, file: OutputFile | None) -> None:
+    def __init__(self, plan: FftPlan, file: OutputFile | None) -> None:
         if not plan.is_one_row:
             raise InputError("CSV holds one spectrum; pass --output mean or max, or write .npy")
         self._plan, self._file = plan, file
@@ -153,7 +157,9 @@ class CsvTarget(Target):
 
 
 class PlotTarget(Target):
-    def __init__(self, plan: Plan, file: OutputFile) -> None:
+    """A picture of the spectrum or waterfall."""
+
+    def __init__(self, plan: FftPlan, file: OutputFile) -> None:
         from gpugrid.operations.fft.plot import Picture  # late: Matplotlib is slow to load
 
         self._spec, self._file = plan.spec, file
@@ -181,7 +187,7 @@ class PlotTarget(Target):
         self._file.write(image.getvalue())
 
 
-def write_axes(plan: Plan, file: OutputFile) -> None:
+def write_axes(plan: FftPlan, file: OutputFile) -> None:
     axes = plan.axes()
     frequencies = axes.pop("frequencies_hz")
     file.write(json.dumps({"version": 1, **axes})[:-1].encode() + b', "frequencies_hz": [')

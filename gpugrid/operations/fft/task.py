@@ -15,7 +15,7 @@ from gpugrid.runtime.context import Context
 
 
 class Kernels(Protocol):
-    """Both take `size` bytes at `offset`, which hold `frames` frames or all but their end."""
+    """A back end's FFT. Its methods read `size` bytes at `offset`, and pad the last frame."""
 
     piece_bytes: int | None  # the back end's own limit on a chunk
 
@@ -35,12 +35,16 @@ class Kernels(Protocol):
 
 @dataclass(frozen=True)
 class Rows:
+    """The result of a task that reduces nothing."""
+
     values: NDArray[Any] | None  # (channels, frames, bins); None once written to the sink
     bad_frames: int
 
 
 @dataclass(frozen=True)
 class FftTask:
+    """Transforms `frames` frames, from the frame `first` on."""
+
     spec: Spec
     source: Source
     origin: int  # where frame 0 starts in the source, in bytes

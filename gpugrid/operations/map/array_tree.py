@@ -13,35 +13,37 @@ SCALARS = (int, float, complex, str, bytes, type(None), np.number, np.bool_)
 
 
 class Slot(int):
-    """Where the array of this number was."""
+    """The place of the array of this number."""
 
 
-class Sealed(NamedTuple):
-    """Pickled apart from its task, so that a failure to load it is only this value's."""
+class Pickled(NamedTuple):
+    """A value pickled apart from its task, so that failing to load it fails only this value."""
 
     data: bytes
 
 
-class Parcel(NamedTuple):
-    frame: Any  # the value with a Slot for each array; perhaps Sealed
+class ArrayTree(NamedTuple):
+    """A value whose arrays have been taken out, so that the pipeline can move them."""
+
+    frame: Any  # the value with a Slot for each array; perhaps Pickled
     arrays: list[Any]
 
     @property
     def nbytes(self) -> int:
-        rest = len(self.frame.data) if isinstance(self.frame, Sealed) else 0
+        rest = len(self.frame.data) if isinstance(self.frame, Pickled) else 0
         return rest + sum(array.nbytes for array in self.arrays)
 
-    def sealed(self, dumps: Callable[[Any], bytes]) -> "Parcel":
-        if type(self.frame) in (Slot, Sealed, *SCALARS):
+    def pickled_with(self, dumps: Callable[[Any], bytes]) -> "ArrayTree":
+        if type(self.frame) in (Slot, Pickled, *SCALARS):
             return self
-        return Parcel(Sealed(dumps(self.frame)), self.arrays)
+        return ArrayTree(Pickled(dumps(self.frame)), self.arrays)
 
 
-def unsealed(value: Any) -> Any:
-    return pickle.loads(value.data) if isinstance(value, Sealed) else value
+def unpickled(value: Any) -> Any:
+    return pickle.loads(value.data) if isinstance(value, Pickled) else value
 
 
-def take_apart(value: Any, convert: Callable[[Any], tuple[bool, Any]]) -> Parcel:
+def take_apart(value: Any, convert: Callable[[Any], tuple[bool, Any]]) -> ArrayTree:
     """`convert` says whether an innermost value is an array, and gives what to keep of it."""
     arrays = []
 
@@ -52,11 +54,11 @@ def take_apart(value: Any, convert: Callable[[Any], tuple[bool, Any]]) -> Parcel
         arrays.append(kept)
         return Slot(len(arrays) - 1)
 
-    return Parcel(rebuild(value, take), arrays)
+    return ArrayTree(rebuild(value, take), arrays)
 
 
 def put_together(frame: Any, arrays: list[Any]) -> Any:
-    return rebuild(unsealed(frame), lambda leaf: arrays[leaf] if type(leaf) is Slot else leaf)
+    return rebuild(unpickled(frame), lambda leaf: arrays[leaf] if type(leaf) is Slot else leaf)
 
 
 def rebuild(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpugrid.operations.map.array_tree import DEVICE_TYPES, Parcel, put_together, take_apart
-from gpugrid.operations.map.failure import Failure
-from gpugrid.operations.map.program import Loaded
-from gpugrid.operations.map.worker_cache import POLL_S, Residence
+from gpugrid.operations.map.array_tree import DEVICE_TYPES, ArrayTree, put_together, take_apart
+from gpugrid.operations.map.failure import CallFailure
+from gpugrid.operations.map.program import LoadedProgram
+from gpugrid.operations.map.worker_cache import POLL_S, WorkerCache
 from gpugrid.pipeline.copies import BUNDLE_BYTES, Allocate, Piece, plan_download, plan_upload
 from gpugrid.pipeline.device import Event, Stream
 from gpugrid.pipeline.lane import Lane
@@ -27,7 +27,9 @@ from gpugrid.pipeline.lane import Lane
 _CALLS_AHEAD = 3  # of the GPU: enough to keep it busy, and few enough to stop soon
 
 
-class Span(NamedTuple):
+class TraceSpan(NamedTuple):
+    """One bar of the timeline."""
+
     stage: str  # upload, kernel or download
     stream: str
     start: float  # seconds since 1970
@@ -37,14 +39,16 @@ class Span(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class FunctionCall:
+    """One call of the user's function, from its input to its result."""
+
     index: int
-    input: Parcel
+    input: ArrayTree
     input_bytes: int
     likeness: int  # equal for inputs of the same shapes and parameters
     # Neither is set for a call that was never made.
-    result: Parcel | None = None
-    failure: Failure | None = None
+    result: ArrayTree | None = None
+    failure: CallFailure | None = None
     is_copy_at_fault: bool = False  # and so perhaps another call's, whose copy it shared
     result_bytes: int = 0
     kernel_s: float = 0.0
@@ -56,7 +60,7 @@ class Call:
 class _Group:
     """Calls whose inputs go up together."""
 
-    calls: list[Call]
+    calls: list[FunctionCall]
     size: int
     arrays: list[Any] = field(default_factory=list)
     uploaded: Future[None] = field(default_factory=Future)
@@ -64,18 +68,22 @@ class _Group:
 
 
 @dataclass(frozen=True)
-class Rules:
-    is_wanted: Callable[[Call], bool]  # asked just before each call
-    called: Callable[[Call, float], None]  # told of each call, and when it began
+class BatchRules:
+    """What the task decides for its runner."""
+
+    is_wanted: Callable[[FunctionCall], bool]  # asked just before each call
+    called: Callable[[FunctionCall, float], None]  # told of each call, and when it began
     cancelled: Callable[[], bool]
     allocate: Allocate
-    spans: list[Span] | None
+    spans: list[TraceSpan] | None
 
 
-class Flow:
-    def __init__(self, home: Residence, program: Loaded, rules: Rules) -> None:
-        self._home, self._program, self._rules = home, program, rules
-        self._engine, self._stream = home.engine, home.kernel_stream()
+class BatchRunner:
+    """Runs the calls of one batch."""
+
+    def __init__(self, cache: WorkerCache, program: LoadedProgram, rules: BatchRules) -> None:
+        self._cache, self._program, self._rules = cache, program, rules
+        self._engine, self._stream = cache.engine, cache.kernel_stream()
         self._waiting: deque[_Group] = deque()  # for room on the device
         self._changed = threading.Condition()
         self._input_bytes = self._result_bytes = 0  # on the device
@@ -89,7 +97,7 @@ class Flow:
             self._origin.wait()
         self._origin_at = time.time()
 
-    def run(self, calls: Sequence[Call]) -> None:
+    def run(self, calls: Sequence[FunctionCall]) -> None:
         groups = deque(_groups(calls))
         self._waiting.extend(groups)
         turn = threading.Event()
@@ -112,7 +120,7 @@ class Flow:
             try:  # nothing may still be using the memory that is about to be freed
                 self._stream.mark().wait()
                 if self._has_queued and self._is_abandoned:
-                    self._home.input_stream.wait()
+                    self._cache.input_stream.wait()
             finally:
                 turn.set()
                 if watcher.is_alive():
@@ -153,7 +161,7 @@ class Flow:
             group.calls = [call for call in group.calls if self._rules.is_wanted(call)]
             stored = [array for call in group.calls for array in call.input.arrays]
             try:
-                with self._home.input_stream.using():
+                with self._cache.input_stream.using():
                     group.arrays, pieces = plan_upload(self._engine, stored)
             except MemoryError as error:
                 group.uploaded.set_exception(error)
@@ -161,7 +169,7 @@ class Flow:
                 self._upload(group, pieces)
 
     def _upload(self, group: _Group, pieces: list[Piece]) -> None:
-        stream = self._home.input_stream
+        stream = self._cache.input_stream
         for piece in pieces:
             if piece.pinned:  # it needs no lane, and the GPU itself can start the kernels after it
                 self._has_queued, began = True, stream.mark()
@@ -180,7 +188,7 @@ class Flow:
             group.calls = []
         if group.queued:
             self._stream.follow(group.queued[-1][1])
-        called: list[Call] = []
+        called: list[FunctionCall] = []
         arrays, called_bytes = iter(group.arrays), 0
         for call in group.calls:
             self._check()
@@ -194,7 +202,7 @@ class Flow:
                 called, called_bytes = [], 0
         self._hand_over(called, called_bytes, group, is_last)
 
-    def _start(self, call: Call, arrays: list[Any]) -> None:
+    def _start(self, call: FunctionCall, arrays: list[Any]) -> None:
         if self._engine.device.is_host:  # where the lanes are the device
             run = contextvars.copy_context().run  # so that Dask's get_worker() works there too
             call.on_lane = self._engine.submit(
@@ -208,7 +216,7 @@ class Flow:
         if call.marks:
             self._ahead.append(call.marks[-1])
 
-    def _call(self, call: Call, arrays: list[Any], stream: Stream, name: str) -> None:
+    def _call(self, call: FunctionCall, arrays: list[Any], stream: Stream, name: str) -> None:
         if self._is_abandoned or self._rules.cancelled() or not self._rules.is_wanted(call):
             return
         began_at, began = time.perf_counter(), stream.mark()
@@ -218,7 +226,7 @@ class Flow:
             call.result_bytes = call.result.nbytes
         except BaseException as error:
             self._check_device()
-            call.failure = Failure.of(error)
+            call.failure = CallFailure.of(error)
         finally:
             arrays.clear()
         call.marks = name, began, stream.mark()
@@ -229,11 +237,15 @@ class Flow:
             return False, value
         return True, value if value.flags.c_contiguous else value.copy("C")
 
-    def _hand_over(self, calls: list[Call], size: int, spent: _Group | None, is_last: bool) -> None:
+    def _hand_over(
+        self, calls: list[FunctionCall], size: int, spent: _Group | None, is_last: bool
+    ) -> None:
         self._count(results=size)
         self._called.put(partial(self._collect, calls, size, spent, is_last))
 
-    def _collect(self, calls: list[Call], size: int, spent: _Group | None, is_last: bool) -> None:
+    def _collect(
+        self, calls: list[FunctionCall], size: int, spent: _Group | None, is_last: bool
+    ) -> None:
         """Wait for these calls' kernels, and start their downloads."""
         for call in calls:
             if call.on_lane:
@@ -257,13 +269,15 @@ class Flow:
             call.kernel_s, call.marks = ended.seconds_since(began), None
             self._trace("kernel", name, began, ended, [call])
 
-    def _download(self, calls: list[Call], size: int, ended: Event | None, is_last: bool) -> None:
+    def _download(
+        self, calls: list[FunctionCall], size: int, ended: Event | None, is_last: bool
+    ) -> None:
         made = [(call, call.result) for call in calls if call.result]
         arrays = [array for _, result in made for array in result.arrays]
         hosts, pieces = plan_download(self._engine, arrays, self._rules.allocate)
         filled = iter(hosts)
         for call, result in made:
-            call.result = Parcel(result.frame, [next(filled) for _ in result.arrays])
+            call.result = ArrayTree(result.frame, [next(filled) for _ in result.arrays])
         # Nothing hides the last download, so its lane does the waiting, which saves two wake-ups.
         after = self._stream if is_last and len(pieces) == 1 else None
         if ended and not after:
@@ -273,15 +287,21 @@ class Flow:
         transfer.add_done_callback(partial(self._downloaded, calls, size, settled))
 
     def _trace(
-        self, stage: str, stream: str, began: Event, ended: Event, calls: list[Call], size: int = 0
+        self,
+        stage: str,
+        stream: str,
+        began: Event,
+        ended: Event,
+        calls: list[FunctionCall],
+        size: int = 0,
     ) -> None:
         if self._rules.spans is not None:
             start = self._origin_at + began.seconds_since(self._origin)
             inputs, seconds = tuple(call.index for call in calls), ended.seconds_since(began)
-            self._rules.spans.append(Span(stage, stream, start, seconds, inputs, size))
+            self._rules.spans.append(TraceSpan(stage, stream, start, seconds, inputs, size))
 
     def _downloaded(
-        self, calls: list[Call], size: int, settled: Future[None], transfer: Future[None]
+        self, calls: list[FunctionCall], size: int, settled: Future[None], transfer: Future[None]
     ) -> None:
         if error := transfer.exception():
             _blame_copy([call for call in calls if call.result], error)
@@ -289,7 +309,11 @@ class Flow:
         settled.set_result(None)
 
     def _own(
-        self, stage: str, pieces: list[Piece], calls: list[Call], after: Stream | None = None
+        self,
+        stage: str,
+        pieces: list[Piece],
+        calls: list[FunctionCall],
+        after: Stream | None = None,
     ) -> list[Piece]:
         """The same pieces, which are now traced, and skipped once the batch is given up."""
         inputs, spans = tuple(call.index for call in calls), self._rules.spans
@@ -304,7 +328,9 @@ class Flow:
             if spans is not None:
                 lane.wait()
                 seconds = time.time() - start
-                spans.append(Span(stage, f"lane {lane.index}", start, seconds, inputs, piece.size))
+                spans.append(
+                    TraceSpan(stage, f"lane {lane.index}", start, seconds, inputs, piece.size)
+                )
 
         return [Piece(partial(copy, piece), piece.size, piece.width) for piece in pieces]
 
@@ -314,7 +340,7 @@ class Flow:
             self._result_bytes += results
             self._changed.notify_all()
 
-    def _fail(self, calls: list[Call], error: BaseException) -> None:
+    def _fail(self, calls: list[FunctionCall], error: BaseException) -> None:
         self._check_device()
         _blame_copy([call for call in calls if not call.failure], error)
 
@@ -324,13 +350,13 @@ class Flow:
             raise RuntimeError(fault)
 
 
-def _blame_copy(calls: list[Call], error: BaseException) -> None:
-    failure = Failure.of(error)
+def _blame_copy(calls: list[FunctionCall], error: BaseException) -> None:
+    failure = CallFailure.of(error)
     for call in calls:
         call.result, call.failure, call.is_copy_at_fault = None, failure, True
 
 
-def _groups(calls: Sequence[Call]) -> Iterator[_Group]:
+def _groups(calls: Sequence[FunctionCall]) -> Iterator[_Group]:
     group = _Group([], 0)
     for call in calls:
         if group.calls and group.size + call.input_bytes > BUNDLE_BYTES:

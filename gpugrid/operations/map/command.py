@@ -3,30 +3,33 @@
 import ast
 import contextlib
 import sys
-from typing import Annotated, Any
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 import typer
 
-from gpugrid import config
-from gpugrid import flags as options
 from gpugrid.errors import InputError, JobError
-from gpugrid.flags import option
-from gpugrid.operations.submitting import open_job, report
+from gpugrid.flags import option, say
+from gpugrid.operations.map.options import MapOptions, MapPlan
+from gpugrid.operations.submitting import SubmitOptions, load_settings, report, submit, with_flags
 
-app = typer.Typer()
+if TYPE_CHECKING:
+    from gpugrid.operations.map.folder import Folder
+
+_MOST_TRACEBACKS = 3
 
 
-@app.command("map")
-def map_(
+class _Flags(MapOptions, SubmitOptions):
+    pass
+
+
+@with_flags
+def command(
     function: Annotated[
         str, typer.Argument(metavar="FILE.py:FUNCTION", help="It takes an array, and returns some.")
     ],
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT.npy...", help="One for each call.")],
     out: Annotated[str, option("DIR", "Gets a result named after each input.", "-o", "--out")],
-    order: Annotated[
-        str,
-        option("ORDER", "auto (default), organ-pipe, ascending, descending or given.", "--order"),
-    ] = "auto",
     shared: Annotated[
         list[str] | None,
         option("NAME=VALUE", "An argument for every call: a .npy file, a number or text."),
@@ -34,51 +37,63 @@ def map_(
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Go on after an input fails.")
     ] = False,
-    trace: Annotated[str | None, option("OUT.json", "Write a timeline for Perfetto.")] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Skip the inputs that have a result.")
     ] = False,
-    force: options.Force = False,
-    scheduler: options.Scheduler = None,
-    device: options.Device = None,
-    require: options.Require = None,
-    rank: options.Rank = None,
-    wait: options.Wait = None,
-    config_file: options.Config = None,
-    as_json: options.Json = False,
+    **options: Unpack[_Flags],
 ) -> None:
     """Run your own CuPy function on each of many arrays."""
-    settings = config.load(
-        config_file, scheduler=scheduler, device=device, require=require, rank=rank, wait=wait
-    )
     from gpugrid.operations.map.folder import Folder
-    from gpugrid.operations.map.options import MapOptions
-    from gpugrid.operations.map.packing import check_npy, make_program
+    from gpugrid.operations.map.operation import Map
+    from gpugrid.operations.map.packing import NpyPath, check_npy, make_program
     from gpugrid.operations.map.read_script import read_script
+    from gpugrid.operations.map.trace import Trace
 
-    wanted = MapOptions(order=order, errors="return" if keep_going else "raise")
+    settings, plan = load_settings(options), MapPlan(options["order"], "return")
     script = read_script(function)
     program = make_program(script, dict(map(_argument, shared or ())))
     sizes = [check_npy(path, tolerant=keep_going) for path in inputs]
-    folder = Folder(out, inputs, force, resume)
-    if trace is not None:
-        folder.protect(trace)
-
-    from gpugrid.operations.map.files import save_results
-    from gpugrid.operations.map.trace import Trace
-
+    folder, trace = Folder(out, inputs, options["force"], resume), None
+    if options["trace"] is not None:
+        folder.protect(str(options["trace"]))
+        trace = Trace(options["trace"], options["force"] or resume)
     sys.path.append(script.folder)  # the embedded worker finds the script's packages there
-    with contextlib.ExitStack() as stack:
-        timeline = None if trace is None else stack.enter_context(Trace(trace, force or resume))
+    operation = Map(plan, program, [NpyPath(inputs[at]) for at in folder.wanted], trace=trace)
+    operation.total_bytes = sum(sizes[at] for at in folder.wanted)
+    with trace or contextlib.nullcontext():
         folder.create()
-        total = sum(sizes[position] for position in folder.wanted)
-        job = stack.enter_context(open_job(settings, "map", total, isolate=True))
-        failed = save_results(job, program, inputs, folder, wanted, timeline, options.say)
-    report(job, as_json)
+        failed = _save(submit(operation, settings, isolate=True), inputs, folder, keep_going)
+    operation.summary.details["failed"] = failed
+    report(operation, options["json"])
     if failed:
         raise JobError(
             f"{failed} of {len(inputs)} inputs failed; --resume runs only those without a result"
         )
+
+
+def _save(
+    results: Generator[Any, None, None], inputs: list[str], folder: "Folder", keep_going: bool
+) -> int:
+    """Returns how many inputs failed, or without `keep_going` raises at the first."""
+    from gpugrid.operations.map.task_error import TaskError
+
+    failed = 0
+    with contextlib.closing(results):
+        for number, result in enumerate(results):
+            position = folder.wanted[number]
+            if isinstance(result, TaskError):
+                problem = str(result).replace(f"input {number}", f"input {position}", 1)
+                for line in result.traceback.splitlines() if failed < _MOST_TRACEBACKS else ():
+                    say(line)
+            elif problem := folder.save(position, result):
+                problem = f"input {position} ({inputs[position]}): {problem}"
+            else:
+                continue
+            if not keep_going:
+                raise JobError(problem)
+            failed += 1
+            say(problem)
+    return failed
 
 
 def _argument(text: str) -> tuple[str, Any]:

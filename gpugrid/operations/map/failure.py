@@ -18,7 +18,9 @@ _MOST_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
-class Failure:
+class CallFailure:
+    """An exception, or another reason why an input has no result."""
+
     summary: str  # "ValueError: the matrix is singular"
     text: str = ""  # the traceback, as the worker would print it
     exception: bytes | None = None
@@ -26,7 +28,7 @@ class Failure:
     is_out_of_memory: bool = False
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "CallFailure":
         """This keeps no frame alive, and so none of its arrays."""
         first = error.__traceback__
         while first and first.tb_frame.f_code.co_filename.startswith(_OURS):

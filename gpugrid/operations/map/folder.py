@@ -16,7 +16,7 @@ _SUFFIXES = (".npy", ".npz")
 
 
 class Folder:
-    """NAME.npy for one array or number; NAME.npz for a tuple or a dict of them."""
+    """The output folder: NAME.npy for one array or number, NAME.npz for a tuple or dict."""
 
     def __init__(self, path: str, inputs: Sequence[str], force: bool, resume: bool) -> None:
         if os.path.exists(path) and not os.path.isdir(path):

@@ -1,10 +1,10 @@
 """Reads a map's inputs a bounded way ahead, from a list or from an iterator that may block."""
 
 import contextlib
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from gpugrid.units import MIB
 _AHEAD_BYTES = 64 * MIB
 
 
-class Intake:
-    """Inputs that are all there already."""
+class InputReader:
+    """Packs inputs as they are wanted. This one is for those that are all there already."""
 
     def __init__(self, inputs: Iterable[Any], hints: Callable[[Any], Any] | None) -> None:
         self.total: int | None = None
@@ -25,19 +25,23 @@ class Intake:
         self._inputs, self._hints = enumerate(inputs), hints
         self._ready: deque[Item] = deque()
         self._is_exhausted = False
+        self._taken = 0
 
     @staticmethod
-    def of(inputs: Iterable[Any], hints: Callable[[Any], Any] | None) -> "Intake":
+    def of(
+        inputs: Iterable[Any], hints: Callable[[Any], Any] | None, wake: Callable[[], None]
+    ) -> "InputReader":
         if not isinstance(inputs, Sequence | np.ndarray):
-            return _Stream(inputs, hints)
-        intake = Intake(inputs, hints)
+            return _IteratorReader(inputs, hints, wake)
+        reader = InputReader(inputs, hints)
         with contextlib.suppress(OverflowError):
-            intake.total = len(inputs)
-        return intake
+            reader.total = len(inputs)
+        return reader
 
     @property
-    def has_ended(self) -> bool:
-        return self._is_exhausted and not self._ready
+    def position(self) -> float:
+        """The index of the next input; infinite if there will be none."""
+        return math.inf if self._is_exhausted and not self._ready else self._taken
 
     def peek(self) -> Item | None:
         """The next input, if it is there. This never waits."""
@@ -47,12 +51,7 @@ class Intake:
 
     def pop(self) -> None:
         self._ready.popleft()
-
-    def arrival(self) -> Future[None]:
-        """Done once peek() has an input, or there will be no more."""
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+        self._taken += 1
 
     def close(self) -> None:
         self._is_exhausted = True
@@ -69,13 +68,15 @@ class Intake:
         return None
 
 
-class _Stream(Intake):
-    """A thread reads it, so that results come while it waits. It may refill its arrays."""
+class _IteratorReader(InputReader):
+    """Reads in a thread, so that results come while the iterator blocks."""
 
-    def __init__(self, inputs: Iterable[Any], hints: Callable[[Any], Any] | None) -> None:
+    def __init__(
+        self, inputs: Iterable[Any], hints: Callable[[Any], Any] | None, wake: Callable[[], None]
+    ) -> None:
         super().__init__(inputs, hints)
         self._changed = threading.Condition()
-        self._arrival: Future[None] | None = None
+        self._wake = wake
         self._ready_bytes = 0
         self._thread = threading.Thread(target=self._fill, name="gpugrid-inputs", daemon=True)
 
@@ -86,15 +87,9 @@ class _Stream(Intake):
 
     def pop(self) -> None:
         with self._changed:
-            self._ready_bytes -= self._ready.popleft().size
+            self._ready_bytes -= self._ready[0].size
+            super().pop()
             self._changed.notify()
-
-    def arrival(self) -> Future[None]:
-        with self._changed:
-            if self._ready or self._is_exhausted:
-                return super().arrival()
-            self._arrival = self._arrival or Future()
-            return self._arrival
 
     def close(self) -> None:
         with self._changed:
@@ -116,7 +111,5 @@ class _Stream(Intake):
                 if item:
                     self._ready.append(item)
                     self._ready_bytes += item.size
-                if self._arrival:
-                    self._arrival.set_result(None)
-                    self._arrival = None
+                self._wake()
                 self._changed.wait_for(self._has_room)

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from gpugrid.data.buffers import Memory
 from gpugrid.data.files import FileSource, NotVisible
 from gpugrid.errors import InputError
-from gpugrid.operations.map.array_tree import DEVICE_TYPES, SCALARS, Parcel, Sealed, take_apart
-from gpugrid.operations.map.failure import Failure
+from gpugrid.operations.map.array_tree import DEVICE_TYPES, SCALARS, ArrayTree, Pickled, take_apart
+from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.pickling import Pickler
 from gpugrid.operations.map.planning import Hint
 from gpugrid.operations.map.program import Program
@@ -27,7 +27,7 @@ from gpugrid.pipeline.copies import Stored
 from gpugrid.readers import npy
 from gpugrid.readers.streams import SourceCursor
 
-_NOTHING = Parcel(None, [])
+_NOTHING = ArrayTree(None, [])
 
 
 class NpyPath(str):
@@ -39,14 +39,19 @@ class Item:
     """An input, from when it is read until its result is known."""
 
     index: int
-    parcel: Parcel = _NOTHING
+    tree: ArrayTree = _NOTHING
     hint: Hint | None = None
     likeness: int = 0  # equal for inputs of the same shapes and parameters
     size: int = 0
     file_bytes: int = 0  # the part of `size` that a worker may read for itself
     files: tuple[str, ...] = ()
-    failure: Failure | None = None  # if it cannot be sent
+    failure: CallFailure | None = None  # if it cannot be sent
     is_suspect: bool = False  # it was in a batch that crashed its worker
+    too_small: tuple[int, CallFailure] | None = None  # the VRAM that it has run out of, and how
+
+    @property
+    def goes_alone(self) -> bool:
+        return self.is_suspect or self.too_small is not None
 
 
 def pack(index: int, value: Any, hints: Callable[[Any], Any] | None, copies: bool) -> Item:
@@ -65,25 +70,25 @@ def pack(index: int, value: Any, hints: Callable[[Any], Any] | None, copies: boo
         return _convert(leaf, copies)
 
     try:
-        item.parcel = take_apart(value, convert)
-        item.size = item.parcel.nbytes
-        item.likeness = hash((*scalars, *((x.shape, x.dtype) for x in item.parcel.arrays)))
+        item.tree = take_apart(value, convert)
+        item.size = item.tree.nbytes
+        item.likeness = hash((*scalars, *((x.shape, x.dtype) for x in item.tree.arrays)))
         item.hint = _hint(hints(value)) if hints else None
     except Exception as error:
-        item.failure = Failure.of(error)
+        item.failure = CallFailure.of(error)
     return item
 
 
 def to_input(item: Item, by_value: bool, pickler: Pickler | None) -> Input:
     """`pickler` is for an input that leaves this process."""
-    parcel = item.parcel
+    tree = item.tree
     if by_value and item.file_bytes:
-        parcel = Parcel(parcel.frame, [_read(array) for array in parcel.arrays])
+        tree = ArrayTree(tree.frame, [_read(array) for array in tree.arrays])
     try:
-        parcel = parcel.sealed(pickler.dumps) if pickler else parcel
+        tree = tree.pickled_with(pickler.dumps) if pickler else tree
     except Exception as error:
         raise InputError(f"it cannot be sent ({error}); give arrays and plain values") from None
-    return Input(item.index, parcel, item.likeness, item.hint)
+    return Input(item.index, tree, item.likeness, item.hint)
 
 
 def make_program(function: Callable[..., Any] | Script, shared: Mapping[str, Any]) -> Program:
@@ -104,11 +109,11 @@ def make_program(function: Callable[..., Any] | Script, shared: Mapping[str, Any
     return Program(function, take_apart((before, dict(shared)), convert))
 
 
-def seal(program: Program, pickler: Pickler) -> Program:
+def pickled_program(program: Program, pickler: Pickler) -> Program:
     function = program.function
     try:
-        function = function if isinstance(function, Script) else Sealed(pickler.dumps(function))
-        return Program(function, program.shared.sealed(pickler.dumps))
+        function = function if isinstance(function, Script) else Pickled(pickler.dumps(function))
+        return Program(function, program.shared.pickled_with(pickler.dumps))
     except Exception as error:
         raise InputError(
             f"the function, or something that it refers to, cannot be sent ({error});"

@@ -20,7 +20,7 @@ _registering = threading.RLock()
 
 
 class Pickler:
-    """Installed packages travel by name, and the user's own modules by value."""
+    """Pickles installed packages by name, and the user's own modules by value."""
 
     def __init__(self) -> None:
         self._own: list[Any] | None = None

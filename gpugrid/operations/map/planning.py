@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpugrid.operations.map.batch_runner import Call
-from gpugrid.operations.map.timings import History
-from gpugrid.operations.map.worker_cache import Residence
+from gpugrid.operations.map.batch_runner import FunctionCall
+from gpugrid.operations.map.timings import Timings
+from gpugrid.operations.map.worker_cache import WorkerCache
 from gpugrid.pipeline.ordering import Cost, best_order, fixed_order
 from gpugrid.units import MIB
 
@@ -16,32 +16,38 @@ _WORTH_PLANNING_BYTES = 8 * MIB
 
 
 class Hint(NamedTuple):
+    """What a user expects of one call."""
+
     kernel_s: float
     result_bytes: float | None = None
 
 
 class Planner:
-    def __init__(self, home: Residence, history: History) -> None:
-        self._home, self._history = home, history
+    """Chooses the order of one batch's calls, and learns from them."""
+
+    def __init__(self, cache: WorkerCache, timings: Timings) -> None:
+        self._cache, self._timings = cache, timings
         self.seconds = 0.0  # spent in choosing the order, and in learning for the next
 
-    def order(self, calls: list[Call], hints: Sequence[Hint | None], name: str) -> list[Call]:
+    def order(
+        self, calls: list[FunctionCall], hints: Sequence[Hint | None], name: str
+    ) -> list[FunctionCall]:
         if name == "given" or len(calls) < 2:
             return calls
         began, link = time.perf_counter(), None
         sizes = [call.input_bytes for call in calls]
         if name == "auto":
             results = sum(hint.result_bytes or 0 for hint in hints if hint)
-            results = results or len(calls) * self._history.last_download_bytes
+            results = results or len(calls) * self._timings.last_download_bytes
             # Nothing overlaps on a CPU, but its cores end together if the largest calls go first.
-            if self._home.engine.device.is_host:
+            if self._cache.engine.device.is_host:
                 name = "descending"
             elif sum(sizes) + results < len(calls) * _WORTH_PLANNING_BYTES:
                 self.seconds = time.perf_counter() - began
                 return calls
             else:
                 with contextlib.suppress(MemoryError):
-                    link = self._home.link(self._is_pinned(calls))  # measured once
+                    link = self._cache.link(self._is_pinned(calls))  # measured once
                 name, began = "organ-pipe", time.perf_counter()
         costs = self._costs(calls, sizes, hints)
         if link and costs:
@@ -51,18 +57,18 @@ class Planner:
         self.seconds = time.perf_counter() - began
         return [calls[position] for position in order]
 
-    def learn(self, calls: list[Call]) -> None:
+    def learn(self, calls: list[FunctionCall]) -> None:
         began = time.perf_counter()
         for call in calls:
             if call.result:
                 cost = Cost(call.input_bytes, call.kernel_s, call.result_bytes)
-                self._history.learn(call.likeness, cost)
+                self._timings.learn(call.likeness, cost)
         self.seconds += time.perf_counter() - began
 
     def _costs(
-        self, calls: list[Call], sizes: list[int], hints: Sequence[Hint | None]
+        self, calls: list[FunctionCall], sizes: list[int], hints: Sequence[Hint | None]
     ) -> list[Cost] | None:
-        costs = self._history.predict([call.likeness for call in calls], sizes)
+        costs = self._timings.predict([call.likeness for call in calls], sizes)
         if not any(hints):
             return costs
         costs = costs or [Cost(size, 0.0, size) for size in sizes]
@@ -73,9 +79,9 @@ class Planner:
             for hint, (up, kernel_s, down) in zip(hints, costs, strict=True)
         ]
 
-    def _is_pinned(self, calls: list[Call]) -> bool:
+    def _is_pinned(self, calls: list[FunctionCall]) -> bool:
         arrays = max(calls, key=lambda call: call.input_bytes).input.arrays
         if not (largest := max(arrays, key=lambda array: array.nbytes, default=None)):
             return False
         view = largest.source.view(largest.start, largest.nbytes)
-        return view is not None and self._home.engine.device.is_pinned(view)
+        return view is not None and self._cache.engine.device.is_pinned(view)

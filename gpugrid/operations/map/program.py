@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpugrid.errors import InputError
-from gpugrid.operations.map.array_tree import Parcel, Sealed, put_together, unsealed
-from gpugrid.operations.map.failure import Failure
+from gpugrid.operations.map.array_tree import ArrayTree, Pickled, put_together, unpickled
+from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.script import Script
 from gpugrid.pipeline.copies import Copies, plan_upload
 from gpugrid.pipeline.engine import Engine
@@ -16,11 +16,13 @@ from gpugrid.pipeline.engine import Engine
 
 @dataclass(frozen=True)
 class Program:
-    function: Callable[..., Any] | Sealed | Script
-    shared: Parcel  # of the arguments before the input, and of the keyword arguments
+    """A user's function, and the arguments of all its calls."""
+
+    function: Callable[..., Any] | Pickled | Script
+    shared: ArrayTree  # of the arguments before the input, and of the keyword arguments
 
 
-class Loaded:
+class LoadedProgram:
     """A program that is ready to run on one device."""
 
     def __init__(self, program: Program, engine: Engine) -> None:
@@ -59,13 +61,13 @@ def accepts(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> boo
     return True
 
 
-def _load(packed: Callable[..., Any] | Sealed | Script) -> Callable[..., Any]:
+def _load(packed: Callable[..., Any] | Pickled | Script) -> Callable[..., Any]:
     try:
-        return packed.load() if isinstance(packed, Script) else unsealed(packed)
+        return packed.load() if isinstance(packed, Script) else unpickled(packed)
     except (InputError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        failure = Failure.of(error)
+        failure = CallFailure.of(error)
         places = [line.strip() for line in failure.text.splitlines() if line.startswith("  File")]
         where = f" ({places[0]})" if places and isinstance(packed, Script) else ""
         fix = "install it there" if isinstance(error, ImportError) else "mend it"

@@ -16,6 +16,8 @@ from gpugrid.errors import InputError, suggestion
 
 @dataclass(frozen=True)
 class Script:
+    """A function, named by its module, with the source that it needs."""
+
     module: str
     function: str
     sources: dict[str, tuple[str, str]]  # its module and the neighbours it imports: path, text

@@ -10,12 +10,12 @@ import cloudpickle
 
 from gpugrid.data import recycling
 from gpugrid.data.files import FileSource
-from gpugrid.operations.map.array_tree import Parcel
-from gpugrid.operations.map.batch_runner import Call, Flow, Rules, Span
-from gpugrid.operations.map.failure import Failure
+from gpugrid.operations.map.array_tree import ArrayTree
+from gpugrid.operations.map.batch_runner import BatchRules, BatchRunner, FunctionCall, TraceSpan
+from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.planning import Hint, Planner
-from gpugrid.operations.map.program import Loaded, Program
-from gpugrid.operations.map.worker_cache import Residence
+from gpugrid.operations.map.program import LoadedProgram, Program
+from gpugrid.operations.map.worker_cache import WorkerCache
 from gpugrid.pipeline.copies import Allocate
 from gpugrid.runtime.context import Context
 from gpugrid.units import GIB, MIB
@@ -29,26 +29,30 @@ _IDLE_PLAN_BYTES = 512 * MIB
 
 
 class Input(NamedTuple):
+    """One input as it travels to a worker."""
+
     number: int
-    parcel: Parcel  # its arrays are Stored
+    tree: ArrayTree  # its arrays are Stored
     likeness: int
     hint: Hint | None
 
 
 @dataclass
 class Answer:
-    """An input that it does not mention was not run, and must be sent again."""
+    """The results of a batch. An input that it leaves out was not run, and must be sent again."""
 
-    results: dict[int, Parcel | Failure] = field(default_factory=dict)
+    results: dict[int, ArrayTree | CallFailure] = field(default_factory=dict)
     lacks_program: bool = False
     busy_s: float = 0.0  # from the first call to the last result
     planning_s: float = 0.0
     width: int = 1  # calls that the worker makes at a time
-    spans: list[Span] = field(default_factory=list)
+    spans: list[TraceSpan] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class MapTask:
+    """Calls a program on a batch of inputs."""
+
     job: str
     # The program; or the key under which the scheduler's side holds it; or None if the worker
     # is thought to have it.
@@ -58,20 +62,20 @@ class MapTask:
     stops_on_error: bool = True
     most_result_bytes: int = 2**62
     traces: bool = False
-    seals: bool = False  # its results leave the process
+    pickles: bool = False  # its results leave the process
     allocate: Allocate | None = None  # of the results, for a caller who has pinned memory
 
     def __call__(self, context: Context) -> Answer:
-        home = Residence.of(context.engine)
+        cache = context.engine.extension(WorkerCache)
         calls = [_call_for(each) for each in self.inputs]
         answer = Answer(width=context.engine.lanes if context.engine.device.is_host else 1)
         try:
-            if not (program := home.program(self.job, self._fetch)):
+            if not (program := cache.program(self.job, self._fetch)):
                 return Answer(lacks_program=True)
         except MemoryError as error:  # the common arguments do not fit
-            return Answer(dict.fromkeys((call.index for call in calls), Failure.of(error)))
-        planner = Planner(home, home.history(program.function))
-        with home.running(self.job, False, context.cancelled):
+            return Answer(dict.fromkeys((call.index for call in calls), CallFailure.of(error)))
+        planner = Planner(cache, cache.timings(program.function))
+        with cache.running(self.job, False, context.cancelled):
             ordered = planner.order(calls, [each.hint for each in self.inputs], self.order)
             began = self._run(context, program, ordered, answer)
         planner.learn(ordered)
@@ -79,13 +83,15 @@ class MapTask:
             if call.failure and (call.failure.is_out_of_memory or call.is_copy_at_fault):
                 if call.failure.is_out_of_memory:
                     program.budget_bytes //= 2
-                calls[position] = Call(call.index, call.input, call.input_bytes, call.likeness)
-                with home.running(self.job, True, context.cancelled):
+                calls[position] = FunctionCall(
+                    call.index, call.input, call.input_bytes, call.likeness
+                )
+                with cache.running(self.job, True, context.cancelled):
                     self._run(context, program, [calls[position]], answer)
         answer.planning_s, answer.busy_s = planner.seconds, time.perf_counter() - began
         for call in calls:
             if outcome := call.failure or call.result:
-                answer.results[call.index] = self._seal(outcome)
+                answer.results[call.index] = self._pickled(outcome)
         device = context.engine.device
         if any(call.failure for call in calls) and (fault := device.fault()):
             raise RuntimeError(fault)
@@ -93,13 +99,15 @@ class MapTask:
         device.trim(min(_IDLE_POOL_BYTES, device.memory_bytes // 2))
         return answer
 
-    def _run(self, context: Context, program: Loaded, calls: list[Call], answer: Answer) -> float:
+    def _run(
+        self, context: Context, program: LoadedProgram, calls: list[FunctionCall], answer: Answer
+    ) -> float:
         """Returns when the first call began."""
         limits = _Limits(self.stops_on_error, self.most_result_bytes)
         spans = answer.spans if self.traces else None
         allocate = self.allocate or recycling.empty
-        rules = Rules(limits.allows, limits.note, context.cancelled, allocate, spans)
-        Flow(Residence.of(context.engine), program, rules).run(calls)
+        rules = BatchRules(limits.allows, limits.note, context.cancelled, allocate, spans)
+        BatchRunner(context.engine.extension(WorkerCache), program, rules).run(calls)
         return limits.began or time.perf_counter()
 
     def _fetch(self) -> Program | None:
@@ -113,13 +121,15 @@ class MapTask:
         found: Program | None = reply.get("data", {}).get(self.program)
         return found
 
-    def _seal(self, outcome: Parcel | Failure) -> Parcel | Failure:
-        if isinstance(outcome, Failure) or not self.seals:
+    def _pickled(self, outcome: ArrayTree | CallFailure) -> ArrayTree | CallFailure:
+        if isinstance(outcome, CallFailure) or not self.pickles:
             return outcome
         try:
-            return outcome.sealed(cloudpickle.dumps)
+            return outcome.pickled_with(cloudpickle.dumps)
         except Exception as error:
-            return Failure(f"its result cannot be sent ({error}); return arrays and plain values")
+            return CallFailure(
+                f"its result cannot be sent ({error}); return arrays and plain values"
+            )
 
 
 class _Limits:
@@ -131,13 +141,13 @@ class _Limits:
         self._deadline: float | None = None
         self.began = 0.0
 
-    def allows(self, call: Call) -> bool:
+    def allows(self, call: FunctionCall) -> bool:
         if self._deadline is None:
             return True
         is_in_time = time.perf_counter() < self._deadline
         return call.index < self._failed and self._bytes_left > 0 and is_in_time
 
-    def note(self, call: Call, began: float) -> None:
+    def note(self, call: FunctionCall, began: float) -> None:
         if self._deadline is None:
             self.began = began
             self._deadline = min(time.perf_counter(), began + _COMPILING_S) + _LONGEST_S
@@ -146,13 +156,13 @@ class _Limits:
             self._failed = min(self._failed, call.index)
 
 
-def _call_for(each: Input) -> Call:
+def _call_for(each: Input) -> FunctionCall:
     """Raises NotVisible. The files stay open only as long as the call exists."""
     arrays = []
-    for array in each.parcel.arrays:
+    for array in each.tree.arrays:
         if isinstance(array.source, FileSource):
             array = array._replace(source=copy.copy(array.source))
             array.source.attach()
         arrays.append(array)
     size = sum(array.nbytes for array in arrays)
-    return Call(each.number, Parcel(each.parcel.frame, arrays), size, each.likeness)
+    return FunctionCall(each.number, ArrayTree(each.tree.frame, arrays), size, each.likeness)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gpugrid.errors import JobError
 
 if TYPE_CHECKING:
-    from gpugrid.operations.map.failure import Failure
+    from gpugrid.operations.map.failure import CallFailure
 
 # Python gives these a meaning of their own, which an error that only reports one must not have.
 _SPECIAL = (StopIteration, StopAsyncIteration, SyntaxError, BaseExceptionGroup)
@@ -22,6 +22,7 @@ class TaskError(JobError):
     in a loop. That exception, with its traceback, is the ``__cause__``.
     """
 
+    quotes_user = True
     index: int
     traceback: str  # as the worker would have printed it; empty if the function did not raise
     _original: type[Exception] | None = None
@@ -37,7 +38,7 @@ class WorkerTraceback(Exception):
     """Stands for an exception that could not be brought over whole."""
 
 
-def task_error(index: int, files: Sequence[str], failure: "Failure") -> TaskError:
+def task_error(index: int, files: Sequence[str], failure: "CallFailure") -> TaskError:
     cause = _cause(failure)
     names = [name for name in files if name not in failure.summary]
     where = f"input {index} ({', '.join(names)})" if names else f"input {index}"
@@ -51,7 +52,7 @@ def task_error(index: int, files: Sequence[str], failure: "Failure") -> TaskErro
     return error
 
 
-def _cause(failure: "Failure") -> BaseException | None:
+def _cause(failure: "CallFailure") -> BaseException | None:
     import tblib
 
     with contextlib.suppress(Exception):  # its class may not exist here, or not rebuild itself

@@ -14,8 +14,8 @@ _FITTED = 32
 _LEAST_S = 1e-6
 
 
-class History:
-    """A call like an earlier one costs the same. Others follow a power law of their size."""
+class Timings:
+    """One function's costs: as before for a like call, and by a power law for others."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

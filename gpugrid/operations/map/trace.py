@@ -6,21 +6,22 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from gpugrid.data.output_file import OutputFile
-from gpugrid.operations.map.batch_runner import Span
+from gpugrid.operations.map.batch_runner import TraceSpan
 
 _MOST_NAMED = 64  # inputs of one span
 
 
 class Trace:
-    """A process for each worker, and a thread for each of its streams."""
+    """A timeline file, with a process for each worker and a thread for each of its streams."""
 
     def __init__(self, path: str | os.PathLike[str], force: bool) -> None:
-        self._file = OutputFile(path, force)
+        self._path, self._force = path, force
         self._workers: dict[str, int] = {}
         self._streams: dict[tuple[str, str], int] = {}
         self._separator = ""
 
     def __enter__(self) -> Self:
+        self._file = OutputFile(self._path, self._force)
         self._file.write(b'{"otherData": {"gpugrid_trace": 1}, "traceEvents": [\n')
         return self
 
@@ -30,7 +31,7 @@ class Trace:
             self._file.write(b"\n]}\n")
             self._file.commit()
 
-    def add(self, worker: str, spans: Iterable[Span]) -> None:
+    def add(self, worker: str, spans: Iterable[TraceSpan]) -> None:
         events: list[dict[str, Any]] = []
         for span in sorted(spans, key=lambda span: span.start):
             if worker not in self._workers:

@@ -3,39 +3,34 @@
 import contextlib
 import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError
 from typing import Any
 
-from gpugrid.operations.map.program import Loaded, Program
-from gpugrid.operations.map.timings import History
+from gpugrid.operations.map.program import LoadedProgram, Program
+from gpugrid.operations.map.timings import Timings
 from gpugrid.pipeline.device import Stream
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.link import measure_link
 from gpugrid.pipeline.ordering import Link
 from gpugrid.pipeline.recent import Recent
+from gpugrid.runtime.context import Context
 
 POLL_S = 0.1
 _MOST_PROGRAMS = 8
-_MOST_HISTORIES = 16
+_MOST_TIMINGS = 16
 _UNUSED_S = 60.0
-_ATTRIBUTE = "_map_residence"
-
-_founding = threading.Lock()
-_residences: "weakref.WeakSet[Residence]" = weakref.WeakSet()
 
 
-def forget(job: str) -> None:
-    """Free what an ended job left in this process. Elsewhere that goes once it lies unused."""
-    with _founding:
-        homes = list(_residences)
-    for home in homes:
-        home.forget(job)
+def forget(job: str, context: Context) -> None:
+    """Free what an ended job left. Where this is not called, that goes once it lies unused."""
+    context.engine.extension(WorkerCache).forget(job)
 
 
-class Residence:
+class WorkerCache:
+    """The programs of recent jobs, the streams that they run on, and what their calls took."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         # Inputs come from this stream's pool. No kernel runs on it, so none can still be using
@@ -43,22 +38,13 @@ class Residence:
         self.input_stream = engine.device.stream()
         self._threads = threading.local()
         self._changed = threading.Condition()
-        self._programs: dict[str, tuple[Loaded, float]] = {}
+        self._programs: dict[str, tuple[LoadedProgram, float]] = {}
         self._loading: set[str] = set()
-        self._histories = Recent[History](_MOST_HISTORIES)
+        self._timings = Recent[Timings](_MOST_TIMINGS)
         self._links: dict[bool, Link] = {}
         self._measuring = threading.Lock()
         self._running: Counter[str] = Counter()
         self._is_claimed = False
-
-    @classmethod
-    def of(cls, engine: Engine) -> "Residence":
-        with _founding:
-            if _ATTRIBUTE not in vars(engine):
-                vars(engine)[_ATTRIBUTE] = home = cls(engine)
-                _residences.add(home)
-            found: Residence = vars(engine)[_ATTRIBUTE]
-            return found
 
     def kernel_stream(self) -> Stream:
         """This thread's. CuPy keeps FFT plans by thread, and a plan is unsafe on two streams."""
@@ -67,7 +53,7 @@ class Residence:
         stream: Stream = self._threads.stream
         return stream
 
-    def program(self, job: str, fetch: Callable[[], Program | None]) -> Loaded | None:
+    def program(self, job: str, fetch: Callable[[], Program | None]) -> LoadedProgram | None:
         """A job's program, loaded once. None if it is neither here nor to be fetched."""
         with self._changed:
             self._changed.wait_for(lambda: job not in self._loading)
@@ -84,15 +70,15 @@ class Residence:
                 self._changed.notify_all()
         return loaded
 
-    def _load(self, program: Program | None) -> Loaded | None:
+    def _load(self, program: Program | None) -> LoadedProgram | None:
         if program is None:
             return None
         with self.input_stream.using():
             try:
-                loaded = Loaded(program, self.engine)
+                loaded = LoadedProgram(program, self.engine)
             except MemoryError:
                 self.make_room()
-                loaded = Loaded(program, self.engine)
+                loaded = LoadedProgram(program, self.engine)
         # It may hold device arrays of its own, which are still being filled.
         self.input_stream.wait()
         self.engine.device.join_default_stream()
@@ -115,12 +101,12 @@ class Residence:
             if is_spare and not self._running[job]:
                 del self._programs[job]
 
-    def history(self, function: Any) -> History:
+    def timings(self, function: Any) -> Timings:
         """It outlives the job. A stale one costs only a poorer order."""
         code: Any = getattr(function, "__code__", type(function))
         key: Hashable = code, str(getattr(function, "__name__", ""))
         with self._changed:
-            return self._histories.use(key, History)
+            return self._timings.use(key, Timings)
 
     def link(self, pinned: bool) -> Link:
         with self._measuring, self.input_stream.using():

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gpugrid.data import recycling
 from gpugrid.data.buffers import as_bytes
 from gpugrid.data.output_file import NPY_HEADER_BYTES, OutputFile, npy_header
-from gpugrid.operations.search.patterns import Needles
+from gpugrid.operations.search.patterns import LabelledQuery
 from gpugrid.operations.search.query import numbers_of, positions_of
 from gpugrid.operations.search.task import Hits
 from gpugrid.pipeline.engine import MAX_LANES, usable_cores
@@ -19,7 +19,7 @@ from gpugrid.units import MIB
 _PIECE_HITS = MIB
 
 
-def offsets_of(hits: list[Hits], needles: Needles) -> NDArray[np.int64]:
+def offsets_of(hits: list[Hits], wanted: LabelledQuery) -> NDArray[np.int64]:
     """Shaped (hits,), or for a list of patterns, (hits, 2) with each one's place in the list."""
     hits = [
         Hits(base, keys[start : start + _PIECE_HITS])
@@ -27,13 +27,15 @@ def offsets_of(hits: list[Hits], needles: Needles) -> NDArray[np.int64]:
         for start in range(0, keys.size, _PIECE_HITS)
     ]
     edges = np.cumsum([0, *(piece.keys.size for piece in hits)])
-    table = recycling.empty(_shape(int(edges[-1]), needles), np.int64)
+    table = recycling.empty(_shape(int(edges[-1]), wanted), np.int64)
+
+    numbers = np.array(wanted.numbers or (), np.int64)
 
     def fill(indices: NDArray[np.int64]) -> None:
         for index in indices:
             (base, keys), rows = hits[index], table[edges[index] : edges[index + 1]]
-            if needles.numbers is not None:
-                rows[:, 1], rows = needles.numbers[numbers_of(keys)], rows[:, 0]
+            if wanted.numbers is not None:
+                rows[:, 1], rows = numbers[numbers_of(keys)], rows[:, 0]
             np.add(positions_of(keys), base, out=rows, dtype=np.int64, casting="unsafe")
 
     # One thread takes longer to touch this much fresh memory than a GPU takes to find the hits.
@@ -49,20 +51,22 @@ def _pool(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_LANES, "gpugrid-offsets")
 
 
-def _shape(count: int, needles: Needles) -> tuple[int, ...]:
-    return (count,) if needles.numbers is None else (count, 2)
+def _shape(count: int, wanted: LabelledQuery) -> tuple[int, ...]:
+    return (count,) if wanted.numbers is None else (count, 2)
 
 
 class NpyWriter:
-    def __init__(self, file: OutputFile, needles: Needles) -> None:
-        self._file, self._needles = file, needles
+    """Appends hits to a .npy file."""
+
+    def __init__(self, file: OutputFile, wanted: LabelledQuery) -> None:
+        self._file, self._query = file, wanted
         self._count, self._end = 0, NPY_HEADER_BYTES
 
     def add(self, hits: list[Hits]) -> None:
-        table = offsets_of(hits, self._needles)
+        table = offsets_of(hits, self._query)
         self._file.write(as_bytes(table), self._end)
         self._count += len(table)
         self._end += table.nbytes
 
     def finish(self) -> None:
-        self._file.write(npy_header(_shape(self._count, self._needles), np.dtype(np.int64)), 0)
+        self._file.write(npy_header(_shape(self._count, self._query), np.dtype(np.int64)), 0)

@@ -45,6 +45,8 @@ def _index(candidates: Candidates) -> Any:
 
 
 class ValueScanner:
+    """Tests values with NumPy."""
+
     largest_chunk_bytes = 4 * MIB
 
     def __init__(self, query: Values) -> None:
@@ -111,6 +113,8 @@ class _Lowest:
 
 
 class PatternScanner:
+    """Finds patterns with Hyperscan, or with NumPy where hits are dense."""
+
     largest_chunk_bytes = 4 * MIB
 
     def __init__(self, query: Patterns) -> None:

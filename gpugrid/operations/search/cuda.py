@@ -22,6 +22,8 @@ _COUNT_BYTES, _FEW_HITS = 8, 2047
 
 
 class CudaScanner:
+    """Finds values or patterns with the kernels of search.cu."""
+
     def __init__(self, query: Query, lane: Lane) -> None:
         self.largest_chunk_bytes = min(_CHUNK_BYTES, _MOST_STEPS // _worst_steps(query))
         macros, table = for_device(query)

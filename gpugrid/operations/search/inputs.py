@@ -6,17 +6,16 @@ import mmap
 import os
 import select
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpugrid.client.executors.remote import log
+from gpugrid.client import log
 from gpugrid.data.buffers import Bytes, Memory, Source
 from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError, JobError
-from gpugrid.operations.search.task import Span
+from gpugrid.operations.search.task import ByteRange
 from gpugrid.readers.containers import HEAD_BYTES, compressed_container
 from gpugrid.readers.process import ProcessMemory
 from gpugrid.readers.salvage import salvage
@@ -30,56 +29,55 @@ _PATIENCE_S = 0.2  # for a block to fill, before what has come is searched
 
 @dataclass(frozen=True)
 class Part:
+    """Ascending ranges of a source."""
+
     source: Source
-    spans: tuple[Span, ...]
+    spans: tuple[ByteRange, ...]
 
     def after(self, offset: int) -> "Part":
         left = (span for span in self.spans if span.stop > offset)
         return Part(self.source, tuple(s._replace(start=max(s.start, offset)) for s in left))
 
 
-class Stored:
+class StoredInput:
     """An input that can be read at any offset."""
 
     def __init__(self, name: str, source: Source, ranges: list[tuple[int, int]]) -> None:
         self.name = name
-        self.whole = Part(source, tuple(Span(start, stop, stop) for start, stop in ranges))
+        self.whole = Part(source, tuple(ByteRange(start, stop, stop) for start, stop in ranges))
         self.size = sum(stop - start for start, stop in ranges)
 
+    def close(self) -> None:
+        pass
 
-class Stream:
+
+class StreamInput:
     """An input that can be read only once."""
 
     size = None
 
     def __init__(self, path: str) -> None:
         self.name, self._stream = open_stream(path)
-        self.has_ended = False
+        self.has_ended, self.is_flowing = False, True
         self._kept: Bytes = np.empty(0, np.uint8)  # the end of the last block
-        self._read = self._searched = 0
+        self._read = self.searched = 0
         with contextlib.suppress(OSError, AttributeError):
             fcntl.fcntl(self._stream, fcntl.F_SETPIPE_SZ, MIB)
 
-    def parts(self, before: int, after: int) -> Iterator[Part]:
-        """Blocks, until the stream ends or pauses; call again to go on.
-
-        Each holds `before` bytes before its first offset, and `after` bytes after its last.
-        """
-        is_flowing = True
-        while is_flowing:
-            base, kept = self._read - self._kept.size, self._kept.size
-            block = np.empty(kept + _BLOCK_BYTES, np.uint8)
-            block[:kept] = self._kept
-            count = self._fill(block[kept:])
-            is_flowing, block = count == _BLOCK_BYTES, block[: kept + count]
-            if self._read < HEAD_BYTES and (block.size >= HEAD_BYTES or self.has_ended):
-                _warn_if_compressed(self.name, block)
-            self._read += count
-            self._kept = block[max(0, block.size - max(before + after, HEAD_BYTES)) :].copy()
-            stop = self._read if self.has_ended else self._read - after
-            if stop > self._searched:
-                span, self._searched = Span(self._searched, stop, self._read), stop
-                yield Part(Memory(block, base), (span,))
+    def read(self, before: int, after: int) -> Part:
+        """The next block, with so many bytes `before` its first offset and `after` its last."""
+        base, kept = self._read - self._kept.size, self._kept.size
+        block = np.empty(kept + _BLOCK_BYTES, np.uint8)
+        block[:kept] = self._kept
+        count = self._fill(block[kept:])
+        self.is_flowing, block = count == _BLOCK_BYTES, block[: kept + count]
+        if self._read < HEAD_BYTES and (block.size >= HEAD_BYTES or self.has_ended):
+            _warn_if_compressed(self.name, block)
+        self._read += count
+        self._kept = block[max(0, block.size - max(before + after, HEAD_BYTES)) :].copy()
+        start = self.searched
+        self.searched = max(start, self._read if self.has_ended else self._read - after)
+        return Part(Memory(block, base), (ByteRange(start, self.searched, self._read),))
 
     def _fill(self, room: Bytes) -> int:
         deadline, filled = time.monotonic() + _PATIENCE_S, 0
@@ -114,22 +112,22 @@ class _Borrowed(Source):
         out[:] = self.view(offset, out.size)
 
 
-def open_haystack(input: Any, pid: int | None) -> Stored | Stream:
+def open_input(input: Any, pid: int | None) -> StoredInput | StreamInput:
     if (input is None) == (pid is None):
         raise InputError("name one thing to search: an INPUT, or --pid")
     if pid is not None:
         memory = ProcessMemory(pid)
-        return Stored(memory.name, memory, memory.readable)
+        return StoredInput(memory.name, memory, memory.readable)
     source: Source
     if not isinstance(input, str | os.PathLike):
         name, source = "the array", _array_source(input)
     elif is_stream(name := os.fspath(input)) or _has_no_stated_size(name):
-        return Stream(name)
+        return StreamInput(name)
     else:
         source = FileSource(name)
     for run in salvage(source, 0, min(HEAD_BYTES, source.size))[0]:
         _warn_if_compressed(name, run.data)
-    return Stored(name, source, [(0, source.size)])
+    return StoredInput(name, source, [(0, source.size)])
 
 
 def _has_no_stated_size(path: str) -> bool:

@@ -1,34 +1,42 @@
 """Runs a search as tasks, and gives their hits in order."""
 
+import bisect
 import contextlib
+import math
 import time
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from gpugrid.client.job import Job, Task
+from gpugrid.client.executors.base import Executor
+from gpugrid.client.operation import Operation, Result, Route, Task
 from gpugrid.data.buffers import Source
-from gpugrid.data.files import FileSource, NotVisible
-from gpugrid.operations.search.inputs import Part, Stream
-from gpugrid.operations.search.plan import Plan
+from gpugrid.data.files import FileSource
+from gpugrid.operations.search.inputs import Part, StoredInput, StreamInput, open_input
+from gpugrid.operations.search.options import SearchOptions
+from gpugrid.operations.search.plan import SearchPlan, make_plan
 from gpugrid.operations.search.query import Patterns, key_dtype
-from gpugrid.operations.search.task import Found, Hits, SearchTask, Span
+from gpugrid.operations.search.task import ByteRange, Found, Hits, SearchTask
+from gpugrid.operations.search.within import Within
 from gpugrid.operations.sizing import chunks_per_task
+from gpugrid.options import whole
 from gpugrid.readers.salvage import SourceCopy, add_range
-from gpugrid.readers.views import SlicedArray
+from gpugrid.readers.views import is_lazy
+from gpugrid.runtime.context import Outcome
 from gpugrid.units import MIB
 
-# Of one task's hits; where they are denser, tasks get shorter. A pool has more tasks in flight.
-_LOCAL_RESULT_BYTES, _POOL_RESULT_BYTES = 16 * MIB, 4 * MIB
 _UNBOUNDED_HITS = 2**31
 _FIRST_TASK_BYTES = 16 * MIB
 _NOMINAL_CHUNK_BYTES = 8 * MIB  # sizes the tasks, where workers choose their own chunks
-_MOST_EARLIER = MIB  # offsets in one task
+_MOST_WITHIN = MIB  # offsets in one task
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The next hits in order."""
+
     source: Source  # holds the hits' bytes, and those around them
     hits: list[Hits]
 
@@ -36,54 +44,168 @@ class Batch:
 @dataclass(frozen=True, kw_only=True)
 class _PartTask(Task):
     part: Part
-    result_bytes: int  # of those held; the most that its hits can take
 
 
-class SearchRun:
-    """`margin` is how many bytes around a hit its batch must hold.
+class Search(Operation[Batch]):
+    """A search, whose batches ascend. An empty one comes now and then, as a chance to stop.
 
-    `keeps_all` says that the caller holds every hit anyway, so tasks need not be kept small.
+    `margin` is how many bytes around a hit its batch must hold. `keeps_all` says that the caller
+    holds every hit anyway, so tasks need not be kept small.
     """
 
-    def __init__(self, job: Job, plan: Plan, *, margin: int = 0, keeps_all: bool = False) -> None:
-        self.count = 0
-        self.unreadable: list[tuple[int, int]] = []
-        self._job, self._plan, self._margin = job, plan, margin
-        query, in_process = plan.needles.query, job.session.in_process
-        # The patterns ride in every task.
-        self._query_bytes = 2 * len(query.values) if isinstance(query, Patterns) else 0
-        self._chunk_bytes = plan.chunk_bytes or _NOMINAL_CHUNK_BYTES
-        self._key_bytes = np.dtype(key_dtype(query)).itemsize
-        self._is_unbounded = keeps_all and in_process and plan.max_count is None
-        result_bytes = _LOCAL_RESULT_BYTES if in_process else _POOL_RESULT_BYTES
-        most_hits = _UNBOUNDED_HITS if self._is_unbounded else result_bytes // self._key_bytes
-        most_hits = min(most_hits, max(plan.max_count or most_hits, len(query) + 1))
-        self._most_hits = 0 if plan.count_only else most_hits
-        source = plan.source
-        is_lazy = isinstance(source, SlicedArray) and not isinstance(source.array, np.ndarray)
-        self._by_reference = isinstance(source, FileSource) or (in_process and not is_lazy)
-        # Short tasks come first, for an early answer and to learn how dense the hits are.
-        waits_for_all = plan.max_count is None and (self._is_unbounded or plan.count_only)
-        self._task_bytes = 2**63 if waits_for_all else _FIRST_TASK_BYTES
-        self._fitting_bytes = 2**63
-        # Several tasks would only take the GIL from the pipeline, unless someone watches them.
-        is_direct = in_process and self._by_reference and source is not None and not plan.earlier
-        self._is_whole = is_direct and waits_for_all and not job.on_progress
+    kind, rates = "search", ("upload_gbps",)
+    plan: SearchPlan
 
-    def batches(self) -> Generator[Batch, None, None]:
-        """Ascending hits. An empty batch comes now and then, as a chance to stop."""
-        most = self._plan.max_count
-        if most == 0:
-            return
-        with contextlib.closing(self._results()) as results:
-            for source, found in results:
-                wanted = found.count if most is None else min(found.count, most - self.count)
-                self.count += wanted
+    def __init__(
+        self,
+        input: Any,
+        pattern: Any,
+        options: SearchOptions,
+        *,
+        margin: int = 0,
+        keeps_all: bool = False,
+    ) -> None:
+        super().__init__()
+        self.plan = make_plan(input, pattern, options)
+        self._within = None if options["within"] is None else Within(options["within"])
+        pid = None if options["pid"] is None else whole("pid", options["pid"])
+        self.input = open_input(input, pid)
+        self.count, self.total_bytes = 0, self.input.size
+        self.unreadable: list[tuple[int, int]] = []
+        self._query, self._margin, self._keeps_all = self.plan.wanted.query, margin, keeps_all
+        self._chunk_bytes = self.plan.chunk_bytes or _NOMINAL_CHUNK_BYTES
+        self._key_bytes = np.dtype(key_dtype(self._query)).itemsize
+        self._uncut: list[Part] = []  # ascending
+        self.source: Source | None = None  # None for a stream
+        if isinstance(self.input, StoredInput):
+            self.source = self.input.whole.source
+            self._add(self.input.whole)
+        self._is_paused = False  # the stream has, and its hits so far are still to be delivered
+        # Short tasks come first, for an early answer and to learn how dense the hits are.
+        self._task_bytes, self._fitting_bytes = _FIRST_TASK_BYTES, 2**63
+
+    @property
+    def position(self) -> float:
+        if self._uncut:
+            return self._uncut[0].spans[0].start
+        if isinstance(self.input, StreamInput) and not self.input.has_ended:
+            return self.input.searched
+        return math.inf
+
+    def cut(self, executor: Executor) -> Task | Result | None:
+        if isinstance(stream := self.input, StreamInput) and not self._uncut:
+            if stream.has_ended or self._is_paused:
+                return None
+            if not stream.is_flowing:  # deliver what there is, before waiting for more
+                stream.is_flowing = self._is_paused = True
+                return Result(stream.searched, None)
+            self._add(stream.read(self._margin, self._query.longest - 1 + self._margin))
+            if not self._uncut:
+                return Result(stream.searched, None)
+        if not self._uncut:
+            return None
+        is_shared = executor.shares_memory and not is_lazy(self.source)
+        route = self.route if is_shared or isinstance(self.source, FileSource) else Route.SENT
+        part = self._uncut.pop(0)
+        spans = self._first_spans(part, self._next_task_bytes(executor, route))
+        self._add(part.after(spans[-1].stop))
+        return self._task(Part(part.source, spans), executor, route)
+
+    def _add(self, part: Part) -> None:
+        """Queue a part for cutting, from its first offset that is to be tried."""
+        while self._within and part.spans:
+            start = part.spans[0].start
+            if (offset := self._within.next_from(start)) is None:
+                return
+            if offset == start:
+                break
+            part = part.after(offset)
+        if _size(part.spans):
+            bisect.insort(self._uncut, part, key=lambda each: each.spans[0].start)
+
+    def _first_spans(self, part: Part, size: int) -> tuple[ByteRange, ...]:
+        spans = []
+        for span in part.spans:
+            stop = min(span.start + size, span.stop)
+            if self._within:
+                stop = self._within.stop_for(span.start, stop, _MOST_WITHIN)
+            spans.append(span.part(span.start, stop, self._query.longest))
+            if self._within or not (size := size - (stop - span.start)):
+                break
+        return tuple(spans)
+
+    def _is_unbounded(self, executor: Executor) -> bool:
+        return self._keeps_all and executor.shares_memory and self.plan.max_count is None
+
+    def _next_task_bytes(self, executor: Executor, route: Route) -> int:
+        plan, chunk_bytes = self.plan, self._chunk_bytes
+        waits_for_all = plan.max_count is None and (self._is_unbounded(executor) or plan.count_only)
+        is_direct = executor.shares_memory and route > Route.SENT
+        if waits_for_all and is_direct and self._keeps_all:
+            return self._fitting_bytes  # several tasks would only take the GIL from the pipeline
+        # Hits take little room, so one worker gains nothing from having a small input in parts.
+        size = 2**63 if is_direct else self.input.size or 2**63
+        most = chunk_bytes * chunks_per_task(
+            executor.limits,
+            chunks=-(-size // chunk_bytes),
+            chunk_bytes=chunk_bytes,
+            held_bytes=chunk_bytes if route is Route.SENT else 0,
+        )
+        task_bytes = min(most if waits_for_all else self._task_bytes, self._fitting_bytes, most)
+        self._task_bytes = max(self._task_bytes, 2 * task_bytes)
+        return task_bytes
+
+    def _task(self, part: Part, executor: Executor, route: Route) -> Task:
+        plan, query, source, spans = self.plan, self._query, part.source, part.spans
+        size = _size(spans)
+        if route is Route.SENT:
+            began = time.perf_counter()
+            source = SourceCopy(source, ((span.start, span.end) for span in spans))
+            self.summary.read_s += time.perf_counter() - began
+        sent = size if self.source is None or route is Route.SENT else 0
+        sent += 2 * len(query.values) if isinstance(query, Patterns) else 0
+        within = None
+        if self._within:
+            within = self._within.between(spans[0].start, spans[-1].stop, plan.align)
+            sent += within.nbytes
+        # Where hits are denser than a task may return, tasks get shorter.
+        most_hits = executor.limits.held_bytes // 4 // self._key_bytes
+        most_hits = min(most_hits, max(plan.max_count or most_hits, len(query) + 1))
+        most_hits = 0 if plan.count_only else most_hits
+        back = min(most_hits, size * len(query)) * self._key_bytes
+        if most_hits and self._is_unbounded(executor):
+            most_hits, back = _UNBOUNDED_HITS, 0
+        call = SearchTask(query, source, spans, plan.align, within, most_hits, plan.chunk_bytes)
+        return _PartTask(call, spans[0].start, route, size, sent, back, part=part)
+
+    def put_back(self, task: Task) -> None:
+        assert isinstance(task, _PartTask)
+        self._add(task.part)
+
+    def receive(self, task: Task, outcome: Outcome) -> list[Result]:
+        assert isinstance(task, _PartTask) and isinstance(task.call, SearchTask)
+        found: Found = outcome.value
+        self._add(rest := task.part.after(found.stop))
+        searched = task.bytes_in - _size(rest.spans)
+        if most_hits := task.call.most_hits:
+            self._fitting_bytes = max(4096, int(searched / max(found.count, 1e-3) * most_hits / 2))
+        chunks = sum(-(-(span.stop - span.start) // self._chunk_bytes) for span in task.part.spans)
+        held = sum(hits.keys.nbytes for hits in found.hits)
+        return [Result(task.position, (task.part.source, found), chunks, searched, held)]
+
+    def combine(self, values: Iterator[Any]) -> Generator[Batch, None, None]:
+        most = self.plan.max_count
+        with contextlib.closing(self.input):
+            for value in values if most != 0 else ():
+                self._is_paused &= value is not None
+                source, found = value or (Source(), Found(0))
+                left = found.count if most is None else min(found.count, most - self.count)
+                self.count += left
                 hits = []
                 for base, keys in found.hits:
-                    if kept := min(wanted, keys.size):
+                    if kept := min(left, keys.size):
                         hits.append(Hits(base, keys[:kept]))
-                        wanted -= kept
+                        left -= kept
                 is_last = self.count == most
                 last = hits[-1].last_offset if is_last and hits else found.stop
                 for start, stop in found.unreadable:
@@ -93,104 +215,6 @@ class SearchRun:
                 if is_last:
                     return
 
-    def _results(self) -> Generator[tuple[Source, Found], None, None]:
-        haystack = self._plan.haystack
-        if isinstance(haystack, Stream):
-            after = self._plan.needles.query.longest - 1 + self._margin
-            with contextlib.closing(haystack):
-                while not haystack.has_ended:
-                    yield from self._search(haystack.parts(self._margin, after))
-                    yield Source(), Found(0)
-            return
-        done = 0
-        try:
-            for source, found in self._search([haystack.whole]):
-                done = found.stop
-                yield source, found
-        except NotVisible:
-            self._by_reference = False
-            yield from self._search([haystack.whole.after(done)])
 
-    def _search(self, parts: Iterable[Part]) -> Iterator[tuple[Source, Found]]:
-        tasks = (self._task(piece) for part in parts for piece in self._cut(part))
-        alone = ((task, self._job.finish(self._job.start(task, is_urgent=True))) for task in tasks)
-        for task, found in alone if self._is_whole else self._job.ordered(tasks):
-            assert isinstance(task, _PartTask)
-            rest = task.part.after(found.stop)
-            self._job.summary.bytes_in -= _size(rest.spans)
-            if not self._job.session.in_process:
-                sent = sum(hits.keys.nbytes for hits in found.hits)
-                self._job.summary.network_bytes += sent - task.result_bytes
-            if self._most_hits:
-                bytes_per_hit = (task.bytes_in - _size(rest.spans)) / max(found.count, 1e-3)
-                self._fitting_bytes = max(4096, int(bytes_per_hit * self._most_hits / 2))
-            yield task.part.source, found
-            if rest.spans:
-                yield from self._search([rest])
-
-    def _cut(self, part: Part) -> Iterator[Part]:
-        """Pieces of one task each."""
-        earlier, longest = self._plan.earlier, self._plan.needles.query.longest
-        spans: list[Span] = []
-        left = 0
-        for span in part.spans:
-            start = span.start
-            while start < span.stop:
-                if earlier:
-                    offset = earlier.next_from(start)
-                    if offset is None or offset >= span.stop:
-                        break
-                    start = offset
-                left = left or self._next_task_bytes()
-                stop = min(start + left, span.stop)
-                if earlier:
-                    stop = earlier.stop_for(start, stop, _MOST_EARLIER)
-                spans.append(span.part(start, stop, longest))
-                left, start = 0 if earlier else left - (stop - start), stop
-                if not left:
-                    yield Part(part.source, tuple(spans))
-                    spans = []
-        if spans:
-            yield Part(part.source, tuple(spans))
-
-    def _next_task_bytes(self) -> int:
-        if self._is_whole:
-            return self._fitting_bytes
-        session, chunk_bytes = self._job.session, self._chunk_bytes
-        # Hits take little room, so one worker gains nothing from having a small input in parts.
-        size = 2**63 if session.in_process else self._plan.haystack.size or 2**63
-        most = chunk_bytes * chunks_per_task(
-            session,
-            chunks=-(-size // chunk_bytes),
-            chunk_bytes=chunk_bytes,
-            held_bytes=0 if self._by_reference else chunk_bytes,
-        )
-        task_bytes = min(self._task_bytes, self._fitting_bytes, most)
-        self._task_bytes = max(self._task_bytes, 2 * task_bytes)
-        return task_bytes
-
-    def _task(self, part: Part) -> Task:
-        plan, source, spans, size = self._plan, part.source, part.spans, _size(part.spans)
-        if not self._by_reference:
-            began = time.perf_counter()
-            source = SourceCopy(source, ((span.start, span.end) for span in spans))
-            self._job.summary.read_s += time.perf_counter() - began
-        held_bytes = size if isinstance(plan.haystack, Stream) or not self._by_reference else 0
-        held_bytes += self._query_bytes
-        most_hits = min(self._most_hits, size * len(plan.needles.query))
-        result_bytes = 0 if self._is_unbounded else most_hits * self._key_bytes
-        within = None
-        if plan.earlier:
-            within = plan.earlier.between(spans[0].start, spans[-1].stop, plan.align)
-            held_bytes += within.nbytes
-        call = SearchTask(
-            plan.needles.query, source, spans, plan.align, within, self._most_hits, plan.chunk_bytes
-        )
-        chunks = sum(-(-(span.stop - span.start) // self._chunk_bytes) for span in spans)
-        return _PartTask(
-            call, chunks, size, held_bytes + result_bytes, part=part, result_bytes=result_bytes
-        )
-
-
-def _size(spans: Iterable[Span]) -> int:
+def _size(spans: Iterable[ByteRange]) -> int:
     return sum(span.stop - span.start for span in spans)

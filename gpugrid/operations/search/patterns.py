@@ -1,6 +1,6 @@
 """What to look for, as people write it: text, hex, a file of patterns, or a type and condition."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpugrid.client.executors.remote import log
+from gpugrid.client import log
 from gpugrid.errors import InputError, suggestion
 from gpugrid.operations.search.condition import parse_condition
 from gpugrid.operations.search.query import CASELESS, EXACT, Pattern, Patterns, Query, Values
@@ -25,28 +24,24 @@ _CODECS = {"utf8": "utf-8", "utf16": "utf-16-le", "utf16le": "utf-16-le", "utf16
 _EXACT_MASK = bytes([EXACT])
 _LETTER_MASKS = bytes(CASELESS if bytes([byte]).isalpha() else EXACT for byte in range(256))
 _DIGIT_MASKS = str.maketrans("0123456789abcdef?", "f" * 16 + "0")
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass(frozen=True)
-class Needles:
+class LabelledQuery:
+    """A query, with the names that the user knows its patterns by."""
+
     query: Query
     # Where hits are to say which pattern they are: for each of the query's, its place among
     # those given, and how it was written.
-    numbers: NDArray[np.int64] | None = None
+    numbers: tuple[int, ...] | None = None
     labels: tuple[str, ...] = ()
 
 
-def value_needles(type: Any, where: str) -> Needles:
+def value_query(type: Any, where: str) -> LabelledQuery:
     if not isinstance(where, str):
         raise InputError(f"where is {where!r:.40}; pass text, such as 'v == 1234'")
     dtype = _dtype(type)
-    return Needles(Values(dtype.str, parse_condition(where, dtype)))
+    return LabelledQuery(Values(dtype.str, parse_condition(where, dtype)))
 
 
 def _dtype(type: Any) -> np.dtype[Any]:
@@ -68,9 +63,9 @@ def _dtype(type: Any) -> np.dtype[Any]:
     return dtype
 
 
-def pattern_needles(
+def pattern_query(
     given: Iterable[str | bytes], *, encoding: str, ignore_case: bool, labelled: bool
-) -> Needles:
+) -> LabelledQuery:
     """Text is stored in `encoding`, or with ``hex``, is hex digits. Repeats count once."""
     name = re.sub("[-_]", "", encoding.lower())
     if name != "hex" and name not in _CODECS:
@@ -102,7 +97,7 @@ def pattern_needles(
         raise InputError(f"over {MAX_WILDCARD_PATTERNS:,} patterns have wildcards; split the list")
     query = Patterns.of(list(distinct))
     numbers, labels = zip(*distinct.values(), strict=True)
-    return Needles(query, np.array(numbers, np.int64), labels) if labelled else Needles(query)
+    return LabelledQuery(query, numbers, labels) if labelled else LabelledQuery(query)
 
 
 def _literal(raw: bytes, ignore_case: bool) -> Pattern:
@@ -147,11 +142,11 @@ def read_patterns(path: str | os.PathLike[str]) -> list[str]:
         raise InputError(f"{path}: {error.strerror}; check --patterns") from None
     if len(raw) > 4 * MAX_TOTAL_BYTES:
         raise InputError(f"{path} is over 128 MiB; check --patterns, or split the list")
-    codec = next((name for bom, name in _BOMS.items() if raw.startswith(bom)), "utf-8")
+    codec = json.detect_encoding(raw)  # of any Unicode text, not only of JSON
     try:
         text = raw.decode(codec)
     except UnicodeDecodeError:
-        if codec != "utf-8":
+        if not codec.startswith("utf-8"):
             raise InputError(f"{path} is not valid {codec.upper()}; save it as UTF-8") from None
         log.warning("%s is not UTF-8, so its bytes are searched for as they are", path)
         text = raw.decode(codec, "surrogateescape")

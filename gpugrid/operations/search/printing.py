@@ -14,7 +14,7 @@ from gpugrid.data.buffers import Memory, Source
 from gpugrid.data.output_file import write_stream
 from gpugrid.errors import printable
 from gpugrid.operations.search.operation import Batch
-from gpugrid.operations.search.patterns import Needles
+from gpugrid.operations.search.patterns import LabelledQuery
 from gpugrid.operations.search.query import Patterns, numbers_of, positions_of
 from gpugrid.readers.process import ProcessMemory
 from gpugrid.readers.salvage import salvage
@@ -25,11 +25,11 @@ _JSON_START = '{"hits": ['
 
 
 class Printer:
-    """Raises BrokenPipeError once no one reads. `context` is how many bytes to show each side."""
+    """Prints hits, with `context` bytes each side. Raises BrokenPipeError once no one reads."""
 
-    def __init__(self, needles: Needles, context: int | None, as_json: bool) -> None:
-        self._needles, self._context, self._as_json = needles, context, as_json
-        query = needles.query
+    def __init__(self, wanted: LabelledQuery, context: int | None, as_json: bool) -> None:
+        self._query, self._context, self._as_json = wanted, context, as_json
+        query = wanted.query
         self._lengths = query.lengths.tolist() if isinstance(query, Patterns) else [query.longest]
         self._has_begun = False
         self._shown: Callable[[str], str] = str if as_json else functools.cache(printable)
@@ -56,7 +56,7 @@ class Printer:
             write(f"{_JSON_START * (not self._has_begun)}], {json.dumps(summary)[1:]}\n")
 
     def _tables(self, batch: Batch) -> Iterator[tuple[NDArray[np.int64], dict[str, list[str]]]]:
-        source, labels, context = batch.source, self._needles.labels, self._context
+        source, labels, context = batch.source, self._query.labels, self._context
         step = _HITS_PER_WRITE if context is None and not labels else _ANNOTATED_HITS_PER_WRITE
         for base, all_keys in batch.hits:
             for start in range(0, all_keys.size, step):

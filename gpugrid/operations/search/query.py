@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self, TypeAlias
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,14 +13,13 @@ EXACT, CASELESS = 0xFF, 0xDF  # masks; ASCII's two cases differ in one bit
 
 
 class Pattern(NamedTuple):
-    """Matches bytes for which ``byte & mask == value``."""
+    """A pattern, which matches the bytes for which ``byte & mask == value``."""
 
     values: bytes
     masks: bytes
 
 
-@dataclass(frozen=True)
-class Patterns:
+class Patterns(msgspec.Struct, frozen=True, dict=True, tag=True):
     """Patterns laid end to end, which keeps 100,000 of them cheap to send and to compare."""
 
     values: bytes
@@ -54,8 +53,7 @@ class Patterns:
             yield Pattern(self.values[start:stop], self.masks[start:stop])
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(msgspec.Struct, frozen=True, dict=True):
     """A node of a typed expression: the value, a constant, or a call of one of NumPy's ufuncs."""
 
     name: str  # "v", "constant", or the ufunc's
@@ -74,8 +72,9 @@ class Term:
         return 1 + sum(argument.size for argument in self.arguments)
 
 
-@dataclass(frozen=True)
-class Values:
+class Values(msgspec.Struct, frozen=True, tag=True):
+    """Stored numbers that meet a condition."""
+
     stored: str  # NumPy's name, with the byte order
     condition: Term
 

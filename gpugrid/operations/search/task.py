@@ -31,6 +31,8 @@ _SALVAGE_BYTES = 4 * MIB  # read into host memory at a time, around what is unre
 
 
 class Scanner(Protocol):
+    """A back end's search for one query."""
+
     largest_chunk_bytes: int  # and the best, since each chunk holds the GIL for a while
 
     def scan(
@@ -39,22 +41,24 @@ class Scanner(Protocol):
         """How many hits there are, and a function that fills an array with up to `most` of them."""
 
 
-class Span(NamedTuple):
-    """Hits start in [start, stop), and may reach as far as `end`."""
+class ByteRange(NamedTuple):
+    """A part of the input. Hits start in [start, stop), and may reach as far as `end`."""
 
     start: int
     stop: int
     end: int
 
-    def part(self, start: int, stop: int, longest: int) -> "Span":
+    def part(self, start: int, stop: int, longest: int) -> "ByteRange":
         stop = min(stop, self.stop)
-        return Span(max(start, self.start), stop, min(stop + longest - 1, self.end))
+        return ByteRange(max(start, self.start), stop, min(stop + longest - 1, self.end))
 
-    def cut(self, size: int, longest: int) -> list["Span"]:
+    def cut(self, size: int, longest: int) -> list["ByteRange"]:
         return [self.part(at, at + size, longest) for at in range(self.start, self.stop, size)]
 
 
 class Hits(NamedTuple):
+    """The hits of one chunk."""
+
     base: int  # the offset of position 0
     keys: Keys
 
@@ -65,6 +69,8 @@ class Hits(NamedTuple):
 
 @dataclass
 class Found:
+    """What a task, or one of its chunks, has found."""
+
     stop: int  # everything before this is searched; the rest did not fit
     count: int = 0
     hits: list[Hits] = field(default_factory=list)
@@ -99,9 +105,11 @@ class _Room:
 
 @dataclass(frozen=True)
 class SearchTask:
+    """Searches ranges of a source."""
+
     query: Query
     source: Source
-    spans: tuple[Span, ...]  # ascending
+    spans: tuple[ByteRange, ...]  # ascending
     align: int
     within: NDArray[np.int64] | None  # the only offsets to try, ascending and aligned
     most_hits: int  # 0 to count only; otherwise more than one offset can have
@@ -119,7 +127,7 @@ class SearchTask:
         step = partial(self._chunk, scanner, room)
         return _joined(chunks, context.run(step, chunks, item_bytes=memory_per_byte * size))
 
-    def _chunk(self, scanner: Scanner, room: _Room, lane: Lane, chunk: Span) -> Found:
+    def _chunk(self, scanner: Scanner, room: _Room, lane: Lane, chunk: ByteRange) -> Found:
         if chunk.start > room.horizon:
             return Found(chunk.start)
         found = Found(chunk.stop)
@@ -134,12 +142,18 @@ class SearchTask:
             runs, found.unreadable = salvage(self.source, chunk.start, chunk.end)
             for run in runs:
                 if run.base < found.stop:
-                    span = Span(run.base, min(run.size, chunk.stop), run.size)
+                    span = ByteRange(run.base, min(run.size, chunk.stop), run.size)
                     self._scan(scanner, room, lane, run, span, found)
         return found
 
     def _scan(
-        self, scanner: Scanner, room: _Room, lane: Lane, source: Source, span: Span, found: Found
+        self,
+        scanner: Scanner,
+        room: _Room,
+        lane: Lane,
+        source: Source,
+        span: ByteRange,
+        found: Found,
     ) -> None:
         candidates = self._candidates(span)
         if not len(candidates):
@@ -160,7 +174,7 @@ class SearchTask:
         else:
             found.stop = span.start
 
-    def _candidates(self, span: Span) -> Candidates:
+    def _candidates(self, span: ByteRange) -> Candidates:
         stop = max(span.start, min(span.stop, span.end - self.query.shortest + 1))
         if self.within is None:
             return range(-span.start % self.align, stop - span.start, self.align)
@@ -168,7 +182,7 @@ class SearchTask:
         return (self.within[low:high] - span.start).astype(np.uint32)
 
 
-def _joined(chunks: list[Span], results: Iterable[Found]) -> Found:
+def _joined(chunks: list[ByteRange], results: Iterable[Found]) -> Found:
     """The chunks' results, as far as the first that did not fit."""
     whole = Found(chunks[-1].stop)
     for chunk, found in zip(chunks, results, strict=True):

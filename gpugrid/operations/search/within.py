@@ -11,8 +11,8 @@ from gpugrid.errors import InputError
 from gpugrid.units import MIB
 
 
-class Earlier:
-    """A file stays on disk, however many offsets it holds."""
+class Within:
+    """The offsets of an earlier result. A file of them stays on disk, however large."""
 
     def __init__(self, given: Any) -> None:
         is_file = isinstance(given, str | os.PathLike)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from gpugrid.operations.map import task as task_module
-from gpugrid.operations.map.failure import Failure
+from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.packing import make_program, pack, to_input
 from gpugrid.operations.map.task import MapTask
-from gpugrid.operations.map.timings import History
+from gpugrid.operations.map.timings import Timings
 from gpugrid.pipeline.cpu import CpuDevice, CpuEvent, CpuStream
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.pipeline.ordering import Cost
@@ -184,12 +184,12 @@ def test_auto_learns_from_an_earlier_job_of_the_same_function(engine):
 
 
 def test_unseen_sizes_are_predicted_by_a_power_law_and_the_compiling_call_is_ignored():
-    history = History()
-    assert history.predict(["new"], [8000]) is None
-    history.learn("first", Cost(500, 99.0, 1000))
+    timings = Timings()
+    assert timings.predict(["new"], [8000]) is None
+    timings.learn("first", Cost(500, 99.0, 1000))
     for size in 1000, 2000, 4000:
-        history.learn(size, Cost(size, 1e-9 * size**2, 2 * size))
-    seen, unseen = history.predict([2000, "new"], [2000, 8000])
+        timings.learn(size, Cost(size, 1e-9 * size**2, 2 * size))
+    seen, unseen = timings.predict([2000, "new"], [2000, 8000])
     assert seen == Cost(2000, 4e-3, 4000)
     assert unseen == pytest.approx(Cost(8000, 64e-3, 16000), rel=0.01)
 
@@ -198,7 +198,7 @@ def test_inputs_and_results_in_flight_fit_the_memory():
     card = Card(memory_bytes=120 * MIB)
     with Engine(EngineOptions(threads=4), card) as engine:
         results = run(engine, lambda x: card.empty(x.shape, x.dtype), filled([6] * 40))
-    assert not any(isinstance(result, Failure) for result in results.values())
+    assert not any(isinstance(result, CallFailure) for result in results.values())
     assert sum(card.uploaded) == 240 * MIB  # so none was tried twice
     assert 12 * MIB < card.peak_bytes <= 60 * MIB
     assert not card.arrays

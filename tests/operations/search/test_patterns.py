@@ -3,13 +3,13 @@ import codecs
 import pytest
 
 from gpugrid.errors import InputError
-from gpugrid.operations.search.patterns import pattern_needles, read_patterns
+from gpugrid.operations.search.patterns import pattern_query, read_patterns
 
 WORDS = ["pass word", "ímynd", "#1"]
 
 
 def needles(patterns, encoding="utf-8", ignore_case=False):
-    return pattern_needles(patterns, encoding=encoding, ignore_case=ignore_case, labelled=True)
+    return pattern_query(patterns, encoding=encoding, ignore_case=ignore_case, labelled=True)
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\n \t\r\n\r\n"])
@@ -36,7 +36,7 @@ def test_a_doubtful_line_is_taken_as_it_is_with_a_warning(tmp_path, caplog, line
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"\xef\xbb\xbf\r\n", "no patterns"), (b"a\0b\0", "NUL"), (b"\xff\xfea", "not valid UTF-16")],
+    [(b"\xef\xbb\xbf\r\n", "no patterns"), (b"abc\0", "NUL"), (b"\xff\xfea", "not valid UTF-16")],
 )
 def test_a_useless_pattern_file_is_refused(tmp_path, content, cause):
     (path := tmp_path / "words").write_bytes(content)

@@ -5,8 +5,10 @@ import pytest
 
 from gpugrid import Grid
 from gpugrid.errors import InputError
-from gpugrid.operations.search import plan, results
-from gpugrid.operations.search.operation import SearchRun
+from gpugrid.operations.search import results
+from gpugrid.operations.search.operation import Search
+from gpugrid.operations.search.options import SearchOptions
+from gpugrid.options import with_defaults
 from tests.pool import Pool
 
 MIB = 2**20
@@ -32,19 +34,20 @@ def values():
 @pytest.mark.parametrize("travels", ["by value", "by reference", "by value after all"])
 def test_an_eviction_loses_and_repeats_nothing(pool, remote, values, tmp_path, travels):
     values.tofile(path := tmp_path / "values")
-    options = plan.SearchOptions(type="i32", where="v % 5 == 0", align=4, chunk=MIB - 1)
-    planned = plan.make_plan(values if travels == "by value" else path, options)
+    options = {"type": "i32", "where": "v % 5 == 0", "align": 4, "chunk": MIB - 1}
+    source = values if travels == "by value" else path
+    search = Search(source, None, with_defaults(SearchOptions, options))
     if travels == "by value after all":
         path.unlink()
-    job, agent, found, evicted = remote._job("search"), pool.agents["desk"], [], []
+    agent, found, evicted = pool.agents["desk"], [], []
 
     def take(batch):
         found.extend(base + keys.astype(np.int64) for base, keys in batch.hits)
-        if job.summary.bytes_in > values.nbytes / 8 and not evicted:
+        if search.summary.bytes_in > values.nbytes / 8 and not evicted:
             evicted.append(agent.worker_pid())
             agent.evict()
 
-    assert results.deliver(job, planned, SearchRun(job, planned), take) is None
+    assert results.deliver(search, remote._run(search), take) is None
     np.testing.assert_array_equal(np.concatenate(found), 4 * np.flatnonzero(values % 5 == 0))
     assert agent.device()["pid"] not in (None, *evicted)
     assert remote.summary["bytes_in"] == values.nbytes
@@ -54,7 +57,7 @@ def test_an_eviction_loses_and_repeats_nothing(pool, remote, values, tmp_path, t
 def test_every_byte_matches_in_results_of_bounded_size(remote, tmp_path):
     with open(path := tmp_path / "zeros", "wb") as file:
         file.truncate(size := 9 * MIB + 1)
-    job, planned = remote._job("search"), plan.make_plan(path, plan.SearchOptions(b"\0"))
+    search = Search(path, b"\0", with_defaults(SearchOptions, {}))
     done = 0
 
     def take(batch):
@@ -64,14 +67,14 @@ def test_every_byte_matches_in_results_of_bounded_size(remote, tmp_path):
             assert np.array_equal(base + keys, np.arange(done, done + keys.size))
             done += keys.size
 
-    results.deliver(job, planned, SearchRun(job, planned), take)
+    results.deliver(search, remote._run(search), take)
     assert done == size == remote.summary["bytes_in"]
 
 
 def test_a_count_of_a_shared_file_moves_neither_data_nor_offsets(remote, values, tmp_path):
     values.tofile(path := tmp_path / "values")
     assert remote.search(path, type="i32", where="v < 0", count=True) == (values < 0).sum()
-    assert remote._last.summary.network_bytes == 0
+    assert remote._summary.network_bytes == 0
 
 
 def test_process_memory_leaves_only_when_asked(remote, child):

@@ -3,7 +3,7 @@ import pytest
 
 from gpugrid.data.buffers import Memory
 from gpugrid.operations.search.arrays import offsets_of
-from gpugrid.operations.search.task import SearchTask, Span
+from gpugrid.operations.search.task import ByteRange, SearchTask
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.runtime.context import Context
 
@@ -17,7 +17,7 @@ def find(device):
             source, hits, start = Memory(np.frombuffer(data, np.uint8)), [], 0
 
             def task(start, most):
-                spans = (Span(start, len(data), len(data)),)
+                spans = (ByteRange(start, len(data), len(data)),)
                 call = SearchTask(needles.query, source, spans, align, within, most, chunk_bytes)
                 return call(Context(engine))
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpugrid.operations.search.patterns import pattern_needles
+from gpugrid.operations.search.patterns import pattern_query
 
 # Letters in both cases, and bytes that differ only in the same bit.
 ALPHABET = b"aAb\x00 \xff"
@@ -16,7 +16,7 @@ def strings(least, most):
 
 
 def needles(patterns, encoding="utf-8", ignore_case=False):
-    return pattern_needles(patterns, encoding=encoding, ignore_case=ignore_case, labelled=True)
+    return pattern_query(patterns, encoding=encoding, ignore_case=ignore_case, labelled=True)
 
 
 def reference(data, expressions, align=1, within=None):

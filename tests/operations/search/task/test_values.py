@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpugrid.errors import InputError
-from gpugrid.operations.search.patterns import value_needles
+from gpugrid.operations.search.patterns import value_query
 
 INTEGERS = ["i1", "u1", "<i2", ">u2", "<i4", ">i4", "<u4", ">i8", "<u8"]
 FLOATS = ["<f2", "<f4", ">f4", "<f8"]
@@ -47,7 +47,7 @@ def test_every_operation_equals_numpy(find, dtype):
     data = samples(dtype)
     conditions = FOR_ALL + (FOR_FLOATS if "f" in dtype else FOR_INTEGERS)
     for where in conditions + FOR_SIGNED * ("u" not in dtype):
-        needles = value_needles(np.dtype(dtype), where)
+        needles = value_query(np.dtype(dtype), where)
         for align in (1, np.dtype(dtype).itemsize):
             hits = find(data, needles, align=align, chunk_bytes=1501)
             assert hits == reference(data, dtype, where, align), where
@@ -70,7 +70,7 @@ def test_any_expression_equals_numpy_or_is_refused_as_numpy_refuses_it(find, dty
     with contextlib.suppress(TypeError, OverflowError):
         expected = reference(data, dtype, where, 1)
     with contextlib.suppress(InputError):
-        hits = find(data, value_needles(np.dtype(dtype), where))
+        hits = find(data, value_query(np.dtype(dtype), where))
     assert hits == expected
 
 
@@ -86,12 +86,12 @@ def test_any_expression_equals_numpy_or_is_refused_as_numpy_refuses_it(find, dty
     ],
 )
 def test_conditions_as_people_write_them(find, type, values, where, offsets):
-    assert find(values.tobytes(), value_needles(type, where), align=values.itemsize) == offsets
+    assert find(values.tobytes(), value_query(type, where), align=values.itemsize) == offsets
 
 
 def test_earlier_offsets_are_the_only_candidates(find):
     within = np.array([1, 6, 7, 50], np.int64)
-    assert find(bytes(10), value_needles("i32", "v == 0"), within=within) == [1, 6]
+    assert find(bytes(10), value_query("i32", "v == 0"), within=within) == [1, 6]
 
 
 @pytest.mark.parametrize(
@@ -117,4 +117,4 @@ def test_earlier_offsets_are_the_only_candidates(find):
 )
 def test_anything_else_is_refused(where, cause):
     with pytest.raises(InputError, match=cause):
-        value_needles("i32", where)
+        value_query("i32", where)

@@ -1,0 +1,55 @@
+"""Makes a Dask client of a grid, or says why it cannot."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from distributed import Client
+
+from gpugrid import config, connect
+from gpugrid.client.executors import LOCAL
+from gpugrid.config import Settings
+from gpugrid.errors import InputError, JobError
+from gpugrid.protocol.messages import PROTOCOL
+
+_STARTING_S = 2.0  # a script may have started the scheduler on the line before
+
+
+def dask_client(
+    scheduler: str | None = None,
+    *,
+    config_file: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Client:
+    """A plain Dask client of `scheduler` or the configured grid, with your certificate.
+
+    `options` go to `distributed.Client`.
+    """
+    settings = config.load(Path(config_file) if config_file else None, scheduler=scheduler)
+    if settings.scheduler is None or settings.scheduler == LOCAL:
+        raise InputError("no scheduler is set; pass its address, or run `gpugrid join`")
+    return connect_client(settings.scheduler, settings, **options)
+
+
+def _reach(address: str, settings: Settings) -> None:
+    """Fails fast, and with the cause, where Dask would only time out."""
+    deadline = time.monotonic() + _STARTING_S
+    while True:
+        try:
+            connect.call(address, "gpugrid_hello", settings, timeout_s=4, protocol=PROTOCOL)
+            return
+        except JobError as error:
+            is_refused = isinstance(error.__context__, ConnectionRefusedError)
+            if not is_refused or time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
+
+
+def connect_client(target: str, settings: Settings, **options: Any) -> Client:
+    address = str(connect.parse_address(target))
+    _reach(address, settings)
+    try:
+        return Client(address, security=connect.security_for(address, settings), **options)
+    except (ImportError, OSError) as error:  # the first is how Dask passes on a refusal
+        raise JobError(str(error)) from None

@@ -1,0 +1,109 @@
+"""The interface of an executor, and what passes through it."""
+
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from gpugrid.client.operation import Operation, Task
+from gpugrid.config import Settings
+from gpugrid.expressions import check_rank, check_require
+from gpugrid.protocol.messages import Backend
+from gpugrid.runtime.context import Call, Outcome
+
+_BACKENDS: dict[str, Backend] = {"gpu": "cuda", "cpu": "cpu"}
+_NARROWED_WAIT_S = 60.0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which workers a job may use, which it prefers, and how long it waits for one."""
+
+    require: str | None = None
+    rank: str | None = None
+    wait_s: float | None = None
+    backend: Backend | None = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        if settings.require is not None:
+            check_require(settings.require)
+        if settings.rank is not None:
+            check_rank(settings.rank)
+        return cls(settings.require, settings.rank, settings.wait, _BACKENDS.get(settings.device))
+
+    def narrowed(self, require: str | None) -> Self:
+        """For tasks that need more than their job does. They never wait without end."""
+        if require is None:
+            return self
+        both = f"({self.require}) and {require}" if self.require else require
+        wait_s = _NARROWED_WAIT_S if self.wait_s is None else self.wait_s
+        return replace(self, require=both, wait_s=wait_s)
+
+
+@dataclass(frozen=True)
+class TaskLimits:
+    """The sizes of task that suit an executor."""
+
+    least_tasks: int  # to cut an input into
+    input_bytes: int  # that one task of a built-in operation covers
+    held_bytes: int  # that travel with it and come back from it
+    # The same two for a batch of calls to a user's function, and the results at which it stops.
+    batch_input_bytes: int
+    batch_held_bytes: int
+    batch_result_bytes: int
+
+
+@dataclass(eq=False)
+class PendingTask:
+    """A task that has been started. However many attempts it takes, it has one outcome."""
+
+    task: Task
+    outcome: Future[Outcome] = field(init=False)
+    awaited_since: float | None = None  # when it became the next one in order
+    is_cancelled: bool = False
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        self.outcome.cancel()
+
+
+class TaskGroup(ABC):
+    """The tasks of one job that have the same placement."""
+
+    workers = 1  # that match it
+
+    @abstractmethod
+    def start(self, task: Task) -> PendingTask: ...
+
+    def close(self) -> None:  # noqa: B027
+        """The job has ended."""
+
+
+class Executor(ABC):
+    """Somewhere to run tasks: a pool, the caller's own process, or a child of it."""
+
+    limits: TaskLimits
+    is_remote = False  # data leaves this machine
+    shares_memory = False  # tasks are not pickled, and may use the caller's arrays
+
+    @abstractmethod
+    def open(self, operation: Operation[Any], placement: Placement) -> TaskGroup: ...
+
+    @abstractmethod
+    def vram_bytes(self) -> dict[str, int]:
+        """Of each worker that may come to work here, by its name."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def current(self) -> "Executor":
+        """The executor for new tasks: another one, if this has broken."""
+        return self
+
+    def store(self, value: object) -> str | None:
+        """Keep `value` where workers can fetch it, until `release`. Gives its key, or None."""
+        return None
+
+    def release(self, value: object, clean_up: Call) -> None:  # noqa: B027
+        """Drop what `store` kept, and run `clean_up` on the workers that are the caller's own."""

@@ -1,0 +1,105 @@
+"""What every operation provides, so that one window and any executor can run it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from gpugrid.client.summary import Summary
+from gpugrid.errors import GridError
+from gpugrid.protocol.tasks import Rate, Traits
+from gpugrid.runtime.context import Call, Outcome
+
+if TYPE_CHECKING:
+    from gpugrid.client.executors.base import Executor
+
+T = TypeVar("T")
+
+REPEATABLE = Traits(may_race=True, movable=True)
+
+
+class Route(IntEnum):
+    """How a task's data gets to its worker. A job steps down when no worker sees its files."""
+
+    SENT = 0  # the input travels with the task, and the result travels back
+    READ = 1  # the worker reads the input itself
+    WRITTEN = 2  # it also writes the output itself
+
+
+@dataclass(frozen=True)
+class Task:
+    """The part of a job that is placed on a worker."""
+
+    call: Call
+    position: int  # of its first result; results are combined in this order
+    route: Route
+    bytes_in: int
+    sent_bytes: int = 0  # that travel with it
+    result_bytes: int = 0  # the most that is expected back
+    traits: Traits = REPEATABLE
+    tries: int | None = None  # how many workers it may crash, if fewer than the scheduler allows
+    require: str | None = None  # of its worker, beyond what the job requires
+
+    @property
+    def held_bytes(self) -> int:
+        return self.sent_bytes + self.result_bytes
+
+
+class Result(NamedTuple):
+    """A finished part of a job, which waits for the parts before it."""
+
+    position: int
+    value: Any
+    chunks: int = 0
+    bytes_in: int = 0
+    held_bytes: int = 0
+
+
+class Operation(ABC, Generic[T]):
+    """One job of some kind: it is cut into tasks, whose results are combined into items of T.
+
+    `Job` makes all these calls, from the thread that reads the items.
+    """
+
+    kind: ClassVar[str]
+    rates: ClassVar[tuple[Rate, ...]]  # the fields of Scores that rank workers for it
+
+    plan: Any  # what was asked for, as plain data: all but the input and a user's function
+    total_bytes: int | None = None  # of the input that is left, if that is known
+    route = Route.READ
+    due_at = math.inf  # when `cut` may have a task with no call of `wake`, by time.monotonic
+
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self.wake: Callable[[], None] = lambda: None  # any thread may say that input has come
+
+    @property
+    @abstractmethod
+    def position(self) -> float:
+        """Of the first work that is in no task; infinite once there is none."""
+
+    @abstractmethod
+    def cut(self, executor: "Executor") -> Task | Result | None:
+        """The task at `position`, or a result that needs none. None if there is neither yet."""
+
+    @abstractmethod
+    def put_back(self, task: Task) -> None:
+        """Take back the work of a task that was given up, to be cut again."""
+
+    @abstractmethod
+    def receive(self, task: Task, outcome: Outcome) -> list[Result]:
+        """The results of a task, in whatever order tasks finish. Work that it left is put back."""
+
+    @abstractmethod
+    def combine(self, values: Iterator[Any]) -> Generator[T, None, None]:
+        """Turn the values of the results, which come in order, into the job's output."""
+
+    def recover(self, task: Task, error: GridError) -> list[Result]:
+        """As `receive`, for a task that failed. By default the job fails in the task's turn."""
+        return [Result(task.position, error)]
+
+    def is_starved(self, running: int, workers: int, waiting_bytes: int) -> bool:
+        """Whether to start another task although the window is full."""
+        return False

@@ -1,0 +1,49 @@
+"""`Grid`'s method for a map."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Unpack
+
+from gpugrid.client.submitter import Submitter
+from gpugrid.operations.map.operation import Map
+from gpugrid.operations.map.options import MapOptions, MapPlan, check_arguments
+from gpugrid.operations.map.packing import make_program
+from gpugrid.operations.map.trace import Trace
+from gpugrid.options import keywords
+
+
+class MapMethods(Submitter):
+    """`Grid.map`."""
+
+    @keywords
+    def map(
+        self,
+        function: Callable[..., Any],
+        inputs: Iterable[Any],
+        *,
+        shared: Mapping[str, Any] | None = None,
+        hints: Callable[[Any], float | tuple[float, float]] | None = None,
+        errors: str = "raise",
+        **options: Unpack[MapOptions],
+    ) -> Iterator[Any]:
+        """``function(input, **shared)`` for each input, in order, as the results are asked for.
+
+        An input is an array, a .npy file, a plain value, or a tuple or dict of those, and `inputs`
+        need never end. The function gets CuPy arrays on a GPU and NumPy arrays on a CPU, and its
+        arrays come back as NumPy's. The arrays in `shared` are uploaded once to each worker.
+
+        To help order the calls, ``hints(input)`` may give a call's seconds on the GPU, or those
+        and the bytes of its result. A failed input raises TaskError, which ``errors="return"``
+        gives in the result's place.
+        """
+        plan, shared = MapPlan(options["order"], errors), {} if shared is None else shared
+        check_arguments(inputs, shared, hints)
+        self._check_open()
+        trace = Trace(options["trace"], force=True) if options["trace"] else None
+        operation = Map(plan, make_program(function, shared), inputs, hints, trace)
+        operation.prepare(self._executor.current())
+        return self._traced(operation, trace)
+
+    def _traced(self, operation: Map, trace: Trace | None) -> Iterator[Any]:
+        with trace or contextlib.nullcontext():
+            yield from self._run(operation)

@@ -1,0 +1,139 @@
+"""Options that are written once, and serve as a command's flags and as a method's keywords.
+
+They are the fields of a TypedDict, each annotated with an `Option`. A function takes them as
+``**options: Unpack[...]``, which editors understand. Messages name options as flags, and
+`as_keywords` rewrites them for callers in Python.
+"""
+
+import functools
+import inspect
+import operator
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast, get_args
+
+from gpugrid.config.schema import one_of
+from gpugrid.errors import GridError, InputError, suggestion
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_COUNT = 2**48
+_KEYWORDS = {"-o": "out", "--config": "config_file"}
+_FLAG = re.compile(r"(?<![^\s(])(--[a-z][a-z-]*|-o)(?![\w/=]|\.\w)(?: ([\w.]*\w))?")
+# What messages suggest: values of options, and options to turn on.
+_VALUES = {"pad", "power", "density", "hex", "cpu", "gpu", "local"}
+_SWITCHES = {"force", "resume", "iq", "inverse", "db", "ignore_case"}
+
+
+@dataclass(frozen=True)
+class Option:
+    """What one option means. Without a `metavar` it is a switch, which is off by default."""
+
+    help: str
+    metavar: str | None = None
+    default: Any = None
+    short: str | None = None
+    repeats: bool = False
+
+
+def declared(options: type) -> dict[str, tuple[Any, Option]]:
+    """The type and meaning of each field of a TypedDict."""
+    return {name: get_args(hint) for name, hint in options.__annotations__.items()}
+
+
+def with_defaults(options: type, given: Mapping[str, Any]) -> Any:
+    fields = declared(options).items()
+    return {name: option.default if option.metavar else False for name, (_, option) in fields} | {
+        **given
+    }
+
+
+def split_signature(function: Callable[..., Any]) -> tuple[list[inspect.Parameter], type]:
+    """A function's own parameters, and the TypedDict that it unpacks."""
+    *own, options = inspect.signature(function).parameters.values()
+    return own, get_args(options.annotation)[0]
+
+
+def keywords(method: F) -> F:
+    """Spell a method's options out for help(), fill in their defaults, and refuse unknown ones."""
+    own, options = split_signature(method)
+    defaults, fields = with_defaults(options, {}), declared(options)
+    known = [*defaults, *(each.name for each in own)]
+
+    @functools.wraps(method)
+    def call(*args: Any, **given: Any) -> Any:
+        if unknown := next((name for name in given if name not in known), None):
+            raise InputError(f"unknown option {unknown!r}; {suggestion(unknown, known)}")
+        return method(*args, **defaults | given)
+
+    added = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=kind
+        )
+        for name, (kind, _) in fields.items()
+    ]
+    call.__signature__ = inspect.signature(method).replace(parameters=own + added)  # type: ignore[attr-defined]
+    lines = (f"{name}: {as_keywords(option.help)}" for name, (_, option) in fields.items())
+    call.__doc__ = f"{inspect.getdoc(method)}\n\n" + "\n".join(lines)
+    return naming_keywords(cast(F, call))
+
+
+def naming_keywords(function: F) -> F:
+    """Make the errors of `function`, and of a generator that it returns, name keywords."""
+
+    def reword(error: GridError) -> None:
+        if not error.quotes_user:
+            error.args = (as_keywords(str(error)),)
+
+    def items(source: Generator[Any, None, None]) -> Iterator[Any]:
+        try:
+            yield from source
+        except GridError as error:
+            reword(error)
+            raise
+
+    @functools.wraps(function)
+    def call(*args: Any, **given: Any) -> Any:
+        try:
+            result = function(*args, **given)
+        except GridError as error:
+            reword(error)
+            raise
+        return items(result) if isinstance(result, Generator) else result
+
+    return cast(F, call)
+
+
+def as_keywords(message: str) -> str:
+    """``pass --tail pad`` as ``pass tail="pad"``. Commands in back quotes stay as they are."""
+
+    def keyword(match: re.Match[str]) -> str:
+        flag, word = match[1], match[2] or ""
+        name = _KEYWORDS.get(flag, flag[2:].replace("-", "_"))
+        if word[:1].isdigit() or word in _VALUES:
+            return f"{name}={word}" if word.isdigit() else f'{name}="{word}"'
+        is_subject = word == "is" or match.string.startswith(":", match.end(1))
+        ending = "" if is_subject else "=True" if name in _SWITCHES else "="
+        return f"{name}{ending} {word}".rstrip()
+
+    parts = message.split("`")
+    parts[::2] = [_FLAG.sub(keyword, part) for part in parts[::2]]
+    return "`".join(parts)
+
+
+def whole(name: str, value: object, least: int = 1, most: int = MAX_COUNT) -> int:
+    try:
+        number = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        number = least - 1
+    if not least <= number <= most:
+        raise InputError(f"--{name} is {value!r}; give a whole number from {least} to {most}")
+    return number
+
+
+def choice(name: str, value: object, *choices: str) -> str:
+    try:
+        return one_of(*choices)(value)
+    except InputError as error:
+        raise InputError(f"--{name}: {error}") from None
