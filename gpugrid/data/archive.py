@@ -1,0 +1,81 @@
+"""Files as one tar archive, whose bytes depend only on their names, contents and modes."""
+
+import os
+import shutil
+import stat
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from gpugrid.errors import InputError, JobError
+from gpugrid.units import MIB, format_size
+
+_PROGRAM_STARTS = (b"#!", b"\x7fELF")
+
+
+def check_size(files: Mapping[str, Path], limit_bytes: int, what: str, fix: str) -> int:
+    """The size of `files`. Above the limit, an error names the largest."""
+    sizes = {name: path.stat().st_size for name, path in files.items() if path.is_file()}
+    if (total := sum(sizes.values())) > limit_bytes:
+        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
+        listed = ", ".join(f"{name} ({format_size(sizes[name])})" for name in largest)
+        raise InputError(
+            f"{what} holds {format_size(total)}, above the limit of {format_size(limit_bytes)};"
+            f" the largest files are {listed}; {fix}"
+        )
+    return total
+
+
+def pack(files: Mapping[str, Path], stream: IO[bytes]) -> None:
+    """Store each file, or empty folder, under its name, whose parts are joined by ``/``.
+
+    Links are followed. Whatever starts like a program is marked as one, as Windows marks nothing.
+    """
+    with tarfile.TarFile(fileobj=stream, mode="w", encoding="utf-8", copybufsize=MIB) as tar:
+        for name, path in sorted(files.items()):
+            member = tarfile.TarInfo(name)
+            if path.is_dir():
+                member.type, member.mode = tarfile.DIRTYPE, 0o755
+                tar.addfile(member)
+                continue
+            with open(path, "rb") as source:
+                status = os.fstat(source.fileno())
+                runs = status.st_mode & stat.S_IXUSR or source.peek(4).startswith(_PROGRAM_STARTS)
+                member.size, member.mode = status.st_size, 0o755 if runs else 0o644
+                tar.addfile(member, source)
+
+
+def unpack(stream: IO[bytes], folder: Path) -> None:
+    """Write an archive's files below `folder`, and nowhere else, whoever made the archive."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tarfile.TarFile(fileobj=stream, encoding="utf-8") as tar:
+            for member in tar:
+                target = place_in(folder, member.name)
+                if member.isdir():
+                    target.mkdir(exist_ok=True)
+                elif member.isreg() and (source := tar.extractfile(member)):
+                    mode = 0o777 if member.mode & stat.S_IXUSR else 0o666
+                    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+                    target.unlink(missing_ok=True)
+                    with open(os.open(target, flags, mode), "wb") as sink:
+                        shutil.copyfileobj(source, sink, MIB)
+                else:
+                    raise JobError(f"refused to write {member.name!r}, which is not a plain file")
+    except tarfile.TarError as error:
+        raise JobError(f"an archive arrived damaged ({error}); run the job again") from None
+
+
+def place_in(folder: Path, name: str) -> Path:
+    """The path for `name` below `folder`, with its parents made, and no link on the way to it."""
+    parts = PurePosixPath(name).parts
+    # On Windows, one part may itself hold a drive or a backslash.
+    if not parts or any(part == ".." or Path(part).name != part for part in parts):
+        raise JobError(f"refused to write {name!r}, which would lie outside {folder}")
+    path = folder
+    for part in parts:
+        path.mkdir(exist_ok=True)
+        if (path := path / part).is_symlink():
+            path.unlink()
+    return path

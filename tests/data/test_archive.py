@@ -1,0 +1,53 @@
+import io
+import os
+import tarfile
+
+import pytest
+
+from gpugrid.data import archive
+from gpugrid.errors import InputError, JobError
+
+
+def test_files_come_back_and_their_times_do_not_change_the_archive(tmp_path):
+    (script := tmp_path / "a").write_text("#!/bin/sh\n")
+    (data := tmp_path / "b").write_text("é")
+    files = {"bin/run": script, "d/ü x.txt": data, "empty": tmp_path}
+    archive.pack(files, first := io.BytesIO())
+    os.utime(data, (1, 1))
+    archive.pack(files, second := io.BytesIO())
+    assert first.getvalue() == second.getvalue()
+    archive.unpack(io.BytesIO(first.getvalue()), out := tmp_path / "out")
+    assert (out / "d/ü x.txt").read_text() == "é"
+    assert [os.access(out / name, os.X_OK) for name in files] == [True, False, True]
+
+
+def made_by_hand(name, **fields):
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as tar:
+        member = tarfile.TarInfo(name)
+        for key, value in fields.items():
+            setattr(member, key, value)
+        tar.addfile(member)
+    return io.BytesIO(stream.getvalue())
+
+
+def test_nothing_is_written_outside_the_folder(tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    for name in ("../outside/x", f"{outside}/x", "a/../../outside/x", "."):
+        with pytest.raises(JobError, match="refused to write"):
+            archive.unpack(made_by_hand(name), tmp_path / "out")
+    for kind in (tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE):
+        with pytest.raises(JobError, match="not a plain file"):
+            archive.unpack(made_by_hand("x", type=kind, linkname=str(outside)), tmp_path / "out")
+    (tmp_path / "out/link").symlink_to(outside)
+    archive.unpack(made_by_hand("link/x"), tmp_path / "out")
+    assert (tmp_path / "out/link/x").exists()
+    assert not any(outside.iterdir())
+
+
+def test_too_much_is_refused_with_the_largest_files(tmp_path):
+    files = {str(size): tmp_path / str(size) for size in (10, 400, 30, 200)}
+    for name, path in files.items():
+        path.write_bytes(bytes(int(name)))
+    assert archive.check_size(files, 640, "it", "fix") == 640
+    with pytest.raises(InputError, match=r"are 400 \(400 B\), 200 \(200 B\), 30 \(30 B\); fix"):
+        archive.check_size(files, 639, "it", "fix")
