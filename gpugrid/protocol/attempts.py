@@ -1,0 +1,67 @@
+"""What a running task tells its job's home, which is the attached submitter or the head."""
+
+from typing import Literal
+
+import msgspec
+
+PIECE_BYTES = 8 * 2**20
+
+LogName = Literal["stdout", "stderr"]
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    """One save of a task. Only the task's own kind can read its index."""
+
+    index: bytes
+    pieces: tuple[str, ...]  # the SHA-256 of each piece that it needs, in hex
+
+
+class Begin(msgspec.Struct, frozen=True, tag=True):
+    """Opens an attempt, and closes the task's earlier ones. The reply is `Begun`."""
+
+    task: int
+    worker: str
+
+
+class Begun(msgspec.Struct, frozen=True):
+    """What an attempt starts from."""
+
+    job: int
+    attempt: int  # from 1
+    checkpoints: tuple[Checkpoint, ...] = ()  # the last two, newest first
+
+
+class Log(msgspec.Struct, frozen=True, tag=True):
+    """More of an attempt's output."""
+
+    task: int
+    attempt: int
+    name: LogName
+    data: bytes
+
+
+class Piece(msgspec.Struct, frozen=True, tag=True):
+    """Up to `PIECE_BYTES` of a coming `Save`, which the task's last save does not have."""
+
+    task: int
+    attempt: int
+    data: bytes
+
+
+class Save(msgspec.Struct, frozen=True, tag=True):
+    """A checkpoint whose pieces have all been sent. The home has it once it replies."""
+
+    task: int
+    attempt: int
+    checkpoint: Checkpoint
+
+
+class Recall(msgspec.Struct, frozen=True, tag=True):
+    """Asks for a piece of one of the task's checkpoints. The reply is its bytes."""
+
+    task: int
+    piece: str
+
+
+# The home raises JobError for a message of a closed attempt, and for what it has no room for.
+TaskMessage = Begin | Log | Piece | Save | Recall
