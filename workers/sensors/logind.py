@@ -10,8 +10,8 @@ from typing import Any
 from jeepney import DBusAddress, DBusErrorResponse, MatchRule, message_bus
 from jeepney.io.blocking import open_dbus_connection
 
+from gpugrid.bus import ABSENT, call
 from gpugrid.workers.idle.readings import Logins, LoginSession, NoReading
-from gpugrid.workers.sensors.bus import ABSENT, call
 from gpugrid.workers.sensors.latest import LatestReading
 
 _NAME, _PATH = "org.freedesktop.login1", "/org/freedesktop/login1"

@@ -9,10 +9,10 @@ from typing import Any
 from jeepney import DBusAddress, DBusErrorResponse
 from jeepney.io.blocking import open_dbus_connection
 
+from gpugrid.bus import ABSENT, call
 from gpugrid.processes import die_with_parent
 from gpugrid.workers.control.messages import InputReport
 from gpugrid.workers.process.channel import Channel, to_parent
-from gpugrid.workers.sensors.bus import ABSENT, call
 from gpugrid.workers.sensors.pace import Pace, SetPace
 
 _FAST_INTERVAL_S = 0.04
