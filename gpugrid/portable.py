@@ -1,0 +1,117 @@
+"""The few system calls that Linux, macOS and Windows spell differently.
+
+Code that a submitter runs uses these in place of `fcntl`, `pread`, `select` on pipes and the like.
+"""
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+# Flags for `open_file`, which mean nothing on Windows.
+NO_FOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
+NO_BLOCK: int = getattr(os, "O_NONBLOCK", 0)
+
+
+def open_file(path: str | Path, flags: int, mode: int = 0o666) -> int:
+    """`os.open`, without Windows' translation of line ends."""
+    return os.open(path, flags | getattr(os, "O_BINARY", 0), mode)
+
+
+def widen_pipe(fd: int, size_bytes: int) -> None:
+    """Enlarge a pipe's buffer, where the system allows it."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size_bytes)
+
+
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    _seeking = threading.Lock()
+    _LOCKED_BYTE = 2**62  # locks here keep readers out, so ours lies beyond any data
+
+    def is_root() -> bool:
+        return False
+
+    def read_at(fd: int, out: memoryview, offset: int) -> int:
+        with _seeking, open(fd, "rb", buffering=0, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(out) or 0
+
+    def write_at(fd: int, data: bytes | memoryview, offset: int) -> int:
+        with _seeking:
+            os.lseek(fd, offset, os.SEEK_SET)
+            return os.write(fd, data)
+
+    def try_lock(fd: int) -> bool:
+        with _seeking:
+            os.lseek(fd, _LOCKED_BYTE, os.SEEK_SET)
+            try:
+                msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+            except PermissionError:
+                return False
+            finally:
+                os.lseek(fd, 0, os.SEEK_SET)
+        return True
+
+    def wait_readable(fd: int, timeout_s: float | None = None) -> bool:
+        began_at = time.monotonic()
+        with contextlib.suppress(OSError):  # the end of the pipe, or no pipe: a read will tell
+            while not _winapi.PeekNamedPipe(msvcrt.get_osfhandle(fd))[0]:
+                if timeout_s is not None and time.monotonic() - began_at >= timeout_s:
+                    return False
+                time.sleep(0.002)
+        return True
+
+    def reader_has_gone(fd: int) -> bool:
+        return False
+
+    def passing(sock: socket.socket) -> dict[str, Any]:
+        sock.set_inheritable(True)
+        handles = {"handle_list": [sock.fileno()]}
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList=handles)}
+
+else:
+    import fcntl
+
+    def is_root() -> bool:
+        """Whether this process runs as the superuser."""
+        return os.geteuid() == 0
+
+    def read_at(fd: int, out: memoryview, offset: int) -> int:
+        """One read into `out`, safe among threads. Returns the bytes read."""
+        return os.preadv(fd, [out], offset)
+
+    def write_at(fd: int, data: bytes | memoryview, offset: int) -> int:
+        """One write, safe among threads. Returns the bytes written."""
+        return os.pwrite(fd, data, offset)
+
+    def try_lock(fd: int) -> bool:
+        """Lock the file until `fd` is closed. False if another has it."""
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def wait_readable(fd: int, timeout_s: float | None = None) -> bool:
+        """Wait until a read of this pipe or file would not block. False after `timeout_s`."""
+        return bool(select.select([fd], [], [], timeout_s)[0])
+
+    def reader_has_gone(fd: int) -> bool:
+        """Whether nobody reads this pipe any more. On Windows only a write can tell."""
+        poll = select.poll()
+        poll.register(fd, select.POLLERR | select.POLLHUP)
+        return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
+
+    def passing(sock: socket.socket) -> dict[str, Any]:
+        """Options for `Popen` with which the child can open `socket(fileno=sock.fileno())`."""
+        return {"pass_fds": [sock.fileno()]}
