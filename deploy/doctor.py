@@ -16,8 +16,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpugrid import landlock
 from gpugrid.config import Settings
 from gpugrid.connect import Connection, parse_address
+from gpugrid.deploy.sleep_settings import idle_timers
 from gpugrid.errors import GridError
 from gpugrid.units import format_time
 from gpugrid.workers.agent.state import (
@@ -27,7 +29,7 @@ from gpugrid.workers.agent.state import (
 from gpugrid.workers.control import client
 from gpugrid.workers.control.check import look
 from gpugrid.workers.control.messages import Check
-from gpugrid.workers.idle import conditions
+from gpugrid.workers.idle.presence import blind_spot
 from gpugrid.workers.idle.readings import Gpu, NoReading, Readings
 from gpugrid.workers.process import launch
 from gpugrid.workers.sensors.openers import UVM
@@ -134,10 +136,27 @@ def _agent(settings: Settings, seen: Readings) -> Iterator[Finding]:
         installed = state == SYSTEM_FOLDER
         fix = "see `journalctl -u gpugrid-agent`" if installed else "`gpugrid install` starts one"
         yield Finding("agent", not installed, f"none runs; {fix}")
-        blind = conditions.blind_spot(seen.presence, settings.idle)
+        blind = blind_spot(seen.presence, settings.idle)
     blind = seen.host.problem if isinstance(seen.host, NoReading) else blind
     if answer or not blind or seen.gpu:
         yield Finding("sensors", not blind, blind or "can tell when the owner is there")
+    if (answer or seen.gpu) and (timers := idle_timers()):
+        yield sleep(timers, settings.lend.stay_awake, answer.sleep if answer else None)
+    if state == SYSTEM_FOLDER and not landlock.is_available():
+        note = "without Landlock (Linux 5.19), jobs can write to disks that are mounted later"
+        yield Finding("sandbox", True, note)
+
+
+def sleep(timers: list[str], stay_awake: str, refusal: str | None) -> Finding:
+    """For a machine that is set to suspend by itself."""
+    found = f"set to suspend when idle ({', '.join(timers)})"
+    if refusal:
+        return Finding("sleep", False, f"{found}, and {refusal}")
+    if stay_awake == "always":
+        return Finding("sleep", True, f"{found}, but the agent keeps it awake")
+    when = "even in the middle of a task" if stay_awake == "never" else "whenever it has no work"
+    fix = 'set stay_awake = "always" in [lend], or turn automatic suspend off'
+    return Finding("sleep", False, f"{found}, so it will leave the grid {when}; {fix}")
 
 
 def _certificate(file: Path | None) -> Finding:

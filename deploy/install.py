@@ -20,26 +20,29 @@ from gpugrid.config.files import write_whole
 from gpugrid.config.network import HEAD_SETTINGS, head_state
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError, JobError
-from gpugrid.processes import LAUNCH
 from gpugrid.workers.agent.state import (
     SYSTEM_FOLDER,
 )
-from gpugrid.workers.process.sandbox import AGENT_USER, INPUT_USER, JOB_USER, uid_of
+from gpugrid.workers.control.launcher import HEADER, launcher_script
+from gpugrid.workers.process.sandbox import AGENT_USER, INPUT_USER, JOB_USER, JOBS_FOLDER, uid_of
 
 AGENT, INPUT = "gpugrid-agent.service", "gpugrid-input.service"
 SCHEDULER, SESSION = "gpugrid-scheduler.service", "gpugrid-session.service"
 
 _SYSTEM, _USER = Path("/etc/systemd/system"), Path("/etc/systemd/user")
+_AUTOSTART = Path("/etc/xdg/autostart/gpugrid-session.desktop")
 _FILES = {
     **{_SYSTEM / unit: f"systemd/{unit}" for unit in (AGENT, INPUT, SCHEDULER, "gpugrid.slice")},
     _USER / SESSION: f"systemd/{SESSION}",
     Path("/etc/sysusers.d/gpugrid.conf"): "users.conf",
     Path("/etc/dbus-1/system.d/gpugrid.conf"): "dbus.conf",
+    Path("/etc/polkit-1/rules.d/50-gpugrid.rules"): "polkit.rules",
+    Path("/var/lib/polkit-1/localauthority/10-vendor.d/gpugrid.pkla"): "polkit.pkla",
+    _AUTOSTART: "session.desktop",
     Path("/etc/gpugrid/config.sample.toml"): "config.sample.toml",
 }
 _THIS_MACHINE = _SYSTEM / f"{AGENT}.d" / "10-install.conf"
 _LAUNCHER = Path("/usr/local/bin/gpugrid")
-_LAUNCHER_START = "#!/bin/sh\n# Written by `gpugrid install`.\n"
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp", "/media", "/run/media")
 _RELOAD = ("systemctl", "daemon-reload")
 
@@ -104,11 +107,12 @@ def install_steps(root: Path | None, head: bool) -> list[Step]:
     command = f"{quote(python)} -P -m gpugrid"
     steps = []
     for target, source in _FILES.items():
+        if head and target == _AUTOSTART:
+            continue
         text = (resources.files("gpugrid.deploy") / source).read_text(encoding="utf-8")
         steps.append(_write(_under(root, target), text.replace("/usr/bin/env gpugrid", command)))
     if not os.path.lexists(launcher := _under(root, _LAUNCHER)) or _is_our_launcher(launcher):
-        script = f'{_LAUNCHER_START}exec {shlex.join([python, *LAUNCH])} "$@"\n'
-        steps.append(_write(launcher, script, 0o755))
+        steps.append(_write(launcher, launcher_script(), 0o755))
     if not head:
         steps.append(_write(_under(root, _THIS_MACHINE), _machine_settings(root)))
     units = (SCHEDULER,) if head else (AGENT, INPUT, SESSION)
@@ -128,7 +132,7 @@ def install_steps(root: Path | None, head: bool) -> list[Step]:
 def uninstall_steps(root: Path | None) -> list[Step]:
     """Settings, certificates, and the head's state with its user, stay."""
     paths = [*map(_wanted, (AGENT, INPUT, SCHEDULER, SESSION)), _THIS_MACHINE, *_FILES]
-    found = [_under(root, path) for path in (*paths, SYSTEM_FOLDER)]
+    found = [_under(root, path) for path in (*paths, SYSTEM_FOLDER, JOBS_FOLDER)]
     if _is_our_launcher(launcher := _under(root, _LAUNCHER)):
         found.append(launcher)
     removals = [_remove(path) for path in found if os.path.lexists(path)]
@@ -174,7 +178,7 @@ def hidden_part() -> str | None:
         private = any(not part.stat().st_mode & 0o004 for part in (real, *real.parents))
         if private or any(real.is_relative_to(folder) for folder in _HIDDEN):
             return (
-                f"the services cannot read {real}; install gpugrid with the system's Python in a"
+                f"the services cannot read {real}; install gpugrid and its Python in a"
                 " folder that all can read, such as /opt/gpugrid"
             )
     return None
@@ -237,7 +241,7 @@ def _wanted(unit: str) -> Path:
 
 def _is_our_launcher(file: Path) -> bool:
     try:
-        return file.read_bytes().startswith(_LAUNCHER_START.encode())
+        return file.read_bytes().startswith(HEADER.encode())
     except OSError:
         return False
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jeepney import DBusAddress, MessageFlag, new_method_call
+from jeepney import DBusAddress, DBusErrorResponse, MessageFlag, new_method_call
 from jeepney.wrappers import unwrap_msg
 
 TIMEOUT_S = 3.0
@@ -19,9 +19,37 @@ ABSENT = tuple(
 )
 
 
-def call(bus: Any, target: DBusAddress, method: str, signature: str = "", *args: object) -> Any:
-    """The first value of the reply. Raises DBusErrorResponse or TimeoutError."""
+# What connecting and calling can raise.
+ERRORS = (OSError, DBusErrorResponse, KeyError, RuntimeError, ValueError)
+
+
+def service(name: str, interface: str | None = None, path: str | None = None) -> DBusAddress:
+    """By convention, a service's path and interface follow from its name."""
+    return DBusAddress(path or "/" + name.replace(".", "/"), name, interface or name)
+
+
+LOGIND = service("org.freedesktop.login1", "org.freedesktop.login1.Manager")
+
+
+def call(
+    bus: Any,
+    target: DBusAddress,
+    method: str,
+    signature: str = "",
+    *args: object,
+    start: bool = False,
+) -> Any:
+    """The first value of the reply. Raises DBusErrorResponse or TimeoutError.
+
+    Only with `start` is a service started that does not run yet.
+    """
     request = new_method_call(target, method, signature or None, args)
-    request.header.flags |= MessageFlag.no_auto_start
+    if not start:
+        request.header.flags |= MessageFlag.no_auto_start
     body = unwrap_msg(bus.send_and_get_reply(request, timeout=TIMEOUT_S))
     return body[0] if body else None
+
+
+def read_property(bus: Any, target: DBusAddress, name: str, start: bool = False) -> Any:
+    properties = target.with_interface("org.freedesktop.DBus.Properties")
+    return call(bus, properties, "Get", "ss", target.interface, name, start=start)[1]

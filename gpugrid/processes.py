@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
-# Python's arguments in the installed `gpugrid` command. -m would slow `pause` with its imports.
-LAUNCH = ("-P", "-c", "from gpugrid.cli import main; main()")
 
 
 class Stat(NamedTuple):

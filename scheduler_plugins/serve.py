@@ -19,6 +19,7 @@ from gpugrid.connect import is_loopback, parse_address, security_for
 from gpugrid.connect.address import DEFAULT_ADDRESS, Address
 from gpugrid.connect.security import GridSecurity, Revocations
 from gpugrid.errors import InputError
+from gpugrid.power import stay_awake_on_mains
 from gpugrid.scheduler_plugins.dask_compat import patches
 from gpugrid.scheduler_plugins.dask_compat.schedulers import HeadScheduler
 from gpugrid.scheduler_plugins.history.database import HistoryDatabase
@@ -61,6 +62,8 @@ def run(settings: Settings) -> None:
     _configure_logging()
     # Dask's own NVML polling fails on a driver mismatch, and the head needs no GPU.
     dask.config.set({"distributed.diagnostics.nvml": False})
+    if settings.head.stay_awake:
+        stay_awake_on_mains("Serving the lab's grid")
     with tempfile.TemporaryDirectory(prefix="gpugrid-scheduler-") as scratch:
         asyncio.run(_serve(settings, scratch))
 

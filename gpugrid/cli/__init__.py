@@ -11,6 +11,7 @@ def main() -> None:
     try:
         if sys.argv[1:2] == ["pause"] and _pause_if_plain(sys.argv[2:]):
             return
+        _load_site()
         from gpugrid.cli.app import run
 
         run()
@@ -35,6 +36,7 @@ def _pause_if_plain(args: list[str]) -> bool:
     # A mistyped time must evict nothing. The rarer spellings wait for the real check.
     held = hold(state) if all(map(_is_plain_time, words)) else None
     try:
+        _load_site()
         from pathlib import Path
 
         from gpugrid.cli.pause import pause_agent
@@ -44,6 +46,13 @@ def _pause_if_plain(args: list[str]) -> bool:
         if held:
             held.close()
     return True
+
+
+def _load_site() -> None:
+    if sys.flags.no_site:  # the installed launcher put it off
+        import site
+
+        site.main()
 
 
 def _is_plain_time(word: str) -> bool:

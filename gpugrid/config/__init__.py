@@ -29,6 +29,7 @@ class Settings:
     require: str | None = setting(None, text)
     rank: str | None = setting(None, text)
     wait: float | None = setting(None, parse_time)
+    index: str | None = setting(None, text)
     idle: Idle = field(default_factory=Idle)
     lend: Lend = field(default_factory=Lend)
     tls: Tls = field(default_factory=Tls)

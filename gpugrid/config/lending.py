@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpugrid.config.hours import OpeningHours, parse_hours
-from gpugrid.config.schema import one_of, setting
+from gpugrid.config.schema import one_of, setting, yes_or_no
 from gpugrid.errors import InputError
 from gpugrid.units import GIB, parse_size, parse_time
 
@@ -33,11 +33,6 @@ def _cap(value: object) -> int:
     if (size := parse_size(value)) < GIB // 4:
         raise InputError(f"{value!r} is too little for a worker; write 256MiB or more")
     return size
-
-
-def _yes_or_no(value: object) -> bool:
-    word = one_of("true", "false", "yes", "no", "1", "0")(str(value))
-    return word in ("true", "yes", "1")
 
 
 def _words(value: object) -> tuple[str, ...]:
@@ -85,5 +80,9 @@ class Lend:
     release_after: float = setting(30.0, parse_time)
     labels: tuple[str, ...] = setting((), _words)
     users: tuple[str, ...] = setting((), _words)
-    share_names: bool = setting(False, _yes_or_no)
+    share_names: bool = setting(False, yes_or_no)
+    stay_awake: str = setting("working", one_of("working", "always", "never"))
+    notify: bool = setting(True, yes_or_no)
+    disk: int = setting(20 * GIB, parse_size)
+    scratch: str = setting("memory", one_of("memory", "disk"))
     ports: range | None = setting(None, _ports)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpugrid.config.schema import path, setting, text
+from gpugrid.config.schema import path, setting, text, yes_or_no
 from gpugrid.errors import InputError
 
 # In the scheduler's state folder.
@@ -42,3 +42,4 @@ class Head:
 
     dashboard: str = setting("127.0.0.1:8787", text)  # or "off"
     storage_port: int = setting(8788, _port)
+    stay_awake: bool = setting(True, yes_or_no)

@@ -35,3 +35,7 @@ def one_of(*choices: str) -> Callable[[object], str]:
         return word
 
     return parse
+
+
+def yes_or_no(value: object) -> bool:
+    return one_of("true", "false", "yes", "no", "1", "0")(str(value)) in ("true", "yes", "1")

@@ -55,6 +55,7 @@ class DeviceReport(Struct, frozen=True):
     scores: Scores | None = None
     idle_for_s: Finite = 0.0
     pid: int | None = None
+    disk_bytes: int = 0  # for environments and cached inputs
 
 
 class WorkerExit(Struct, frozen=True):

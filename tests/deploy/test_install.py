@@ -65,6 +65,8 @@ def test_what_is_installed_can_be_read_and_run(root):
         (root / name).stat().st_mode & 0o004 for name in files(root) if "config.t" not in name
     )
     assert "agent" in subprocess.check_output([root / "usr/local/bin/gpugrid", "--help"], text=True)
+    for words in (["pause", "--help"], ["pause", "1h", "--state", root / "paused"]):
+        subprocess.run([root / "usr/local/bin/gpugrid", *words], check=True)
     drop_in = root / "etc/systemd/system/gpugrid-agent.service.d/10-install.conf"
     assert "LoadCredential=key:/etc/gpugrid/100%% mine.pem\n" in drop_in.read_text()
 

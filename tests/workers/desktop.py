@@ -63,10 +63,10 @@ def x_server():
 
 
 class Service:
-    """Owns `names` on a bus. `methods` maps a method to (signature, value), or to "hang"."""
+    """Owns `names` on a bus. `methods` maps a method to (signature, value), "hang" or "deny"."""
 
     def __init__(self, address, *names, **methods):
-        self.methods = methods
+        self.methods, self.calls = methods, []
         self._bus, self._stop = open_dbus_connection(address, enable_fds=True), threading.Event()
         for name in names:
             self._bus.send_and_get_reply(message_bus.RequestName(name))
@@ -93,9 +93,12 @@ class Service:
                     self._reply(call, call.header.fields)
 
     def _reply(self, call, fields):
+        self.calls.append((fields[HeaderFields.member], *call.body))
         answer = self.answer(fields[HeaderFields.member], fields[HeaderFields.path])
         if answer is None:
             self._bus.send(new_error(call, "org.freedesktop.DBus.Error.UnknownMethod"))
+        elif answer == "deny":
+            self._bus.send(new_error(call, "org.freedesktop.DBus.Error.AccessDenied"))
         elif answer != "hang":
             self._bus.send(new_method_return(call, answer[0], answer[1:]))
             if answer[0] == "h":
@@ -112,15 +115,17 @@ class Logind(Service):
         manager = DBusAddress(_LOGIND_PATH, interface=f"{_LOGIND}.Manager")
         self._bus.send(new_signal(manager, "PrepareForSleep", "b", (self.sleeping,)))
 
-    def sleep_is_delayed(self):
-        return any(not select.select([lock], [], [], 0)[0] for lock in self._locks)
+    def holds(self, mode):
+        """Whether anyone holds a lock against sleep: "delay" or "block"."""
+        locks = [lock for lock, asked in self._locks if asked == ("sleep", mode)]
+        return any(not select.select([lock], [], [], 0)[0] for lock in locks)
 
     def answer(self, method, path):
         if method in self.methods:
             return self.methods[method]
         if method == "Inhibit":
             ours, theirs = os.pipe()
-            self._locks.append(ours)
+            self._locks.append((ours, (self.calls[-1][1], self.calls[-1][4])))
             return "h", theirs
         if method == "GetAll":
             return "a{sv}", self.sessions[int(path.rpartition("/")[2])]
@@ -157,6 +162,9 @@ class Nvml:
         path = filter(None, [str(self.MODULE.parent), os.environ.get("PYTHONPATH")])
         self.variables = {"REPLAY_NVML": str(self._file), "PYTHONPATH": os.pathsep.join(path)}
         self.say({})
+
+    def calls(self):
+        return Path(f"{self._file}.calls").read_text().split()
 
     def say(self, *gpus, **facts):
         (draft := self._file.with_suffix(".new")).write_text(json.dumps({"gpus": gpus, **facts}))

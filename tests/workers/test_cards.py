@@ -1,6 +1,7 @@
 """An agent with GPUs, whose NVML is replayed. The workers are real, but never start CUDA."""
 
 import os
+import time
 
 import pytest
 
@@ -8,7 +9,7 @@ from gpugrid import processes
 from gpugrid.runtime.worker import run_task
 from gpugrid.units import GIB
 from gpugrid.workers.agent import calibration
-from gpugrid.workers.control.client import pause
+from gpugrid.workers.control.client import pause, resume
 from tests.conftest import has_gpu
 from tests.pool import wait_for
 from tests.workers.conftest import worker_pid
@@ -120,11 +121,41 @@ def test_check_gives_the_fix_for_a_broken_driver(cli, nvml, error, words):
     assert words in checked.stdout
 
 
-def test_a_resting_sensor_still_reads_the_card(lender, nvml, logind, tmp_path):
-    logind.change(inhibitors=[("idle", "a film", "", "block")])
-    (desk := lender(idle={"presence": "headless"})).objects("screensaver")
-    for name in ("blender", "ollama"):  # the second comes a whole rest after the first
-        with named_program(tmp_path, name) as owner:
-            nvml.say({"compute": [[owner, GIB]]})
-            desk.objects(f"{name}, pid {owner}")
-            assert "does not answer" not in str(desk.findings())
+def test_the_gpu_is_left_alone_in_a_pause_until_someone_asks(lender, nvml, tmp_path):
+    (desk := lender()).becomes_idle()
+    pause(desk.state, None)
+    wait_for(lambda: nvml.calls()[-1] == "shutdown")
+    calls = nvml.calls()
+    time.sleep(2.5)
+    assert nvml.calls() == calls
+    with named_program(tmp_path, "blender") as owner:
+        nvml.say({"compute": [[owner, GIB]]})
+        assert f"blender, pid {owner}" in str(desk.findings()["reasons"])
+        wait_for(lambda: nvml.calls()[-1] == "shutdown")
+        resume(desk.state)
+        desk.objects("blender")
+        assert desk.log().count(": idle") == 1  # it was not lent on an old reading
+    nvml.say({})
+    desk.becomes_idle()
+
+
+def test_a_task_evicted_from_one_card_is_placed_on_the_other(pool, lender, nvml, tmp_path):
+    def card_after(gate):
+        (gate.parent / (card := os.environ["CUDA_VISIBLE_DEVICES"])).touch()
+        while not gate.exists():
+            time.sleep(0.05)
+        return card
+
+    nvml.say({}, {})
+    desk = lender(pool)
+    pids = [worker_pid(pool, desk, index) for index in (0, 1)]
+    future = pool.client().submit(card_after, gate := tmp_path / "gate")
+    first = int(wait_for(lambda: list(tmp_path.glob("GPU-*")))[0].name[-1])
+    with named_program(tmp_path, "blender") as owner:
+        nvml.say(*({"compute": [[owner, GIB]] * (index == first)} for index in (0, 1)))
+        wait_for(lambda: not processes.stat(pids[first]))
+        gate.touch()
+        assert future.result(90) == f"GPU-{1 - first}"
+        assert worker_pid(pool, desk, 1 - first) == pids[1 - first]
+    nvml.say({}, {})
+    worker_pid(pool, desk, first, other_than=pids[first])

@@ -6,15 +6,14 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
-import gpugrid
 from gpugrid import processes
 from gpugrid.workers.agent import calibration, state
 from gpugrid.workers.control.client import connect, pause, resume
+from gpugrid.workers.control.launcher import launcher_script
 from tests.pool import wait_for
 from tests.workers.conftest import worker_pid
 from tests.workers.desktop import running
@@ -53,9 +52,14 @@ def test_a_pause_survives_a_restart_and_ends_on_time(agent, cli, tmp_path):
     desk.becomes_idle()
 
 
-def test_a_damaged_pause_leaves_the_machine_with_its_owner(tmp_path):
-    (tmp_path / "pause.json").write_text("")
-    assert state.load_pause(tmp_path) == float("inf")
+@pytest.mark.parametrize("content", ["", "[]", '{"version": 2, "paused": false, "until": null}'])
+def test_a_damaged_pause_leaves_the_machine_with_its_owner_and_says_so(cli, tmp_path, content):
+    (tmp_path / "pause.json").write_text(content)
+    checked = cli("check", "--device", "cpu", "--state", tmp_path)
+    assert f"NO  pause        cannot read {tmp_path}/pause.json" in checked.stdout
+    assert "gpugrid resume" in checked.stdout
+    resume(tmp_path)
+    assert state.load_pause(tmp_path) is None
 
 
 def test_pause_loads_neither_dask_nor_numpy_nor_the_option_parser(tmp_path):
@@ -66,11 +70,17 @@ def test_pause_loads_neither_dask_nor_numpy_nor_the_option_parser(tmp_path):
 
 def test_pause_evicts_before_it_loads_anything_slow(pool, agent, tmp_path):
     pid = worker_pid(pool, desk := agent(pool))
-    for name in ("typing", "json", "socket", "pathlib", "re"):  # each waits for the test's end
+    for name in (
+        "typing",
+        "json",
+        "socket",
+        "pathlib",
+        "re",
+        "sitecustomize",
+    ):  # each waits for the test's end
         (tmp_path / f"{name}.py").write_text("import time; time.sleep(600)")
-    path = os.pathsep.join([str(tmp_path), str(Path(gpugrid.__file__).parents[1])])
-    words = "-S", "-m", "gpugrid", "pause", "1h", "--state", desk.state
-    with running("env", f"PYTHONPATH={path}", sys.executable, *words):
+    words = "sh", "-c", launcher_script(), "gpugrid", "pause", "1h", "--state", desk.state
+    with running("env", f"PYTHONPATH={tmp_path}", *words):
         wait_for(lambda: not processes.stat(pid))
         desk.objects("paused by the owner")
     worker_pid(pool, desk, other_than=pid)  # a command that was cut short leaves no pause

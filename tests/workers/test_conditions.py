@@ -45,6 +45,8 @@ def presence(*sessions, reports=()):
         presence(LoginSession(1000, graphical=False, remote=True)),
         presence(LoginSession(1000, graphical=True, idle_hint=True)),
         presence(LoginSession(1000, graphical=True), reports=(LONG_AGO,)),
+        presence(LoginSession(1000, True, idle_hint=False), reports=(LONG_AGO,)),
+        presence(LoginSession(1, True, in_use=False), reports=(Activity("session", 1, 0.0, True),)),
         presence(LoginSession(1000, True, remote=True), reports=(Activity("session", 1000, 0.0),)),
     ],
 )
@@ -84,7 +86,9 @@ def test_a_quiet_machine_is_idle(seen):
             "cannot see",
         ),
         (presence(LoginSession(1000, True, remote=True), reports=(LONG_AGO,)), "a remote desktop"),
-        (presence(LoginSession(1000, True, idle_hint=False), reports=(LONG_AGO,)), "was in use"),
+        (presence(LoginSession(1000, True, idle_hint=False)), "was in use"),
+        (presence(LoginSession(1, True, True, idle_hint=False), reports=(LONG_AGO,)), "was in use"),
+        (presence(reports=(Activity("input", 0, 999.0, who="Xbox pad"),)), "(Xbox pad)"),
         (presence(reports=(LONG_AGO, Activity("session", 1, 0.0, inhibited=True))), "screensaver"),
         (presence(reports=(replace(LONG_AGO, stale=True),)), "restart gpugrid-input"),
     ],
@@ -123,6 +127,11 @@ def test_the_baseline_excuses_a_heavy_desktop_and_no_more():
     assert not objections(heavy, baseline)
     for change in ({"used_bytes": 5 * GIB}, {"load_percent": 50}, {"programs": (BLENDER,)}):
         assert objections(quiet(gpu=replace(heavy.gpu, **change)), baseline)
+
+
+def test_a_window_in_the_baseline_does_not_excuse_a_computation_of_the_same_name():
+    baseline = baseline_of([card(programs=(GpuProgram(1, "python", False, MIB),)).gpu], ())
+    assert "python" in objections(card(programs=(GpuProgram(2, "python", True, MIB),)), baseline)
 
 
 @pytest.mark.parametrize("seen", [card(programs=(BLENDER,)), card(load_percent=80)])

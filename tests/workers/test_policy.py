@@ -87,10 +87,10 @@ def test_a_hot_card_cools_down_before_it_works_again():
     assert lent == [True, False, False, False, True, True]
 
 
-@given(anything, settings, seconds)
-def test_sensors_rest_only_while_the_owner_is_there_or_cannot_have_left_in_time(events, idle, span):
+@given(histories(["quiet", "input"]), settings, seconds)
+def test_sensors_rest_only_while_the_owner_cannot_have_left_in_time(events, idle, span):
     last_input = -math.inf
     for event, verdict in zip(events, play(events, idle), strict=True):
         last_input = verdict.at if event == "input" else last_input
         expected = event == "input" or last_input + idle.after > verdict.at + span
-        assert verdict.is_kept_by_presence(verdict.at + span) == expected
+        assert verdict.is_forbidden(verdict.at + span) == expected

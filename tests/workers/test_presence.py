@@ -11,6 +11,7 @@ import pytest
 
 from gpugrid import processes
 from gpugrid.bench.evict.keyboard import Keyboard
+from gpugrid.workers.sensors.session import Desktop
 from tests.pool import Process, wait_for
 from tests.workers.conftest import worker_pid
 from tests.workers.desktop import Service, running, session, x_server
@@ -39,6 +40,7 @@ def test_typing_over_ssh_is_use(agent, logind):
     os.write(master, b"ls\n")
     os.read(slave, 10)
     desk.objects("a terminal was used just now")
+    desk.objects(f"({os.ttyname(slave)})")
     os.close(master)
     os.close(slave)
 
@@ -61,13 +63,36 @@ def test_the_helper_sees_input_and_films_on_wayland_and_its_silence_is_busy(agen
             desk.objects(reason)
 
 
+@pytest.mark.parametrize(
+    ("methods", "films"),
+    [
+        ({"HasInhibit": ("b", True), "HasInhibition": ("b", False)}, None),  # KDE, in a backup
+        ({"HasInhibition": ("b", True), "ListInhibitions": ("a(ss)", [("mpv", "film")])}, ["mpv"]),
+        ({"HasInhibit": ("b", True), "GetInhibitors": ("as", ["vlc"])}, ["vlc"]),  # Xfce
+        (
+            {
+                "IsInhibited": ("b", True),
+                "GetInhibitors": ("ao", ["/a"]),
+                "GetFlags": ("u", 12),
+                "GetAppId": ("s", "totem"),
+            },
+            ["totem"],
+        ),
+    ],
+)
+def test_only_what_holds_off_the_screensaver_is_a_film_and_it_is_named(bus, methods, films):
+    names = "org.freedesktop.PowerManagement", "org.kde.Solid.PowerManagement", GNOME[1]
+    with Service(bus, *names, **methods):
+        assert Desktop().inhibitors() == films
+
+
 def test_the_input_service_covers_the_seat_but_no_remote_desktop(agent, logind, tmp_path):
     logind.change(sessions=[session()])
     desk, keyboard = agent(idle=WATCHFUL), Keyboard(tmp_path / "input")
     service = sys.executable, "-m", "gpugrid.bench.evict.keyboard", tmp_path / "input", desk.state
     with running(*service) as reader:
         desk.becomes_idle()
-        wait_for(lambda: keyboard.press() or "keyboard" in str(desk.findings()["reasons"]))
+        wait_for(lambda: keyboard.press() or "(event0)" in str(desk.findings()["reasons"]))
         logind.change(sessions=[session(), session("x11", seat="")])
         desk.objects("a remote desktop is open")
         logind.change(sessions=[session()])
@@ -100,11 +125,11 @@ def test_what_logind_knows(agent, logind):
 def test_it_evicts_before_sleep_and_tests_itself_after(pool, agent, logind):
     desk = agent(pool)
     pid = worker_pid(pool, desk)
-    assert logind.sleep_is_delayed()
+    assert logind.holds("delay")
     logind.change(sleeping=True)
-    wait_for(lambda: not logind.sleep_is_delayed())
+    wait_for(lambda: not logind.holds("delay"))
     assert not processes.stat(pid)
     logind.change(sleeping=False)
     worker_pid(pool, desk, other_than=pid)
     assert "calibrated" in desk.log()
-    assert logind.sleep_is_delayed()
+    assert logind.holds("delay")

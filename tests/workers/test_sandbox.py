@@ -4,14 +4,18 @@ import contextlib
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from gpugrid import landlock
 from gpugrid.workers.agent.event_loop import EventLoop
 from gpugrid.workers.control.client import connect
 from gpugrid.workers.control.messages import Pause
 from gpugrid.workers.control.server import ControlServer
 from gpugrid.workers.process.sandbox import Sandbox
+from tests.pool import wait_for
+from tests.workers.conftest import worker_pid
 
 
 @pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root")
@@ -23,6 +27,33 @@ def test_a_job_keeps_none_of_the_agents_capabilities():
     assert status["Uid"] == status["Gid"] == ["65534"] * 4
     assert not any(int(status[f"Cap{kind}"][0], 16) for kind in ("Inh", "Prm", "Eff", "Amb"))
     assert (status["NoNewPrivs"], status["Groups"]) == (["1"], [])
+
+
+@pytest.mark.skipif(not landlock.is_available(), reason="this kernel has no Landlock")
+def test_a_worker_writes_only_where_it_was_told_it_may(pool, agent, tmp_path):
+    def writable(folders):
+        found = []
+        for folder in folders:
+            with contextlib.suppress(PermissionError):
+                os.makedirs(f"{folder}/a/b")
+                os.rename(f"{folder}/a/b", f"{folder}/b")
+                found.append(folder)
+        return found
+
+    allowed, other = (tmp_path / name for name in ("allowed", "mounted-later"))
+    allowed.mkdir()
+    other.mkdir()
+    desk = agent(
+        pool, env={"GPUGRID_WRITABLE": f"/dev:/tmp/none:{allowed}"}, lend={"scratch": "disk"}
+    )
+    scratch = Path(os.readlink(f"/proc/{worker_pid(pool, desk)}/cwd"))
+    assert scratch.parent == desk.state / "disk/scratch"
+    assert pool.client().submit(writable, [allowed, other, scratch]).result(90) == [
+        allowed,
+        scratch,
+    ]
+    desk.stop()
+    wait_for(lambda: not scratch.exists())
 
 
 def test_a_job_is_not_shown_the_way_to_the_owners_session(monkeypatch, tmp_path):

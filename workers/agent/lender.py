@@ -13,6 +13,7 @@ from gpugrid.protocol.messages import DeviceReport, HeartbeatReply, WorkerExit
 from gpugrid.units import GIB, format_time
 from gpugrid.workers.agent import calibration
 from gpugrid.workers.agent.event_loop import EventLoop
+from gpugrid.workers.agent.work_log import WorkLog
 from gpugrid.workers.idle.conditions import Condition
 from gpugrid.workers.idle.policy import Verdict, decide
 from gpugrid.workers.idle.readings import Baseline, Gpu, Readings
@@ -38,6 +39,7 @@ class AgentContext(Struct, frozen=True):
     sandbox: Sandbox
     settings: Settings
     state: Path
+    work: WorkLog
 
 
 class Lender:
@@ -65,6 +67,8 @@ class Lender:
         if grid:
             self._grid_seen_at = now
         if self.tree:
+            while self.tree.workloads:
+                self._context.work.add(self.tree.workloads.pop(), now)
             self._supervise(self.tree, now, grid)
         ended = self._collect(now)
         if not self.tree and self.verdict.idle and now >= self._retry_at:
@@ -132,6 +136,7 @@ class Lender:
             vram_bytes=min(gpu.total_bytes, lend.vram or gpu.total_bytes) if gpu else 0,
             compute_capability=gpu.compute_capability if gpu else None,
             driver=gpu.driver if gpu else None,
+            disk_bytes=lend.disk,
             scores=self.known.scores,
             idle_for_s=0.0 if since is None else now - since,
             pid=tree.pid if tree and lease and tree.stage >= Stage.LOADED else None,

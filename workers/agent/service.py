@@ -14,6 +14,7 @@ from gpugrid import processes, systemd
 from gpugrid.config import Settings
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError
+from gpugrid.power import SleepLock
 from gpugrid.protocol.messages import Heartbeat, WorkerExit
 from gpugrid.workers.agent import calibration
 from gpugrid.workers.agent.event_loop import EventLoop
@@ -24,20 +25,24 @@ from gpugrid.workers.agent.state import (
     save_pause,
     state_folder,
 )
+from gpugrid.workers.agent.work_log import WorkLog, is_person_there, should_stay_awake
 from gpugrid.workers.control.findings import summarize
 from gpugrid.workers.control.messages import Check, Hold, InputReport, Pause, Reload, Reply, Request
 from gpugrid.workers.control.server import Caller, ControlServer
-from gpugrid.workers.idle.conditions import blind_spot, title
-from gpugrid.workers.idle.readings import Logins, Readings
+from gpugrid.workers.idle.conditions import title
+from gpugrid.workers.idle.presence import blind_spot, is_at_desktop
+from gpugrid.workers.idle.readings import Logins, Presence
 from gpugrid.workers.process.sandbox import INPUT_USER, Sandbox, uid_of
 from gpugrid.workers.sensors.machine import Sensors
-from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S, SetPace
+from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S, SensorOrder
 
 log = logging.getLogger(__name__)
 
 # Terminals raise no event, so while something is lent they are looked at this often.
 _LENT_STEP_S = 0.04
 _STOP_LIMIT_S = 10.0
+# Waking a GPU can take a second, so a short pause or a spike of load does not put it to rest.
+_REST_AFTER_S = 3.0
 
 
 def run(settings: Settings) -> None:
@@ -57,8 +62,8 @@ class Agent:
 
     def __init__(self, settings: Settings, state: Path, connection: Connection) -> None:
         self._loop, self._settings, self._state = EventLoop(), settings, state
-        sandbox = Sandbox.for_agent(state)
-        self._context = AgentContext(self._loop, sandbox, settings, state)
+        sandbox, self._work = Sandbox.for_agent(state, settings.lend.scratch == "disk"), WorkLog()
+        self._context = AgentContext(self._loop, sandbox, settings, state, self._work)
         self._server = ControlServer(self._loop, state, sandbox.uid, self._handle)
         sandbox.remove_leftovers()
         self._paused_until = load_pause(state)
@@ -68,8 +73,12 @@ class Agent:
         self._lenders: dict[str, Lender] = {}
         self._exits: list[WorkerExit] = []
         self._awaiting_eviction: list[Caller] = []
+        self._awaiting_check: list[Caller] = []
+        self._sleep_lock = SleepLock("Working for the lab's grid")
+        self._lendable_at = time.monotonic()
         self._holds: set[Caller] = set()  # each a pause that lasts as long as its connection
         self._helpers: dict[Caller, bool] = {}  # whether each has been told to hurry
+        self._desktops: set[Caller] = set()  # the helpers that are in a session
         self._reported_at = -math.inf
         self._reported: object = None
         self._slept_s = _seconds_asleep()
@@ -98,6 +107,7 @@ class Agent:
         return max(wake_at - time.monotonic(), _LENT_STEP_S)
 
     def close(self) -> None:
+        self._sleep_lock.hold(False)
         deadline = time.monotonic() + _STOP_LIMIT_S
         while self._is_lending() and (now := time.monotonic()) < deadline:
             for lender in self._lenders.values():
@@ -113,7 +123,8 @@ class Agent:
 
     def _step(self, now: float) -> None:
         readings = self._sensors.readings(now, math.inf if self._holds else self._paused_until)
-        sleeping = self._notice_sleep(next(iter(readings.values())))
+        presence = next(iter(readings.values())).presence
+        sleeping = self._notice_sleep(presence)
         for device, lender in list(self._lenders.items()):
             if device not in readings:
                 self._exits += lender.withdraw(now, "the GPU is no longer listed")
@@ -129,6 +140,10 @@ class Agent:
                 name, seen, now, self._heartbeats.reply(now)
             )
         lent = self._is_lending()
+        self._serve_owner(now, lent, presence)
+        if not any(each.gpu and each.gpu.unread for each in readings.values()):
+            while self._awaiting_check:
+                self._awaiting_check.pop().channel.send(self._check(presence))
         self._set_pace(now, lent)
         self._tell_scheduler(now, [self._lenders[device] for device in readings])
         if not lent and sleeping:
@@ -137,9 +152,9 @@ class Agent:
             while self._awaiting_eviction:
                 self._awaiting_eviction.pop().channel.send(Reply(done=True))
 
-    def _notice_sleep(self, seen: Readings) -> bool:
+    def _notice_sleep(self, presence: Presence) -> bool:
         """Returns whether the machine is about to sleep. Drivers often wake up damaged."""
-        sleeping = isinstance(logins := seen.presence.logins, Logins) and logins.sleeping
+        sleeping = isinstance(presence.logins, Logins) and presence.logins.sleeping
         before_s, self._slept_s = self._slept_s, _seconds_asleep()
         if sleeping or self._slept_s - before_s > 2:
             for lender in self._lenders.values():
@@ -147,13 +162,28 @@ class Agent:
         return sleeping
 
     def _set_pace(self, now: float, fast: bool) -> None:
-        until = now + 2 * RESTING_INTERVAL_S
-        kept = all(lender.verdict.is_kept_by_presence(until) for lender in self._lenders.values())
-        self._sensors.tend(now, fast, resting=kept and not fast)
+        # Early enough to see the GPU stay quiet for `settle`.
+        until = now + self._settings.idle.settle + 2 * RESTING_INTERVAL_S
+        forbidden = all(lender.verdict.is_forbidden(until) for lender in self._lenders.values())
+        if fast or self._awaiting_check or not forbidden:
+            self._lendable_at = now
+        self._sensors.tend(now, fast, resting=now - self._lendable_at > _REST_AFTER_S)
         for helper, told in self._helpers.items():
             if told != fast:
-                helper.channel.send(SetPace(fast))
+                helper.channel.send(SensorOrder(fast))
                 self._helpers[helper] = fast
+
+    def _serve_owner(self, now: float, lent: bool, presence: Presence) -> None:
+        """Keep the machine awake while they are away, and say what it did once they are back."""
+        lender, working = next(iter(self._lenders.values())), lent and self._work.is_working(now)
+        self._sleep_lock.hold(should_stay_awake(self._settings, lender.verdict, working))
+        if lent or not self._settings.lend.notify or not is_person_there(lender.verdict):
+            return
+        if text := self._work.notice("GPU" if lender.gpu else "computer"):
+            desktops = (each for each in self._desktops if is_at_desktop(each.uid, presence))
+            order = SensorOrder(notice=text)
+            if any(each.channel.send(order) for each in desktops) or self._sensors.notify(text):
+                self._work.clear()
 
     def _tell_scheduler(self, now: float, lenders: list[Lender]) -> None:
         summary = [lender.summary() for lender in lenders]
@@ -173,12 +203,16 @@ class Agent:
             case None:
                 self._helpers.pop(caller, None)
                 self._holds.discard(caller)
+                self._desktops.discard(caller)
                 self._sensors.helpers.forget(caller)
             # Any user may speak for their own session, but not for the input devices.
             case InputReport() if request.source == "session" or _may_read_input(caller.uid):
                 self._helpers.setdefault(caller, False)
                 self._sensors.helpers.record(caller, caller.uid, request)
-                if all(lender.is_kept_by_owner() for lender in self._lenders.values()):
+                if request.source == "session":
+                    self._desktops.add(caller)
+                kept = all(lender.is_kept_by_owner() for lender in self._lenders.values())
+                if kept and not self._sleep_lock.wanted:
                     self._loop.keep_waiting()
             case Pause():
                 self._pause(caller, request.until)
@@ -186,21 +220,21 @@ class Agent:
                 self._holds.add(caller)
                 self._awaiting_eviction.append(caller)
             case Check():
-                caller.channel.send(self._check())
+                self._awaiting_check.append(caller)
             case Reload():
                 for device, lender in self._lenders.items():
                     lender.known = calibration.load(self._state, device)
                 caller.channel.send(Reply(done=True))
 
-    def _check(self) -> Reply:
+    def _check(self, presence: Presence) -> Reply:
         lenders = self._lenders.values()
         found = {title(each.gpu): [c.finding() for c in each.conditions()] for each in lenders}
-        seen, *_ = self._sensors.readings(time.monotonic(), None).values()
         return Reply(
-            findings=summarize(found) if found else None,
+            findings=summarize(found),
             link=self._heartbeats.problem,
             trouble=next(filter(None, (lender.trouble() for lender in lenders)), None),
-            blind=blind_spot(seen.presence, self._settings.idle),
+            blind=blind_spot(presence, self._settings.idle),
+            sleep=self._sleep_lock.problem,
         )
 
     def _pause(self, caller: Caller, until: float | None) -> None:

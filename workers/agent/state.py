@@ -9,6 +9,7 @@ import msgspec
 from gpugrid.config.files import write_whole
 from gpugrid.errors import InputError
 from gpugrid.workers.control import fast_pause
+from gpugrid.workers.idle.readings import NoReading
 
 SYSTEM_FOLDER = Path(fast_pause.SYSTEM_FOLDER)
 _PAUSE = "pause.json"
@@ -50,7 +51,7 @@ def unwritable(state: Path, error: OSError) -> InputError:
     return InputError(f"cannot write to {state}: {error.strerror}; use sudo, or another --state")
 
 
-def load_pause(state: Path) -> float | None:
+def load_pause(state: Path) -> float | NoReading | None:
     """Unix time; infinite until resumed; None when not paused."""
     try:
         record = read_record(state / _PAUSE, _StoredPause)
@@ -58,7 +59,8 @@ def load_pause(state: Path) -> float | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, msgspec.DecodeError):
-        return math.inf  # in doubt, the owner keeps the machine
+        fix = "run `gpugrid resume`, or `gpugrid pause`"
+        return NoReading(f"cannot read {state / _PAUSE}, so the owner may have paused; {fix}")
 
 
 def save_pause(state: Path, until: float | None) -> None:

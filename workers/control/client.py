@@ -17,7 +17,7 @@ from gpugrid.workers.agent.state import (
 from gpugrid.workers.control.fast_pause import SOCKET
 from gpugrid.workers.control.messages import Pause, Reply, Request
 from gpugrid.workers.process.channel import Channel
-from gpugrid.workers.sensors.pace import SetPace
+from gpugrid.workers.sensors.pace import SensorOrder
 
 _ANSWER_S = 20.0
 
@@ -92,10 +92,10 @@ def _set_pause(state: Path, until: float | None) -> bool:
     return ask(state, Pause(until)) is not None
 
 
-def keep_reporting(state: Path, report: Callable[[Channel[SetPace]], None]) -> None:
+def keep_reporting(state: Path, report: Callable[[Channel[SensorOrder]], None]) -> None:
     """Run a sensor for the agent, and for each one that follows it."""
     while True:
-        if agent := connect(state, SetPace):
+        if agent := connect(state, SensorOrder):
             with contextlib.closing(agent):
                 report(agent)
         time.sleep(1.0)

@@ -7,6 +7,8 @@ from msgspec import UNSET, Meta, UnsetType
 from gpugrid.workers.control.findings import Findings
 from gpugrid.workers.process.channel import Message
 
+MAX_NAME_LENGTH = 200
+
 
 class Hold(Message, frozen=True):
     """Lend nothing for as long as this connection lasts."""
@@ -32,6 +34,7 @@ class InputReport(Message, frozen=True, tag="activity"):
     source: Literal["input", "session"]
     idle_s: Annotated[float, Meta(ge=0, lt=1e9)] | None = None
     inhibited: bool = False
+    who: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""
     starting: bool = False  # it has not looked yet
 
 
@@ -39,11 +42,12 @@ Request = Hold | Pause | Check | Reload | InputReport
 
 
 class Reply(Message, frozen=True):
-    """The agent's answer. `Check` fills the fields from `findings` to `blind`."""
+    """The agent's answer. `Check` fills the fields from `findings` to `sleep`."""
 
     done: bool = False
     findings: Findings | None = None
     link: str | None = None  # why the scheduler is out of reach
     trouble: str | None = None  # why a device cannot work
     blind: str | None = None  # why the owner could be there unseen
+    sleep: str | None = None  # why the machine cannot be kept awake
     error: str | UnsetType = UNSET  # older clients fail if the key is present

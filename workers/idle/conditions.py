@@ -9,6 +9,7 @@ from gpugrid.config.lending import Idle
 from gpugrid.errors import printable
 from gpugrid.units import MIB, format_size, format_time
 from gpugrid.workers.control.findings import ConditionFinding
+from gpugrid.workers.idle.presence import blind_spot
 from gpugrid.workers.idle.programs import DESKTOP, is_listed
 from gpugrid.workers.idle.readings import (
     Baseline,
@@ -18,12 +19,15 @@ from gpugrid.workers.idle.readings import (
     Logins,
     NoReading,
     Presence,
+    Sign,
 )
 
 # A window of an ordinary program stays under this; a game does not.
 SMALL_VRAM_BYTES = 256 * MIB
 LOAD_MARGIN_PERCENT = 10
 COOL_DOWN_CELSIUS = 10
+# The conditions that can forbid lending without a look at the GPU.
+OF_THE_MACHINE = ("pause", "presence", "sleep", "hours", "host", "cpu", "memory", "power", "block")
 
 
 class Condition(Struct, frozen=True):
@@ -44,7 +48,9 @@ class Condition(Struct, frozen=True):
         return ConditionFinding(self.name, self.met, printable(self.describe()))
 
 
-def pause(until: float | None, clock: datetime) -> Condition:
+def pause(until: float | NoReading | None, clock: datetime) -> Condition:
+    if isinstance(until, NoReading):
+        return Condition("pause", False, until.problem)
     if until is None or until <= clock.timestamp():
         return Condition("pause", True, "not paused")
     left = "" if math.isinf(until) else f" for {format_time(until - clock.timestamp())} more"
@@ -88,25 +94,7 @@ def _cpu(percent: float | None, limit: float) -> Condition:
     return Condition("cpu", percent < limit, said, spike_s=5.0, settles=True)
 
 
-def signs_of_life(seen: Presence, now: float) -> list[tuple[float, str]]:
-    """When someone was last there, by each source that knows."""
-    signs = []
-    if isinstance(seen.terminal_at, float):
-        signs.append((seen.terminal_at, "a terminal was used"))
-    for activity in seen.activities:
-        if activity.inhibited:
-            signs.append((now, "the screensaver was held off"))
-        if activity.last_at is not None:
-            signs.append((activity.last_at, "keyboard or mouse was used"))
-    if isinstance(seen.logins, Logins):
-        if seen.logins.inhibitors:
-            signs.append((now, "the screensaver was held off"))
-        if any(each.in_use and each.idle_hint is False for each in seen.logins.sessions):
-            signs.append((now, "the desktop was in use"))
-    return signs
-
-
-def presence(seen: Presence, last: tuple[float, str] | None, now: float, idle: Idle) -> Condition:
+def presence(seen: Presence, last: Sign | None, now: float, idle: Idle) -> Condition:
     """`last` is the latest of all signs of life so far."""
     if idle.presence == "ignore":
         return Condition("presence", True, "interactive use is not checked")
@@ -114,45 +102,11 @@ def presence(seen: Presence, last: tuple[float, str] | None, now: float, idle: I
         return Condition("presence", False, problem)
     if last is None:
         return Condition("presence", True, "no interactive use seen")
-    quiet_s = now - last[0]
+    quiet_s = now - last.at
     when = f"{format_time(round(quiet_s))} ago" if quiet_s >= 1 else "just now"
-    who = ", ".join(seen.logins.inhibitors) if isinstance(seen.logins, Logins) else ""
-    said = f"{last[1]} {when} (idle after {format_time(idle.after)})"
-    met_at = last[0] + idle.after if quiet_s > 0 else math.inf
-    return Condition("presence", quiet_s > idle.after, said, who, met_at=met_at)
-
-
-def blind_spot(seen: Presence, idle: Idle) -> str | None:
-    """Why someone could be there unseen, and the fix."""
-    if idle.presence == "ignore":
-        return None
-    for reading in (seen.logins, seen.terminal_at):
-        if isinstance(reading, NoReading):
-            return reading.problem
-    for activity in seen.activities:
-        if activity.stale:
-            return (
-                f"the {activity.source} sensor does not answer; restart gpugrid-{activity.source}"
-            )
-    working = [each for each in seen.activities if each.last_at is not None]
-    sees_devices = idle.presence == "headless" or any(each.source == "input" for each in working)
-    blind = (
-        "cannot see the keyboard and mouse; run `sudo gpugrid install`, or `gpugrid sense session`"
-        ' on the desktop, or set presence = "headless" if no one sits here'
-    )
-    if not isinstance(seen.logins, Logins):
-        return blind if seen.has_console and not (sees_devices or working) else None
-    helped = {each.uid for each in working if each.source == "session"}
-    for session in seen.logins.sessions:
-        if not (session.graphical and session.in_use):
-            continue
-        if session.uid in helped or session.idle_hint is not None:
-            continue
-        if session.remote:
-            return "a remote desktop is open; run `gpugrid sense session` in it to lend meanwhile"
-        if not sees_devices:
-            return blind
-    return None
+    said = f"{last.what} {when} (idle after {format_time(idle.after)})"
+    met_at = last.at + idle.after if quiet_s > 0 else math.inf
+    return Condition("presence", quiet_s > idle.after, said, last.who, met_at=met_at)
 
 
 def sleep(seen: Presence) -> Condition:
@@ -188,7 +142,9 @@ def describe(program: GpuProgram) -> str:
 
 
 def _uses_gpu(program: GpuProgram, baseline: Baseline) -> bool:
-    if program.name in baseline.programs or is_listed(program.name, DESKTOP):
+    if is_listed(program.name, DESKTOP) or (
+        program.name in baseline.programs and not program.compute
+    ):
         return False
     if program.compute or program.name is None or program.vram_bytes is None:
         return True

@@ -10,7 +10,8 @@ from gpugrid.config.lending import Idle
 from gpugrid.units import format_time
 from gpugrid.workers.idle import conditions
 from gpugrid.workers.idle.conditions import Condition
-from gpugrid.workers.idle.readings import Baseline, Readings
+from gpugrid.workers.idle.presence import signs_of_life
+from gpugrid.workers.idle.readings import Baseline, Readings, Sign
 
 
 class Strain(Struct, frozen=True):
@@ -38,7 +39,7 @@ class Verdict(Struct, frozen=True):
     idle_since: float | None = None  # None: not to be lent
     conditions: tuple[Condition, ...] = ()
     disturbed_at: float = -math.inf
-    last_sign: tuple[float, str] | None = None
+    last_sign: Sign | None = None
     strains: Mapping[str, Strain] = field(default_factory=dict)
 
     @property
@@ -54,13 +55,15 @@ class Verdict(Struct, frozen=True):
         """When the verdict may change through time alone."""
         return max((condition.met_at for condition in self.objections), default=math.inf)
 
-    def is_kept_by_presence(self, until: float) -> bool:
-        """Whether recent use forbids lending up to `until`, whatever else is read."""
-        return any(each.name == "presence" and each.met_at > until for each in self.objections)
+    def is_forbidden(self, until: float) -> bool:
+        """Whether something other than the GPU forbids lending, and will not expire by `until`."""
+        return any(
+            x.name in conditions.OF_THE_MACHINE and x.met_at > until for x in self.objections
+        )
 
 
 def decide(last: Verdict, seen: Readings, now: float, idle: Idle, baseline: Baseline) -> Verdict:
-    signs = conditions.signs_of_life(seen.presence, now)
+    signs = signs_of_life(seen.presence, now)
     last_sign = max([*signs, last.last_sign] if last.last_sign else signs, default=None)
     found = [
         conditions.pause(seen.paused_until, seen.clock),
@@ -69,7 +72,10 @@ def decide(last: Verdict, seen: Readings, now: float, idle: Idle, baseline: Base
         conditions.hours(seen.clock, idle),
         *conditions.host(seen.host, idle),
     ]
-    if seen.gpu:
+    if seen.gpu and seen.gpu.unread:
+        if all(each.met for each in found):
+            found.append(Condition("driver", False, "waking the GPU"))
+    elif seen.gpu:
         hot = any(condition.name == "temperature" for condition in last.objections)
         found += conditions.gpu(seen.gpu, baseline, idle, lent=last.idle, hot=hot)
 

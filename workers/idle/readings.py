@@ -1,6 +1,7 @@
 """What the sensors see. None always means unknown, never zero. Times are monotonic seconds."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -18,7 +19,7 @@ class GpuProgram(Struct, frozen=True):
 
     pid: int
     name: str | None  # None: the PID cannot be resolved, as in a container
-    compute: bool
+    compute: bool  # and draws nothing: the driver lists many ordinary windows as both
     vram_bytes: int | None = None
     load_percent: float | None = None
 
@@ -38,6 +39,7 @@ class Gpu(Struct, frozen=True):
     our_bytes: int | None = 0
     load_percent: float | None = None  # of the whole card; None while our own work is in it
     celsius: float | None = None
+    unread: bool = False  # it is being left alone, so only what never changes holds
 
 
 class NvmlReport(Message, frozen=True):
@@ -83,6 +85,7 @@ class Activity(Struct, frozen=True):
     last_at: float | None  # None: it has no way to see input
     inhibited: bool = False
     stale: bool = False
+    who: str = ""  # the device last used, or the programs that hold off the screensaver
 
 
 class Presence(Struct, frozen=True):
@@ -92,6 +95,15 @@ class Presence(Struct, frozen=True):
     activities: tuple[Activity, ...] = ()
     terminal_at: float | NoReading | None = None
     has_console: bool = False  # a screen or input devices are attached
+    terminal: str = ""  # the one last used
+
+
+class Sign(NamedTuple):
+    """A sign of someone at the machine."""
+
+    at: float
+    what: str
+    who: str = ""
 
 
 class Readings(Struct, frozen=True):
@@ -101,7 +113,7 @@ class Readings(Struct, frozen=True):
     host: Host | NoReading
     presence: Presence
     gpu: Gpu | None = None  # None for the CPU worker
-    paused_until: float | None = None  # Unix time; infinite until resumed
+    paused_until: float | NoReading | None = None  # Unix time; infinite until resumed
 
 
 class Baseline(Struct, frozen=True):

@@ -69,4 +69,4 @@ def _remove(path: str) -> None:
 if __name__ == "__main__":
     clean_up(sys.argv[1])
     if sys.argv[2:] == ["--own-user"]:
-        clean_up_user(["/tmp", "/var/tmp", "/dev/shm", "/dev/mqueue"])
+        clean_up_user([os.path.dirname(sys.argv[1]), "/tmp", "/var/tmp", "/dev/shm", "/dev/mqueue"])

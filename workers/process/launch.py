@@ -45,7 +45,12 @@ def start(
     """Start a worker or, without `worker`, a calibration."""
     lend = settings.lend
     # By UUID: NVML and CUDA number the cards differently.
-    variables = {"CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else ""}
+    variables = {
+        "CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else "",
+        "GPUGRID_LEND_DISK": str(lend.disk),
+    }
+    if settings.index:
+        variables["GPUGRID_INDEX"] = settings.index
     if lend.threads:
         variables |= dict.fromkeys(_THREAD_VARIABLES, str(lend.threads))
     if gpu and lend.vram:

@@ -18,7 +18,7 @@ from gpugrid.workers.agent.event_loop import EventLoop
 from gpugrid.workers.process.channel import Message
 from gpugrid.workers.process.sandbox import Sandbox
 from gpugrid.workers.process.supervisor import Ended, Started, TreeSpec
-from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage
+from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage, Workload
 
 Cause = Literal["evicted", "crashed", "retired"]
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -45,9 +45,10 @@ class ProcessTree:
     ) -> None:
         """`order` goes to `gpugrid.workers.worker.main`, which gets `variables` as well."""
         self.pid: int | None = None
-        # Both come from a process that runs users' code, so they may be false.
+        # These come from a process that runs users' code, so they may be false.
         self.stage = Stage.LAUNCHED
         self.outcome: Outcome | None = None
+        self.workloads: list[Workload] = []  # for the caller to take
         self._loop, self._ram_bytes = loop, ram_bytes
         self._ordered: tuple[Ending, float] | None = None
         self._report: Ended | None = None
@@ -64,7 +65,7 @@ class ProcessTree:
                 env=sandbox.environment(scratch) | variables,
             )
         self._family = processes.Family([self._supervisor.pid])
-        self._to_child = loop.listen(ours, Reached | Outcome, self._on_child)
+        self._to_child = loop.listen(ours, Reached | Workload | Outcome, self._on_child)
         self._to_child.send(order)
 
     def _supervise(self, spec: TreeSpec, **options: Any) -> None:
@@ -145,9 +146,11 @@ class ProcessTree:
         elif message:
             self._report, self._gone_at = message, time.monotonic()
 
-    def _on_child(self, message: Reached | Outcome | None) -> None:
+    def _on_child(self, message: Reached | Workload | Outcome | None) -> None:
         if isinstance(message, Reached):
             self.stage = message.stage
+        elif isinstance(message, Workload):
+            self.workloads.append(message)
         elif message:
             self.outcome = replace(message, detail=printable(message.detail[:400]))
 

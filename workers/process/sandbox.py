@@ -10,6 +10,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
+import psutil
 from msgspec import Struct
 
 from gpugrid import processes
@@ -17,6 +18,7 @@ from gpugrid.errors import InputError
 from gpugrid.workers.process.cleanup import KERNELS, SCRATCH_PREFIX
 
 AGENT_USER, JOB_USER, INPUT_USER = "gpugrid", "gpugrid-job", "gpugrid-input"
+JOBS_FOLDER = Path("/var/cache/gpugrid-jobs")  # the unit makes it
 MAX_PROCESSES = 4096
 
 # Ways into the owner's session, and to systemd.
@@ -40,16 +42,25 @@ class Sandbox(Struct, frozen=True):
     gid: int | None = None
     cgroup: Path | None = None
     tag: str = ""  # in the names of its scratch folders
+    disk: Path | None = None  # where workers keep environments and cached inputs
+    scratch_on_disk: bool = False
+    writable: tuple[str, ...] = ()  # beside `disk`; empty for no limit
 
     @classmethod
-    def for_agent(cls, state: Path) -> "Sandbox":
+    def for_agent(cls, state: Path, scratch_on_disk: bool = False) -> "Sandbox":
         """Call before starting any child: it may move this process to another cgroup."""
         if os.getuid() != uid_of(AGENT_USER):
-            return cls(tag=f"{zlib.crc32(bytes(state.resolve())):08x}-")
+            tag = f"{zlib.crc32(bytes(state.resolve())):08x}-"
+            return cls(tag=tag, disk=state / "disk", scratch_on_disk=scratch_on_disk)
         if uid_of(JOB_USER) is None or not shutil.which("setpriv"):
             raise InputError(f"jobs need setpriv and the user {JOB_USER}; run `gpugrid install`")
         job = pwd.getpwnam(JOB_USER)
-        return cls(job.pw_uid, job.pw_gid, _take_delegated_cgroup())
+        mounts = writable_mounts()
+        disk = JOBS_FOLDER if JOBS_FOLDER.exists() else None
+        writable = tuple(each for each in mounts if each != str(disk))
+        return cls(
+            job.pw_uid, job.pw_gid, _take_delegated_cgroup(), "", disk, scratch_on_disk, writable
+        )
 
     def prefix(self) -> list[str]:
         """What to put before a command. `Popen(user=...)` would leave it our capabilities."""
@@ -61,10 +72,14 @@ class Sandbox(Struct, frozen=True):
         return ["setpriv", f"--reuid={self.uid}", f"--regid={self.gid}", groups, *drop]
 
     def new_scratch(self) -> Path:
-        """A name for the job's own folder, in memory where possible. The job makes it."""
-        in_memory = self.uid is None and os.access("/dev/shm", os.W_OK)
-        base = "/dev/shm" if in_memory else tempfile.gettempdir()
-        return Path(base, SCRATCH_PREFIX + self.tag + secrets.token_hex(8))
+        """A name for the job's own folder, by default in memory. The worker makes it."""
+        in_memory = (
+            self.uid is None and os.access("/dev/shm", os.W_OK) and _lacks("/dev/shm", os.ST_NOEXEC)
+        )
+        base = Path("/dev/shm" if in_memory else tempfile.gettempdir())
+        if self.disk and self.scratch_on_disk:
+            base = self.disk / "scratch"
+        return base / (SCRATCH_PREFIX + self.tag + secrets.token_hex(8))
 
     def remove_leftovers(self) -> None:
         """Clean up after an agent that was killed with its supervisors. systemd does so itself."""
@@ -77,6 +92,10 @@ class Sandbox(Struct, frozen=True):
     def environment(self, scratch: Path) -> dict[str, str]:
         variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
         variables["TMPDIR"] = variables["DASK_TEMPORARY_DIRECTORY"] = str(scratch)
+        if self.disk:
+            variables["GPUGRID_ENVIRONMENTS"] = str(self.disk)
+        if self.writable:
+            variables["GPUGRID_WRITABLE"] = os.pathsep.join([*self.writable, str(scratch.parent)])
         if self.uid is not None:
             variables |= {"HOME": str(scratch), "USER": JOB_USER, "LOGNAME": JOB_USER}
             # Compiled kernels outlive a worker, or each admission would compile them again.
@@ -98,6 +117,20 @@ class Sandbox(Struct, frozen=True):
             with contextlib.suppress(OSError):  # each kernel has its own set of controllers
                 (group / control).write_text(str(value))
         return group
+
+
+def writable_mounts() -> list[str]:
+    """What the unit leaves writable now. It does not protect what is mounted later."""
+    mounts = psutil.disk_partitions(all=True)
+    listed = {each.mountpoint for each in mounts if "rw" in each.opts.split(",")}
+    return [folder for folder in sorted(listed) if _lacks(folder, os.ST_RDONLY)]  # some lie hidden
+
+
+def _lacks(folder: str, mount_flags: int) -> bool:
+    try:
+        return not os.statvfs(folder).f_flag & mount_flags
+    except OSError:
+        return False
 
 
 def _take_delegated_cgroup() -> Path | None:

@@ -1,15 +1,15 @@
 """CPU load, memory, power, and the programs that the owner listed."""
 
+import math
 import time
-from pathlib import Path
 
 import psutil
 
 from gpugrid import processes
+from gpugrid.power import on_battery
 from gpugrid.workers.idle.programs import is_listed
 from gpugrid.workers.idle.readings import Host
 
-POWER_SUPPLIES = Path("/sys/class/power_supply")
 _POWER_INTERVAL_S = 3.0
 # A new process still bears its parent's name, and launchers take a while to exec.
 _RENAMES_FOR_S = 10.0
@@ -22,7 +22,7 @@ class HostSensor:
         self._family, self._block = processes.Family(ours), block
         self._names: dict[int, tuple[float, str | None]] = {}
         self._cpu = self._cpu_seconds()
-        self._power = time.monotonic(), on_battery()
+        self._power = -math.inf, False
 
     def sample(self) -> Host:
         now = time.monotonic()
@@ -54,23 +54,3 @@ class HostSensor:
             names[pid] = first_seen, name
         self._names = names
         return tuple(f"{name}, pid {pid}" for pid, (_, name) in names.items() if name)
-
-
-def on_battery(supplies: Path = POWER_SUPPLIES) -> bool:
-    discharging = plugged_in = False
-    for supply in supplies.glob("*"):
-        # A wireless mouse's battery has the scope "Device". Asking its status would wake it.
-        if _attribute(supply, "scope") == "Device":
-            continue
-        if _attribute(supply, "type") in ("Battery", "UPS"):
-            discharging |= _attribute(supply, "status") == "Discharging"
-        else:
-            plugged_in |= _attribute(supply, "online") == "1"
-    return discharging and not plugged_in
-
-
-def _attribute(supply: Path, name: str) -> str | None:
-    try:
-        return (supply / name).read_text().strip()
-    except OSError:
-        return None

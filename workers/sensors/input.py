@@ -1,75 +1,128 @@
 """The input service: notices that a key, button or pointer moved, and nothing about which."""
 
 import contextlib
+import fcntl
 import os
 import struct
 import time
 from pathlib import Path
 
-from gpugrid.workers.control.messages import InputReport
+from gpugrid.workers.control.messages import MAX_NAME_LENGTH, InputReport
 from gpugrid.workers.process.channel import Channel
-from gpugrid.workers.sensors.pace import SLOW_INTERVAL_S, Pace, SetPace
+from gpugrid.workers.sensors.pace import SLOW_INTERVAL_S, Pace, SensorOrder
 
 DEVICES = Path("/dev/input")
 PROPERTIES = Path("/sys/class/input")
 
-# struct input_event, with all but its type skipped: key codes and positions are never unpacked.
-_EVENT = struct.Struct(f"{struct.calcsize('ll')}xH6x")
-_BY_HAND = {1, 2, 3}  # EV_KEY, EV_REL, EV_ABS; not lids, jacks or LEDs
+_EVENT = struct.Struct("llHHi")  # struct input_event
+_KEY, _MOTION, _POSITION, _SWITCH = 1, 2, 3, 5
+_LID = 0
 _ACCELEROMETER = 1 << 6
+_POINTER_BUTTONS = 1 << 0x110 | 1 << 0x140 | 1 << 0x14A  # BTN_LEFT, BTN_TOOL_PEN, BTN_TOUCH
+_GET_AXIS = 0x80184540  # EVIOCGABS(0)
+_DEAD_ZONE = 0.1  # of an axis's range
+_JITTER_PAUSE_S = 0.02
+
+
+def read_axes(descriptor: int) -> dict[int, tuple[int, int]]:
+    """For each axis of a device: its position now, and the width of its range."""
+    axes = {}
+    with contextlib.suppress(OSError):
+        for code in range(0x40):
+            answer = fcntl.ioctl(descriptor, _GET_AXIS + code, bytes(24))
+            position, low, high = struct.unpack_from("iii", answer)
+            axes[code] = position, high - low
+    return axes
+
+
+class InputDevice:
+    """One open event device. `facts` is its folder in sysfs."""
+
+    def __init__(self, path: Path, facts: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self.name = _text(facts / "name")[:MAX_NAME_LENGTH] or path.name
+        # A game pad's sticks tremble at rest, whereas a pointer's smallest move is a person's.
+        is_pointer = _bits(facts / "capabilities/key") & _POINTER_BUTTONS
+        self._axes = {} if is_pointer else read_axes(self.descriptor)
+
+    def was_used(self) -> bool:
+        """Since the last call. Raises OSError once it is unplugged."""
+        used = False
+        with contextlib.suppress(BlockingIOError):
+            while data := os.read(self.descriptor, 1024 * _EVENT.size):
+                for *_, kind, code, value in _EVENT.iter_unpack(data):
+                    used |= self._is_by_hand(kind, code, value)
+            raise OSError("the device has ended")
+        return used
+
+    def _is_by_hand(self, kind: int, code: int, value: int) -> bool:
+        if kind == _POSITION and code in self._axes:
+            rest, width = self._axes[code]
+            if abs(value - rest) <= _DEAD_ZONE * width:
+                return False
+            self._axes[code] = value, width
+        return kind in (_KEY, _MOTION, _POSITION) or (kind, code) == (_SWITCH, _LID)
 
 
 class InputDevices:
     """The open event devices, which follow what is plugged in."""
 
     def __init__(self, devices: Path = DEVICES, properties: Path = PROPERTIES) -> None:
-        self.open: dict[str, int] = {}
+        self.open: dict[str, InputDevice] = {}
+        self.last_at, self.last_name = time.monotonic(), ""  # what came before is unknown
         self._devices, self._properties = devices, properties
-        self._complete = True
-        self._last_at = time.monotonic()  # what came before is unknown
 
     def idle_s(self) -> float | None:
         """Seconds since a call last found input; None if some device cannot be watched."""
-        self._open_new()
-        for name, descriptor in list(self.open.items()):
+        complete = self._open_new()
+        for name, device in list(self.open.items()):
             try:
-                while data := os.read(descriptor, 1024 * _EVENT.size):
-                    if any(kind in _BY_HAND for (kind,) in _EVENT.iter_unpack(data)):
-                        self._last_at = time.monotonic()
-            except BlockingIOError:
-                continue
+                if device.was_used():
+                    self.last_at, self.last_name = time.monotonic(), device.name
             except OSError:
-                pass
-            os.close(self.open.pop(name))  # unplugged
-        return time.monotonic() - self._last_at if self._complete else None
+                os.close(self.open.pop(name).descriptor)
+        return time.monotonic() - self.last_at if complete else None
 
-    def _open_new(self) -> None:
-        self._complete = True
+    def _open_new(self) -> bool:
+        complete = True
         for path in self._devices.glob("event*"):
-            if path.name in self.open or self._moves_by_itself(path.name):
+            if path.name in self.open:
+                continue
+            facts = self._properties / path.name / "device"
+            if _bits(facts / "properties") & _ACCELEROMETER:
                 continue
             try:
-                self.open[path.name] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-                self._last_at = time.monotonic()  # someone plugged it in
-            except PermissionError:
-                self._complete = False
-            except OSError:
-                continue
-
-    def _moves_by_itself(self, name: str) -> bool:
-        with contextlib.suppress(OSError, ValueError):
-            flags = (self._properties / name / "device" / "properties").read_text()
-            return bool(int(flags, 16) & _ACCELEROMETER)
-        return False
+                self.open[path.name] = device = InputDevice(path, facts)
+                self.last_at, self.last_name = time.monotonic(), device.name  # it was plugged in
+            except OSError as error:
+                complete &= not isinstance(error, PermissionError)
+        return complete
 
 
-def report(devices: InputDevices, agent: Channel[SetPace]) -> None:
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _bits(file: Path) -> int:
+    """A bitmap as sysfs writes it: words in hex, the highest first."""
+    words = (word.zfill(2 * struct.calcsize("l")) for word in _text(file).split())
+    return int("0" + "".join(words), 16)
+
+
+def report(devices: InputDevices, agent: Channel[SensorOrder]) -> None:
     """Tell `agent` about input until it goes away."""
-    pace = Pace(agent, SLOW_INTERVAL_S)
+    pace, sent_at = Pace(agent, SLOW_INTERVAL_S), 0.0
     while True:
-        idle_s = devices.idle_s()
-        agent.send(InputReport("input", idle_s))
+        idle_s, now = devices.idle_s(), time.monotonic()
+        if devices.last_at > sent_at or now - sent_at >= SLOW_INTERVAL_S:
+            agent.send(InputReport("input", idle_s, who=devices.last_name))
+            sent_at = now
+        else:
+            time.sleep(_JITTER_PAUSE_S)
         # Only the first event after a quiet second is sent at once, which hides typing's rhythm.
         quiet = idle_s is not None and idle_s >= SLOW_INTERVAL_S
-        if not pace.wait(devices.open.values() if quiet else ()):
+        if not pace.wait([each.descriptor for each in devices.open.values()] if quiet else ()):
             return

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from gpugrid.workers.agent.event_loop import EventLoop, Handler
 from gpugrid.workers.idle.readings import NoReading
 from gpugrid.workers.process.channel import Channel, Message
-from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S, SLOW_INTERVAL_S, SetPace
+from gpugrid.workers.sensors.pace import RESTING_INTERVAL_S, SLOW_INTERVAL_S, SensorOrder
 
 T = TypeVar("T")
 
@@ -71,10 +71,12 @@ class SensorProcess:
         self._started_at, self._delay_s = 0.0, 0.0
 
     def tend(self, now: float, fast: bool, resting: bool = False) -> None:
-        """Keep it running, and tell it its pace."""
+        """Keep it running, and tell it its pace. One that rests is silent."""
+        if self._running and self._pace[1]:
+            self._heard_at = now
         if self._running and now - self._heard_at > _HUNG_AFTER_S:
             self.close()
-        if not self._running and now - self._heard_at >= self._delay_s:
+        if not self._running and not resting and now - self._heard_at >= self._delay_s:
             # A sensor that keeps failing must not cost the owner a Python start every few seconds.
             lasted = self._heard_at - self._started_at > _LONGEST_RESTART_S
             doubled = min(2 * self._delay_s, _LONGEST_RESTART_S)
@@ -84,8 +86,11 @@ class SensorProcess:
             )
             self._started_at, self._heard_at, self._pace = now, now, (False, False)
         if self._running and (fast, resting) != self._pace:
-            self._running[1].send(SetPace(fast, resting))
+            self.send(SensorOrder(fast, resting))
             self._pace = fast, resting
+
+    def send(self, order: SensorOrder) -> bool:
+        return bool(self._running and self._running[1].send(order))
 
     def close(self) -> None:
         if self._running:

@@ -10,12 +10,11 @@ from typing import Any
 from jeepney import DBusAddress, DBusErrorResponse, MatchRule, message_bus
 from jeepney.io.blocking import open_dbus_connection
 
-from gpugrid.bus import ABSENT, call
+from gpugrid.bus import ABSENT, LOGIND, call, read_property
 from gpugrid.workers.idle.readings import Logins, LoginSession, NoReading
 from gpugrid.workers.sensors.latest import LatestReading
 
-_NAME, _PATH = "org.freedesktop.login1", "/org/freedesktop/login1"
-_MANAGER = DBusAddress(_PATH, _NAME, f"{_NAME}.Manager")
+_NAME, _PATH = LOGIND.bus_name, LOGIND.object_path
 # Changes come as signals. Asking again only proves that logind still answers.
 _REFRESH_S = 10.0
 _RETRY_S = 2.0
@@ -72,24 +71,23 @@ class Logind:
     def _delaying_sleep(self, bus: Any) -> contextlib.AbstractContextManager[object]:
         why = "Taking jobs off the GPU"
         try:
-            lock = call(bus, _MANAGER, "Inhibit", "ssss", "sleep", "gpugrid", why, "delay")
+            lock = call(bus, LOGIND, "Inhibit", "ssss", "sleep", "gpugrid", why, "delay")
         except DBusErrorResponse:  # not permitted: the eviction then races the sleep
             return contextlib.nullcontext()
         return contextlib.closing(lock)
 
     def _refresh(self, bus: Any, signals: collections.deque[Any]) -> Logins:
         signals.clear()
-        paths = [entry[4] for entry in call(bus, _MANAGER, "ListSessions")]
+        paths = [entry[4] for entry in call(bus, LOGIND, "ListSessions")]
         self._expected = True
         self._sets_idle_hint.intersection_update(paths)
         sessions = tuple(filter(None, (self._session(bus, path) for path in paths)))
         inhibitors = tuple(
             who
-            for what, who, _, mode, *_ in call(bus, _MANAGER, "ListInhibitors")
+            for what, who, _, mode, *_ in call(bus, LOGIND, "ListInhibitors")
             if "idle" in what.split(":") and mode.startswith("block")
         )
-        asked = _MANAGER.interface, "PreparingForSleep"
-        _, sleeping = call(bus, _properties(_PATH), "Get", "ss", *asked)
+        sleeping = read_property(bus, LOGIND, "PreparingForSleep")
         self._publish(logins := Logins(sessions, inhibitors, sleeping))
         return logins
 

@@ -18,6 +18,7 @@ from gpugrid.workers.sensors.activity import HelperReports
 from gpugrid.workers.sensors.host import HostSensor
 from gpugrid.workers.sensors.latest import LatestReading, SensorProcess, poll
 from gpugrid.workers.sensors.logind import Logind
+from gpugrid.workers.sensors.pace import SensorOrder
 from gpugrid.workers.sensors.terminals import Terminals
 
 CPU = "cpu"
@@ -36,6 +37,7 @@ class Sensors:
         self.no_gpu: str | None = None  # set if this machine has none, as opposed to a broken one
         self._loop, self._settings, self._stop = loop, settings, threading.Event()
         self._resting = False
+        self._gpus_due_at = 0.0  # after a rest: until when to wait for a new reading
         host = HostSensor(ours, settings.idle.block)
         self._host = poll("host", host.sample, self._stop, lambda: self._resting)
         self.logind = Logind(loop.wake, self._stop)
@@ -57,7 +59,9 @@ class Sensors:
         self._has_console = in_desktop or _has_console()
 
     def tend(self, now: float, fast: bool, resting: bool = False) -> None:
-        """While `resting`, only the sensors of presence keep their pace."""
+        """While `resting`, the GPUs are left alone, and the host is read less often."""
+        if resting:
+            self._gpus_due_at = now + FIRST_READINGS_S
         self._resting = resting
         if self._nvml:
             self._nvml.tend(now, fast, resting)
@@ -79,7 +83,7 @@ class Sensors:
             and (not self._desktop or self._desktop_answered)
         )
 
-    def readings(self, now: float, paused_until: float | None) -> dict[str, Readings]:
+    def readings(self, now: float, paused_until: float | NoReading | None) -> dict[str, Readings]:
         """One for each device, by its id."""
         watched = self._settings.idle.presence != "ignore"
         presence = Presence(
@@ -87,11 +91,16 @@ class Sensors:
             self.helpers.activities(now),
             self._terminals.last_used(now) if watched else None,
             self._has_console,
+            self._terminals.last_name,
         )
         common = Readings(datetime.now(), self._host.get(now), presence, None, paused_until)
         if self._settings.device == "cpu" or (self.no_gpu and self._settings.device == "auto"):
             return {CPU: common}
         return {gpu.uuid: replace(common, gpu=gpu) for gpu in self._chosen_gpus(now)}
+
+    def notify(self, text: str) -> bool:
+        """Show `text` on the desktop that this process was started in, if any."""
+        return bool(self._desktop and self._desktop.send(SensorOrder(notice=text)))
 
     def close(self) -> None:
         self._stop.set()
@@ -100,7 +109,9 @@ class Sensors:
 
     def _chosen_gpus(self, now: float) -> list[Gpu]:
         gpus = self._gpus.get(now)
-        if isinstance(gpus, NoReading):
+        if now < self._gpus_due_at and self._known_gpus:
+            gpus = [replace(gpu, unread=True) for gpu in self._known_gpus]
+        elif isinstance(gpus, NoReading):
             gpus = [
                 replace(gpu, problem=gpus.problem) for gpu in self._known_gpus or [_UNKNOWN_GPU]
             ]
@@ -111,6 +122,8 @@ class Sensors:
         return chosen or [replace(_UNKNOWN_GPU, problem=problem)]
 
     def _on_nvml(self, report: NvmlReport | None) -> None:
+        if not self._resting:
+            self._gpus_due_at = 0.0
         if report and report.gpus:
             self._known_gpus = report.gpus
             self._gpus.put(report.gpus)

@@ -1,5 +1,6 @@
 """The one gateway to NVML. It is a child of the agent, since a lost GPU can hang or crash it."""
 
+import contextlib
 import os
 import sys
 import time
@@ -15,7 +16,7 @@ from gpugrid.workers.idle.programs import MONITORS, is_listed
 from gpugrid.workers.idle.readings import Gpu, GpuProgram, NvmlReport
 from gpugrid.workers.process.channel import Channel, to_parent
 from gpugrid.workers.sensors.openers import Openers
-from gpugrid.workers.sensors.pace import Pace, SetPace
+from gpugrid.workers.sensors.pace import Pace, SensorOrder
 
 # While lent: between looks at the list of processes, and between full readings.
 _GLANCE_S, _READING_S = 0.015, 0.5
@@ -127,18 +128,23 @@ class Card:
             used_bytes=memory.used if memory else None,
             our_bytes=None if None in ours else sum(filter(None, ours)),
             load_percent=load.gpu if load else None,
-            celsius=_optional(
-                pynvml.nvmlDeviceGetTemperature, self._handle, pynvml.NVML_TEMPERATURE_GPU
-            ),
+            celsius=self._celsius(),
         )
 
+    def _celsius(self) -> Any:
+        # Drivers and bindings have the new call, the old one (gone in CUDA 14), or both.
+        for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+            with contextlib.suppress(AttributeError, pynvml.NVMLError):
+                return getattr(pynvml, name)(self._handle, pynvml.NVML_TEMPERATURE_GPU)
+        return None
+
     def _list(self) -> dict[int, tuple[bool, int | None]]:
-        """For each PID: whether it computes, and its VRAM."""
+        """For each PID: whether it only computes, and its VRAM."""
         graphics = _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, self._handle) or ()
         compute = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
         return {
             each.pid: (computes, each.usedGpuMemory)
-            for computes, listed in ((False, graphics), (True, compute))
+            for computes, listed in ((True, compute), (False, graphics))
             for each in listed
         }
 
@@ -167,19 +173,31 @@ def _library_files() -> set[str]:
     return set(filter(os.path.exists, paths))
 
 
-def watch(agent: Channel[SetPace], ours: processes.Family) -> None:
+def watch(agent: Channel[SensorOrder], ours: processes.Family) -> None:
+    pace = Pace(agent, _GLANCE_S)
+    while _watch_until_rest(agent, ours, pace):
+        # Even an open handle keeps a laptop's GPU powered.
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+        while pace.resting:
+            if not pace.wait():
+                return
+
+
+def _watch_until_rest(agent: Channel[SensorOrder], ours: processes.Family, pace: Pace) -> bool:
+    """False if this process should end."""
     try:
         cards = open_cards(ours)
     except pynvml.NVMLError as error:
         absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
         agent.send(NvmlReport(problem=_explain(error), absent=absent))
-        return
+        return False
     if not cards:
         agent.send(
             NvmlReport(problem="the NVIDIA driver lists no GPU; use --device cpu", absent=True)
         )
-        return
-    pace, library = Pace(agent, _GLANCE_S), _library_files()
+        return False
+    library = _library_files()
     openers, sent_at = None, 0.0
     opening: list[int] = []
     while True:
@@ -189,6 +207,8 @@ def watch(agent: Channel[SetPace], ours: processes.Family) -> None:
         elif openers:
             openers.close()
             openers = None
+        if pace.resting:
+            return True
         now, before = time.monotonic(), opening
         opening = openers.recent(now) if openers else []
         due = now - sent_at >= _READING_S or opening != before
@@ -196,14 +216,14 @@ def watch(agent: Channel[SetPace], ours: processes.Family) -> None:
             # The loaded library works on after an update, but a new worker's would not.
             if not all(map(os.path.exists, library)):
                 agent.send(NvmlReport(problem=_PROBLEMS[_MISMATCH]))
-                return
+                return False
             agent.send(NvmlReport([card.read(now, opening) for card in cards]))
             sent_at = now
             ours.forget_the_dead()
         if not pace.wait([openers.descriptor] if openers and openers.watching else ()):
-            return
+            return False
 
 
 if __name__ == "__main__":
     processes.die_with_parent()
-    watch(to_parent(SetPace), processes.Family([int(pid) for pid in sys.argv[1:]]))
+    watch(to_parent(SensorOrder), processes.Family([int(pid) for pid in sys.argv[1:]]))

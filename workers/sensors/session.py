@@ -1,4 +1,4 @@
-"""The helper in a user's session: the desktop's idle time, and whether a film holds it off."""
+"""The helper in a user's session: its idle time, films, and the notice to a returning owner."""
 
 import contextlib
 import ctypes
@@ -6,37 +6,35 @@ import os
 import time
 from typing import Any
 
-from jeepney import DBusAddress, DBusErrorResponse
+from jeepney import DBusErrorResponse
 from jeepney.io.blocking import open_dbus_connection
 
-from gpugrid.bus import ABSENT, call
+from gpugrid import config
+from gpugrid.bus import ABSENT, ERRORS, call, service
+from gpugrid.errors import InputError
 from gpugrid.processes import die_with_parent
-from gpugrid.workers.control.messages import InputReport
+from gpugrid.workers.control.messages import MAX_NAME_LENGTH, InputReport
 from gpugrid.workers.process.channel import Channel, to_parent
-from gpugrid.workers.sensors.pace import Pace, SetPace
+from gpugrid.workers.sensors.pace import Pace, SensorOrder
 
 _FAST_INTERVAL_S = 0.04
 _REPORT_INTERVAL_S = 0.9
 _GNOME_IDLE_FLAG = 8
 
 
-def _service(name: str, path: str, interface: str | None = None) -> DBusAddress:
-    return DBusAddress(path, name, interface or name)
-
-
-_MUTTER = _service("org.gnome.Mutter.IdleMonitor", "/org/gnome/Mutter/IdleMonitor/Core")
-_GNOME = _service("org.gnome.SessionManager", "/org/gnome/SessionManager")
-# KDE and Xfce.
-_POWER = _service(
-    "org.freedesktop.PowerManagement",
-    "/org/freedesktop/PowerManagement/Inhibit",
-    "org.freedesktop.PowerManagement.Inhibit",
-)
-_KDE = _service(
+_MUTTER = service("org.gnome.Mutter.IdleMonitor", path="/org/gnome/Mutter/IdleMonitor/Core")
+_GNOME = service("org.gnome.SessionManager")
+_KDE = service(
     "org.kde.Solid.PowerManagement",
-    "/org/kde/Solid/PowerManagement/PolicyAgent",
     "org.kde.Solid.PowerManagement.PolicyAgent",
+    "/org/kde/Solid/PowerManagement/PolicyAgent",
 )
+_XFCE = service(
+    "org.freedesktop.PowerManagement",
+    "org.freedesktop.PowerManagement.Inhibit",
+    "/org/freedesktop/PowerManagement/Inhibit",
+)
+_NOTIFICATIONS = service("org.freedesktop.Notifications")
 _KDE_SCREEN_POLICY = 4
 
 
@@ -76,7 +74,7 @@ class Desktop:
         if os.environ.get("DISPLAY") and not os.environ.get("WAYLAND_DISPLAY"):
             with contextlib.suppress(OSError):
                 self._x = _XServer()
-        with contextlib.suppress(OSError, KeyError, RuntimeError):
+        with contextlib.suppress(*ERRORS):
             self._bus = open_dbus_connection("SESSION")
 
     def idle_s(self) -> float | None:
@@ -85,12 +83,37 @@ class Desktop:
         idle_ms = self._ask(_MUTTER, "GetIdletime")
         return None if idle_ms is None else float(idle_ms / 1000)
 
-    def inhibited(self) -> bool:
-        return bool(
-            self._ask(_GNOME, "IsInhibited", "u", _GNOME_IDLE_FLAG)
-            or self._ask(_POWER, "HasInhibit")
-            or self._ask(_KDE, "HasInhibition", "u", _KDE_SCREEN_POLICY)
+    def inhibitors(self) -> list[str] | None:
+        """The programs that hold off the screensaver, where it says. None if nothing does."""
+        if self._ask(_GNOME, "IsInhibited", "u", _GNOME_IDLE_FLAG):
+            paths = self._ask(_GNOME, "GetInhibitors") or ()
+            each = (service(_GNOME.bus_name, f"{_GNOME.bus_name}.Inhibitor", x) for x in paths)
+            films = (x for x in each if (self._ask(x, "GetFlags") or 0) & _GNOME_IDLE_FLAG)
+            return [self._ask(film, "GetAppId") or "" for film in films]
+        # KDE answers Xfce's question too, but means by it only "do not sleep".
+        if (in_kde := self._ask(_KDE, "HasInhibition", "u", _KDE_SCREEN_POLICY)) is not None:
+            return [app for app, _ in self._ask(_KDE, "ListInhibitions") or ()] if in_kde else None
+        if self._ask(_XFCE, "HasInhibit"):
+            return list(self._ask(_XFCE, "GetInhibitors") or ())
+        return None
+
+    def notify(self, text: str) -> None:
+        """Show `text`, unless this user's own settings say not to."""
+        with contextlib.suppress(InputError):
+            if not config.load().lend.notify:
+                return
+        message: tuple[object, ...] = (
+            "gpugrid",
+            0,
+            "computer",
+            "While you were away",
+            text,
+            [],
+            {},
+            -1,
         )
+        with contextlib.suppress(*ERRORS), open_dbus_connection("SESSION") as bus:
+            call(bus, _NOTIFICATIONS, "Notify", "susssasa{sv}i", *message, start=True)
 
     def _ask(self, *request: Any) -> Any:
         """None if this desktop has no such service. One that hangs silences us, meaning busy."""
@@ -106,19 +129,20 @@ class Desktop:
         return None
 
 
-def report(desktop: Desktop, agent: Channel[SetPace]) -> None:
+def report(desktop: Desktop, agent: Channel[SensorOrder]) -> None:
     """Tell `agent` about the desktop until it goes away."""
-    pace = Pace(agent, _FAST_INTERVAL_S)
-    reported_at, previous_s, inhibited = 0.0, None, False
+    pace = Pace(agent, _FAST_INTERVAL_S, desktop.notify)
+    reported_at, previous_s, films = 0.0, None, None
     # So that the agent knows of this helper even if its first question is never answered.
     agent.send(InputReport("session", starting=True))
     while True:
         now, idle_s = time.monotonic(), desktop.idle_s()
         touched = idle_s is not None and previous_s is not None and idle_s < previous_s
         if (due := now - reported_at > _REPORT_INTERVAL_S) and not touched:
-            inhibited = desktop.inhibited()
+            films = desktop.inhibitors()
         if due or touched:
-            agent.send(InputReport("session", idle_s, inhibited))
+            names = ", ".join(films or ())[:MAX_NAME_LENGTH]
+            agent.send(InputReport("session", idle_s, films is not None, names))
             reported_at = now
         previous_s = idle_s
         if not pace.wait():
@@ -127,4 +151,4 @@ def report(desktop: Desktop, agent: Channel[SetPace]) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
-    report(Desktop(), to_parent(SetPace))
+    report(Desktop(), to_parent(SensorOrder))

@@ -17,6 +17,7 @@ class Terminals:
     def __init__(self, job_uid: int | None, dev: str = "/dev") -> None:
         self._job_uid, self._pts = job_uid, f"{dev}/pts"
         self._consoles = glob.glob(f"{dev}/tty[1-9]") + glob.glob(f"{dev}/tty1[0-2]")
+        self.last_name = ""  # of the terminal that `last_used` spoke of
         self._seen: dict[str, tuple[int, float]] = {}
 
     def last_used(self, now: float) -> float | NoReading | None:
@@ -34,7 +35,8 @@ class Terminals:
                 if status.st_uid != self._job_uid:
                     seen[path] = self._dated(path, int(status.st_atime), now)
         self._seen = seen
-        return min(max(until for _, until in seen.values()), now) if seen else None
+        self.last_name = max(seen, key=lambda path: seen[path][1], default="")
+        return min(seen[self.last_name][1], now) if seen else None
 
     def _dated(self, path: str, stamp: int, now: float) -> tuple[int, float]:
         # Each stamp is converted once, so that setting the clock changes nothing.

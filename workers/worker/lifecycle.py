@@ -22,7 +22,7 @@ from gpugrid.protocol.messages import KEY
 from gpugrid.runtime.worker import Runtime
 from gpugrid.workers.process.channel import Channel
 from gpugrid.workers.worker.dask_worker import start_worker
-from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage, WorkerOrder
+from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage, WorkerOrder, Workload
 
 _POLL_S = 0.1
 _ERROR_REPORT_S = 0.2  # for a task's own error to reach the scheduler
@@ -68,7 +68,22 @@ async def serve(agent: Channel[Order], order: WorkerOrder, options: EngineOption
     )
     agent.send(Reached(Stage.ADMITTED))
     threading.Thread(target=runtime.warm, daemon=True).start()
-    return await until_done(worker, has_cuda_context, order.release_after_s)
+    reports = asyncio.create_task(_report_workload(worker, agent))
+    try:
+        return await until_done(worker, has_cuda_context, order.release_after_s)
+    finally:
+        reports.cancel()
+
+
+async def _report_workload(worker: Worker, agent: Channel[Order]) -> None:
+    """The agent keeps the machine awake by it, and tells the owner."""
+    state, done, looked_at = worker.state, 0, time.monotonic()
+    while True:
+        await asyncio.sleep(1.0)
+        tasks, done = state.executed_count - done, state.executed_count
+        elapsed_s, looked_at = time.monotonic() - looked_at, time.monotonic()
+        if (busy := bool(state.executing or state.long_running)) or tasks:
+            agent.send(Workload(elapsed_s if busy else 0.0, tasks))
 
 
 async def until_done(worker: Worker, holds_vram: Callable[[], bool], release_after_s: float) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from gpugrid.errors import GridError, JobError
+from gpugrid.landlock import allow_writes_only_in
 from gpugrid.processes import die_with_parent
 from gpugrid.workers.process.channel import Channel, to_parent
 from gpugrid.workers.process.cleanup import record_shared_memory
@@ -44,13 +45,17 @@ def main() -> None:
 
 
 def _enter_scratch(scratch: Path) -> None:
-    scratch.mkdir(mode=0o700)
+    scratch.mkdir(mode=0o700, parents=True)
     os.chdir(scratch)
     record_shared_memory(str(scratch))
     # A core dump would put a submitter's data on the lender's disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    if writable := os.environ.get("GPUGRID_WRITABLE"):
+        allow_writes_only_in(
+            [*writable.split(os.pathsep), os.environ.get("GPUGRID_ENVIRONMENTS", "")]
+        )
 
 
 def _calibrate(agent: Channel[Order], options: "EngineOptions") -> None:

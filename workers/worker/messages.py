@@ -1,7 +1,9 @@
 """What the agent tells the first process of a tree to be, and what that process reports."""
 
 from enum import IntEnum
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from gpugrid.protocol.messages import Backend, Scores
 from gpugrid.workers.process.channel import Message
@@ -39,6 +41,13 @@ class Reached(Message, frozen=True):
     """The worker's progress."""
 
     stage: Stage
+
+
+class Workload(Message, frozen=True):
+    """Sent at most once a second while a worker has tasks: what it has done since the last."""
+
+    busy_s: Annotated[float, Meta(ge=0, lt=1e9)]
+    tasks: Annotated[int, Meta(ge=0, lt=10**9)]  # that have ended
 
 
 class Outcome(Message, frozen=True):

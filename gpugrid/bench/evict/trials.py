@@ -21,6 +21,7 @@ from gpugrid.bench.local_pool import LocalAgent, wait_for
 from gpugrid.protocol.messages import KEY
 from gpugrid.runtime.worker import run_task
 from gpugrid.units import MIB
+from gpugrid.workers.control.launcher import launcher_script
 from gpugrid.workers.sensors.nvml import Card
 
 SETTLE_S = 0.2
@@ -49,8 +50,10 @@ class Trials:
                 self._idle_again = "a foreign program", time.monotonic() + SETTLE_S
             elif cue == "pause":
                 words = [
-                    sys.executable,
-                    *processes.LAUNCH,
+                    "sh",
+                    "-c",
+                    launcher_script(),
+                    "gpugrid",
                     "pause",
                     "--state",
                     str(self._agent.state),

@@ -28,7 +28,13 @@ def __getattr__(name):
     return getattr(_real, name)
 
 
+def _note(event):
+    with open(os.environ["REPLAY_NVML"] + ".calls", "a") as stream:
+        print(event, file=stream)
+
+
 def _answer(key, default, card=None):
+    _note(key)
     with open(os.environ["REPLAY_NVML"]) as stream:
         facts = json.load(stream)
     facts = facts if card is None else facts["gpus"][card]
@@ -46,7 +52,12 @@ def _processes(kind, card):
     return [SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in _answer(kind, [], card)]
 
 
+def nvmlShutdown():
+    _note("shutdown")
+
+
 def nvmlInit():
+    _note("init")
     if library := _answer("library", None):
         with open(library) as stream:
             _mapped.append(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
@@ -95,6 +106,10 @@ def nvmlDeviceGetUtilizationRates(card):
 def nvmlDeviceGetProcessUtilization(card, since):
     samples = _answer("loads", "NOT_FOUND", card)
     return [SimpleNamespace(pid=pid, smUtil=load, encUtil=0, decUtil=0) for pid, load in samples]
+
+
+def nvmlDeviceGetTemperatureV(card, sensor):
+    return _answer("celsius_v", "FUNCTION_NOT_FOUND", card)
 
 
 def nvmlDeviceGetTemperature(card, sensor):

@@ -7,13 +7,10 @@ import pytest
 
 from gpugrid import processes
 from gpugrid.workers.idle.readings import NoReading
-from gpugrid.workers.sensors.host import HostSensor, on_battery
+from gpugrid.workers.sensors.host import HostSensor
 from gpugrid.workers.sensors.latest import LatestReading, poll
 from tests.pool import wait_for
 from tests.workers.desktop import named_program, running
-
-MOUSE = {"type": "Battery", "scope": "Device", "status": "Discharging"}
-BATTERY = {"type": "Battery", "status": "Discharging"}
 
 
 def test_our_own_load_is_subtracted_even_that_of_children_who_have_ended():
@@ -35,25 +32,6 @@ def test_a_blocking_program_is_named_while_it_runs(tmp_path):
     with named_program(tmp_path, name) as pid:
         assert sensor.sample().blockers == (f"{name}, pid {pid}",)
     assert sensor.sample().blockers == ()
-
-
-@pytest.mark.parametrize(
-    ("supplies", "expected"),
-    [
-        ([], False),
-        ([MOUSE], False),
-        ([BATTERY, {"type": "Mains", "online": "0"}], True),
-        ([BATTERY, {"type": "USB", "online": "1"}], False),
-        ([BATTERY, {"type": "USB", "online": "1", "scope": "Device"}], True),
-        ([{"type": "UPS", "status": "Discharging"}], True),
-    ],
-)
-def test_only_the_machines_own_battery_counts(tmp_path, supplies, expected):
-    for number, supply in enumerate(supplies):
-        (folder := tmp_path / str(number)).mkdir()
-        for name, value in supply.items():
-            (folder / name).write_text(f"{value}\n")
-    assert on_battery(tmp_path) == expected
 
 
 def test_a_reading_that_is_missing_or_stale_is_a_failure():

@@ -27,11 +27,16 @@ def notices(devices, action):
     return devices.idle_s() < time.monotonic() - before - 0.005
 
 
-def test_keys_and_new_devices_count_but_not_lids_or_leds(tmp_path, keyboard):
+def send(device, kind, code, value):
+    os.write(device.descriptor, struct.pack("llHHi", 0, 0, kind, code, value))
+
+
+def test_keys_and_new_devices_count_but_not_jacks_or_leds(tmp_path, keyboard):
     devices = InputDevices(tmp_path / "input", tmp_path)
-    others = b"".join(struct.pack("llHHi", 0, 0, kind, 0, 1) for kind in (0, 5, 17))
+    others = b"".join(struct.pack("llHHi", 0, 0, kind, 2, 1) for kind in (0, 5, 17))
     assert notices(devices, keyboard.press)
     assert not notices(devices, lambda: os.write(keyboard.descriptor, others))
+    assert notices(devices, lambda: send(keyboard, 5, 0, 1))  # a lid
     plugged = []
     assert notices(devices, lambda: plugged.append(Keyboard(tmp_path / "input", "event1")))
     assert notices(devices, plugged[0].press)
@@ -39,6 +44,25 @@ def test_keys_and_new_devices_count_but_not_lids_or_leds(tmp_path, keyboard):
     plugged[0].close()
     assert notices(devices, keyboard.press)
     assert list(devices.open) == ["event0"]
+
+
+@pytest.mark.parametrize(
+    ("buttons", "is_pad"), [("7cdb000000000000 0 0 0 0", True), ("70000 0 0 0 0", False)]
+)
+def test_a_pad_has_a_dead_zone_and_a_pointer_has_none(
+    tmp_path, keyboard, monkeypatch, buttons, is_pad
+):
+    (folder := tmp_path / "event0/device/capabilities").mkdir(parents=True)
+    (folder / "key").write_text(f"{buttons}\n")
+    (folder.parent / "name").write_text("Wireless Controller\n")
+    stick, hat = 0, 16
+    axes = {stick: (140, 255), hat: (0, 2)}
+    monkeypatch.setattr("gpugrid.workers.sensors.input.read_axes", lambda _: axes)
+    devices = InputDevices(tmp_path / "input", tmp_path)
+    assert notices(devices, lambda: [send(keyboard, 3, stick, x) for x in (137, 144)]) != is_pad
+    assert notices(devices, lambda: [send(keyboard, 3, stick, x) for x in range(140, 200)])
+    assert notices(devices, lambda: send(keyboard, 3, hat, 1))
+    assert devices.last_name == "Wireless Controller"
 
 
 def test_an_accelerometer_is_no_person(tmp_path, keyboard):

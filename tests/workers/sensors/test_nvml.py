@@ -11,6 +11,7 @@ import pytest
 
 from gpugrid import processes
 from gpugrid.units import GIB, MIB
+from gpugrid.workers.control.check import baseline_of
 from gpugrid.workers.sensors.nvml import open_cards
 from gpugrid.workers.sensors.openers import Openers, has_cuda_thread
 from tests.pool import wait_for
@@ -45,6 +46,23 @@ def verdict(card, now=100.0):
 def test_a_game_listed_only_as_graphics_is_named(nvml, card, game):
     nvml.say({"graphics": [[game, GIB]]})
     assert f"(a-game-with-a-long-name, pid {game}, 1.0 GiB)" in verdict(card)
+
+
+def test_a_window_listed_as_both_compute_and_graphics_is_judged_as_graphics(nvml, card, tmp_path):
+    with named_program(tmp_path, "Xorg") as x, named_program(tmp_path, "loupe") as window:
+        nvml.say(
+            {"graphics": [[x, 310 * MIB], [window, 41 * MIB]], "compute": [[window, 41 * MIB]]}
+        )
+        assert not verdict(card)
+        assert baseline_of([card.read(100, [])], ()).programs == ("Xorg", "loupe")
+        nvml.say({"graphics": [[window, 2 * GIB]], "compute": [[window, 2 * GIB]]})
+        assert f"(loupe, pid {window}, 2.0 GiB)" in verdict(card)
+
+
+def test_the_temperature_comes_from_whichever_call_the_driver_has(nvml, card):
+    for answers in ({"celsius": 91}, {"celsius_v": 91, "celsius": "FUNCTION_NOT_FOUND"}):
+        nvml.say(answers)
+        assert "91 °C" in verdict(card)
 
 
 def test_what_a_consumer_card_does_not_report_is_unknown_and_not_zero(nvml, card, game):

@@ -1,0 +1,140 @@
+"""Batteries, staying awake, and what a returning owner is told."""
+
+import contextlib
+import shutil
+import sys
+import time
+
+import pytest
+
+from gpugrid.bench.evict.keyboard import Keyboard
+from gpugrid.config import Settings
+from gpugrid.config.lending import Lend
+from gpugrid.power import on_battery
+from gpugrid.workers.agent.work_log import should_stay_awake
+from gpugrid.workers.control.client import ask, pause
+from gpugrid.workers.control.messages import Check
+from gpugrid.workers.idle.policy import Verdict
+from gpugrid.workers.sensors.session import Desktop
+from tests.pool import Pool, Process, wait_for
+from tests.workers.conftest import worker_pid
+from tests.workers.desktop import Service, running, session
+
+MOUSE = {"type": "Battery", "scope": "Device", "status": "Discharging"}
+BATTERY = {"type": "Battery", "status": "Discharging"}
+UPOWERD = "/usr/libexec/upowerd"
+# A UPS on USB, as udev lists it. UPower's own tests stand in for its HID reports in this way.
+UPS = """P: /devices/usb/hiddev0
+E: SUBSYSTEM=usbmisc
+E: DEVNAME=/dev/null
+E: UPOWER_VENDOR=APC
+E: UPOWER_BATTERY_TYPE=ups
+E: UPOWER_FAKE_DEVICE=1
+E: UPOWER_FAKE_HID_CHARGING=0
+E: UPOWER_FAKE_HID_PERCENTAGE=70
+"""
+
+
+@pytest.mark.parametrize(
+    ("supplies", "expected"),
+    [
+        ([], False),
+        ([MOUSE], False),
+        ([BATTERY, {"type": "Mains", "online": "0"}], True),
+        ([BATTERY, {"type": "USB", "online": "1"}], False),
+        ([BATTERY, {"type": "USB", "online": "1", "scope": "Device"}], True),
+        ([{"type": "UPS", "status": "Discharging"}], True),
+    ],
+)
+def test_only_the_machines_own_battery_counts(tmp_path, supplies, expected):
+    for number, supply in enumerate(supplies):
+        (folder := tmp_path / str(number)).mkdir()
+        for name, value in supply.items():
+            (folder / name).write_text(f"{value}\n")
+    assert on_battery(tmp_path) == expected
+
+
+@pytest.mark.skipif(
+    not (shutil.which(UPOWERD) and shutil.which("umockdev-run")), reason="no UPower"
+)
+def test_a_ups_that_only_upower_sees_counts(bus, tmp_path):
+    assert not on_battery(tmp_path)
+    (devices := tmp_path / "ups.umockdev").write_text(UPS)
+    with running("env", f"UPOWER_HISTORY_DIR={tmp_path}", "umockdev-run", "-d", devices, UPOWERD):
+        wait_for(lambda: on_battery(tmp_path), "UPower to find the UPS")
+
+
+@contextlib.contextmanager
+def watched(desk, folder):
+    """Yields a keyboard that the agent's input service reads."""
+    service = sys.executable, "-m", "gpugrid.bench.evict.keyboard", folder, desk.state
+    with contextlib.closing(Keyboard(folder)) as keyboard, running(*service):
+        yield keyboard
+
+
+def test_a_task_keeps_it_awake_until_the_owner_returns_who_is_told_once(
+    pool, agent, bus, logind, tmp_path
+):
+    logind.change(sessions=[session(locked=True)])
+    desk = agent(pool, idle={"presence": "auto", "after": "1s"})
+    helper = Process(tmp_path / "helper.log", "sense", "session", "--state", desk.state)
+    screen = Service(bus, "org.freedesktop.Notifications", Notify=("u", 1))
+    with helper, screen, watched(desk, tmp_path / "input") as keyboard:
+        wait_for(lambda: keyboard.press() or "event0" in str(desk.findings()["reasons"]))
+        worker_pid(pool, desk)
+        assert not logind.holds("block")
+        client = pool.client()
+        client.gather(client.map(abs, range(3)))
+        task = client.submit(time.sleep, 600)
+        wait_for(lambda: logind.holds("block"))
+        keyboard.press()
+        wait_for(lambda: not logind.holds("block"))
+        task.cancel()
+        wait_for(lambda: keyboard.press() or "worker evicted" in desk.log())
+        assert not desk.findings()["idle"] and not screen.calls  # the screen is still locked
+        logind.change(sessions=[session()])
+        wait_for(lambda: keyboard.press() or screen.calls)
+        assert not desk.findings()["idle"]
+    ((_, _, _, _, title, text, *_),) = screen.calls
+    assert title == "While you were away"
+    assert text.startswith("Your computer worked") and "finished 3 tasks" in text
+
+
+def test_always_holds_without_work_but_not_on_battery_or_in_a_pause(agent, bus, logind):
+    desk = agent(lend={"stay_awake": "always"})
+    wait_for(lambda: logind.holds("block"))
+    with Service(bus, "org.freedesktop.UPower", Get=("v", ("b", True))):
+        desk.objects("on battery")
+        assert not logind.holds("block")
+    wait_for(lambda: logind.holds("block"))
+    pause(desk.state, None)
+    assert not logind.holds("block")
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"), [("always", "yy"), ("working", "ny"), ("never", "nn")]
+)
+def test_the_setting_decides_without_work_and_with_it(mode, expected):
+    settings = Settings(lend=Lend(stay_awake=mode))
+    found = [should_stay_awake(settings, Verdict(), working) for working in (False, True)]
+    assert found == [letter == "y" for letter in expected]
+
+
+def test_a_refused_lock_is_reported_with_its_fix(agent, logind):
+    logind.methods = {"Inhibit": "deny"}
+    (desk := agent(lend={"stay_awake": "always"})).wait_for_log("keep this machine awake")
+    assert "gpugrid install" in ask(desk.state, Check()).sleep
+
+
+def test_an_owner_can_turn_the_notice_off(bus, monkeypatch):
+    with Service(bus, "org.freedesktop.Notifications", Notify=("u", 1)) as screen:
+        Desktop().notify("one")
+        monkeypatch.setenv("GPUGRID_LEND_NOTIFY", "false")
+        Desktop().notify("two")
+    assert [call[5] for call in screen.calls] == ["one"]
+
+
+def test_the_head_stays_awake(logind, tmp_path):
+    with Pool(tmp_path):
+        wait_for(lambda: logind.holds("block"))
+    assert not logind.holds("block")
