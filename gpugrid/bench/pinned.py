@@ -81,9 +81,12 @@ class PinnedArrays:
                 frames = chunk_bytes // FRAME_BYTES
                 rows, _ = self._kernels.rows(lane, source, start, chunk_bytes, frames)
                 lane.download(rows, sink, start)
-                clock.latencies[index] = time.perf_counter() - arrived
+                lane.then(lambda: clock.latencies.put(index, time.perf_counter() - arrived))
 
-            self.engine.run(step, clock.indices, item_bytes=2 * chunk_bytes)
+            queued = self.engine.should_queue(
+                chunk_bytes, len(clock.indices), source.data, sink.data
+            )
+            self.engine.run(step, clock.indices, item_bytes=2 * chunk_bytes, queued=queued)
             return clock.timing()
 
         return self._checked(run)

@@ -97,7 +97,11 @@ static struct piece take(struct pool* pool, int preferred, int may_sleep, char* 
     if (transfer) {
         int64_t left = transfer->size - transfer->taken;
         piece.start = transfer->taken;
-        piece.size = left < transfer->piece_size ? left : transfer->piece_size;
+        piece.size = transfer->piece_size;
+        // Two copiers that met in a new huge page would each have the kernel zero one.
+        if (transfer->direction == DOWN)
+            piece.size -= (uintptr_t)(transfer->host + piece.start) % transfer->piece_size;
+        if (piece.size > left) piece.size = left;
         piece.failed = transfer->failed != 0;
         transfer->taken += piece.size;
         if (piece.size == left) *queue = transfer->next;

@@ -8,7 +8,7 @@ import struct
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -187,8 +187,27 @@ class CudaStream:
     def download(self, host: Bytes, array: Any, start: int = 0) -> None:
         self._driver.download(address(host), array.data.ptr + start, host.size, self.handle)
 
+    def record(self, queue: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        # In a pool of its own, so that no one else is given the arrays that `queue` drops.
+        pool = self._cuda.MemoryPool()
+        with self._cuda.using_allocator(pool.malloc):
+            queue()  # this makes the plans and buffers, which a capture cannot
+            self.wait()
+            self.stream.begin_capture()
+            try:
+                value = queue()
+            finally:
+                graph = self.stream.end_capture()
+        return value, functools.partial(self._replay, graph, pool)
+
+    def _replay(self, graph: Any, pool: object) -> None:
+        self._driver.launch_graph(graph.graphExec, self.handle)
+
+    def has_drained(self) -> bool:
+        return self._driver.has_drained(self.handle)
+
     def wait(self) -> None:
-        if not self._driver.has_drained(self.handle):
+        if not self.has_drained():
             self.stream.synchronize()
 
 

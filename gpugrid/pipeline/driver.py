@@ -24,6 +24,8 @@ class Driver:
         self.copy_calls = tuple(ctypes.cast(library[name], c_void_p).value or 0 for name in names)
         self.upload = functools.partial(self._call, copy(self.copy_calls[0]))
         self.download = functools.partial(self._call, copy(self.copy_calls[1]))
+        launch_graph = ctypes.PYFUNCTYPE(ctypes.c_int, c_void_p, c_void_p)
+        self.launch_graph = functools.partial(self._call, launch_graph(("cuGraphLaunch", library)))
         self._launch = library.cuLaunchKernel
         self._launch.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
         self._query = ctypes.PYFUNCTYPE(ctypes.c_int, c_void_p)(("cuStreamQuery", library))

@@ -13,13 +13,16 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeVar
 
+from gpugrid.data.buffers import Bytes
 from gpugrid.pipeline.copiers import Copiers
 from gpugrid.pipeline.cpu import CpuDevice
 from gpugrid.pipeline.cuda import CudaDevice
 from gpugrid.pipeline.device import Device
 from gpugrid.pipeline.lane import Lane
+from gpugrid.pipeline.queued import QueuedLane, run_in_turn
 from gpugrid.pipeline.recent import Recent
 from gpugrid.protocol.messages import Backend
 from gpugrid.units import GIB, MIB
@@ -33,6 +36,8 @@ MAX_LANES = 16
 # Chunks of one run in flight beside the copiers: one in each stage, and one more.
 GPU_WIDTH = 4
 
+_MOST_QUEUED_BYTES = 12 * MIB
+_LEAST_QUEUED = 64  # chunks, for their recording to pay
 _IDLE_POOL_BYTES = 2 * GIB
 _CLOSING_S = 2.0
 _KEPT = 3  # each may be large: a window of 2^24 points, or a table of patterns
@@ -113,12 +118,16 @@ class Engine:
         *,
         item_bytes: int = 0,
         cancelled: Callable[[], bool] = bool,
+        queued: bool = False,
     ) -> list[R]:
         """`step(lane, item)` for every item, on several lanes at once. Results are in order.
 
         `item_bytes` is the device memory that one step needs, and limits how many run together.
         On an error or once `cancelled()`, no further step starts, and none runs after the return.
+        With `queued`, which `should_queue` decides, each step returns what `lane.then` does.
         """
+        if queued:
+            return self.submit(partial(self._in_turn, step, items, cancelled)).result()
         results: list[Any] = [None] * len(items)
         waiting = deque(range(len(items)))
         # Half, because a worker runs two tasks at a time.
@@ -144,6 +153,25 @@ class Engine:
         for future in futures:
             future.result()
         return results
+
+    def should_queue(self, chunk_bytes: int, chunks: int, *views: Bytes | None) -> bool:
+        """Whether to run chunks on queued lanes. `views` are of all their input and output."""
+        if self.device.is_host or chunk_bytes > _MOST_QUEUED_BYTES or chunks < _LEAST_QUEUED:
+            return False
+        return all(view is not None and self.device.is_pinned(view) for view in views)
+
+    def _in_turn(
+        self,
+        step: Callable[[Lane, T], R],
+        items: Sequence[T],
+        cancelled: Callable[[], bool],
+        host: Lane,
+    ) -> list[R]:
+        def new_lanes() -> list[QueuedLane]:
+            return [QueuedLane(self.device, host.index, 0, self.copiers) for _ in range(GPU_WIDTH)]
+
+        lanes = host.kept("queued lanes", new_lanes)
+        return run_in_turn(lanes, step, items, lambda: self._closed or cancelled())
 
     def _serve(self, lane: Lane) -> None:
         wake = threading.Lock()
