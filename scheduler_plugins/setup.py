@@ -9,6 +9,7 @@ from prometheus_client import REGISTRY
 from tornado.ioloop import PeriodicCallback
 
 from gpugrid.connect import is_loopback, parse_address
+from gpugrid.data.transfer.head import HeadData
 from gpugrid.errors import InputError
 from gpugrid.protocol.messages import KEY
 from gpugrid.scheduler_plugins.admission.handlers import CHECK_S, Admission
@@ -49,6 +50,7 @@ class HeadServices(SchedulerPlugin):
         self._storage = ScatterStore(scheduler, admission.trusted, public_host, port)
         self._writer = HistoryWriter(placement.pool.totals, history)
         self._collector = PoolCollector(placement.pool)
+        self.data = HeadData(scheduler)
         answer_queries(placement)
         scheduler.handlers[f"{KEY}_report"] = self._writer.report
         if patches.http_address(scheduler):

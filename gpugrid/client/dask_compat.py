@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import dask
 from distributed import Client
 
+from gpugrid.connect import Connection
 from gpugrid.protocol.messages import KEY
 from gpugrid.units import MIB
 
@@ -27,6 +28,12 @@ async def ask(client: Client, op: str, **args: object) -> Any:
     """The answer of one of the plugin's handlers; None from a scheduler without it."""
     async with asyncio.timeout(5):
         return await getattr(client.scheduler, op)(**args)
+
+
+def connection_like(client: Client) -> Connection:
+    """To the same scheduler, with the same certificate."""
+    scheduler: Any = client.scheduler
+    return Connection(scheduler.address, client.connection_args.get("ssl_context"))
 
 
 def send_at_once(client: Client) -> None:

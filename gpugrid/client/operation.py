@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 from gpugrid.client.summary import Summary
 from gpugrid.errors import GridError
 from gpugrid.protocol.tasks import Rate, Traits
-from gpugrid.runtime.context import Call, Outcome
+from gpugrid.runtime.context import Call, Outcome, Send, ignore
 
 if TYPE_CHECKING:
     from gpugrid.client.executors.base import Executor
@@ -41,6 +41,7 @@ class Task:
     traits: Traits = REPEATABLE
     tries: int | None = None  # how many workers it may crash, if fewer than the scheduler allows
     require: str | None = None  # of its worker, beyond what the job requires
+    on_message: Send = ignore  # answers the call's `context.send`, on any thread
 
     @property
     def held_bytes(self) -> int:

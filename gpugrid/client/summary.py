@@ -22,6 +22,7 @@ class Summary:
     workers: Counter[str] = field(default_factory=Counter)  # chunks done
     backends: Counter[str] = field(default_factory=Counter)
     network_bytes: int = 0
+    relayed: set[str] = field(default_factory=set)  # workers that only the head could reach
     # Seconds that workers spent on tasks, and of those, in reading and writing files.
     task_s: float = 0.0
     task_read_s: float = 0.0
@@ -77,6 +78,7 @@ class Summary:
             "chunks": self.workers.total(),
             "retried": self.retried,
             "workers": dict(self.workers),
+            "relayed": sorted(self.relayed),
             "pace": self.pace,
             **self.details,
         }
@@ -96,6 +98,11 @@ def describe(summary: dict[str, Any]) -> list[str]:
     if latency := summary.get("latency"):
         spans = (f"{name} {format_time(latency[f'{name}_s'])}" for name in ("p50", "p99", "worst"))
         lines.append(f"latency: {', '.join(spans)}")
+    if relayed := summary.get("relayed"):
+        lines.append(
+            f"the head relayed the data of {', '.join(relayed)}, which is slower;"
+            " to go straight, let this machine reach the ports in their [lend] settings"
+        )
     if pace := summary["pace"]:
         cause = {
             "reading": "reading the input from disk or cache",

@@ -18,13 +18,25 @@ _MAX_MESSAGE_BYTES = 64 * MIB
 _HANDSHAKE = {"compression": None, "python": (3, 0, 0), "pickle-protocol": 5}
 
 
+def pack(message: object) -> bytes:
+    frame = msgpack.encode(message)
+    return struct.pack("3Q", len(frame) + 16, 1, len(frame)) + frame
+
+
 class Connection:
     """One thread's connection to a scheduler, opened at first use and again after a failure."""
 
-    def __init__(self, address: str, settings: Settings) -> None:
+    def __init__(self, address: str, tls: Settings | ssl.SSLContext | None) -> None:
+        """`tls` names our certificate, or holds it."""
         self.address = parse_address(address)
-        secure = self.address.scheme == "tls"
-        self._credential = Credential(settings.tls, self.address.port) if secure else None
+        self._tls: ssl.SSLContext | None = None
+        if self.address.scheme == "tls":
+            assert tls
+            self._tls = (
+                tls
+                if isinstance(tls, ssl.SSLContext)
+                else Credential(tls.tls, self.address.port).client
+            )
         self._socket: socket.socket | None = None
         self._deadline = 0.0
 
@@ -61,17 +73,32 @@ class Connection:
             raise JobError(f"the scheduler at {self.address} failed: {answer['exception_text']}")
         return answer
 
+    def another(self, address: str | None = None) -> "Connection":
+        """A new connection with the same certificate, to the same scheduler or to a worker."""
+        if address and parse_address(address).scheme != self.address.scheme:
+            raise JobError(f"{address} is no worker of {self.address}")
+        return Connection(address or str(self.address), self._tls)
+
+    def take_over(self, op: str, timeout_s: float, **args: object) -> socket.socket:
+        """The socket, once a handler has agreed to leave Dask's protocol. See `hand_over`."""
+        if (answer := self.call(op, timeout_s, **args))["status"] != "OK":
+            self.close()
+            raise JobError(f"{self.address} refuses: {answer['message']}")
+        taken, self._socket = self._socket, None
+        assert taken
+        return taken
+
     def _open(self) -> None:
         where = self.address.host, self.address.port
         self._socket = socket.create_connection(where, self._time_left_s())
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if self._credential:
-            self._socket = self._credential.client.wrap_socket(self._socket)
+        if self._tls:
+            self._socket = self._tls.wrap_socket(self._socket)
         else:
             self._send(_HANDSHAKE)
         self._receive()
         # Over TLS, reading first shows the alert that says why a certificate was refused.
-        if self._credential:
+        if self._tls:
             self._send(_HANDSHAKE)
 
     def _exchange(self, message: object) -> Any:
@@ -80,9 +107,8 @@ class Connection:
 
     def _send(self, message: object) -> None:
         assert self._socket
-        frame = msgpack.encode(message)
         self._socket.settimeout(self._time_left_s())
-        self._socket.sendall(struct.pack("3Q", len(frame) + 16, 1, len(frame)) + frame)
+        self._socket.sendall(pack(message))
 
     def _receive(self) -> Any:
         (size,) = struct.unpack("Q", self._read(8))
@@ -118,7 +144,7 @@ class Connection:
             detail = getattr(error, "verify_message", None) or error.args[-1]
             return f"cannot trust {where} ({detail}); check the address, or {invite}"
         if isinstance(error, EOFError | ssl.SSLEOFError | ConnectionResetError | BrokenPipeError):
-            if self._credential:
+            if self._tls:
                 return f"{where} hung up; if this certificate is revoked, {invite}"
             return f"{where} hung up; {check if was_open else 'if it uses TLS, say tls://'}"
         if isinstance(error, ssl.SSLError):

@@ -6,6 +6,7 @@ The checks run inside the handshake, because Dask unpickles the first message of
 import contextlib
 import socket
 import ssl
+import threading
 import time
 import weakref
 from collections.abc import Iterable, Mapping
@@ -49,6 +50,7 @@ class Credential:
         self._files, self._scheduler_port = files, scheduler_port
         self._revoked: frozenset[int] | None = None
         self._peers: weakref.WeakSet[_PeerSocket] = weakref.WeakSet()
+        self._lock = threading.Lock()  # wires are dialled from many threads
         self.client, self.server = (
             self._load(protocol, files.ca, files.cert, files.key)
             for protocol in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER)
@@ -66,7 +68,9 @@ class Credential:
     def cut_invalid(self) -> None:
         """Cut the connections whose certificate has been revoked, or has expired since."""
         now, revoked = time.time(), self._revoked or ()
-        for peer in list(self._peers):
+        with self._lock:
+            peers = list(self._peers)
+        for peer in peers:
             if peer.serial in revoked or now > peer.expires_at:
                 with contextlib.suppress(OSError):
                     socket.socket.shutdown(peer, socket.SHUT_RDWR)
@@ -75,6 +79,8 @@ class Credential:
         certificate: Mapping[str, Any] = peer.getpeercert() or {}
         peer.serial = int(certificate["serialNumber"], 16)
         peer.expires_at = ssl.cert_time_to_seconds(certificate["notAfter"])
+        with self._lock:  # first, so that a revocation finds it or is found below
+            self._peers.add(peer)
         problem = None
         if peer.serial in (self._revoked or ()):
             problem = "its certificate is revoked"
@@ -85,7 +91,6 @@ class Credential:
                 problem = "it holds a member's certificate, not the scheduler's"
         if problem:
             raise ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, problem)
-        self._peers.add(peer)
 
     def _load(self, protocol: Any, ca: Path, cert: Path, key: Path) -> ssl.SSLContext:
         context = _Context(protocol)

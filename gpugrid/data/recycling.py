@@ -17,12 +17,13 @@ from numpy.typing import DTypeLike, NDArray
 from gpugrid.data.buffers import Bytes
 from gpugrid.units import MIB
 
-_LEAST_BYTES = 32 * MIB  # malloc reuses smaller blocks by itself
-
 
 class Recycler:
-    def __init__(self, keep_s: float = 2.0) -> None:
-        self._keep_s = keep_s
+    """Hands out arrays, and takes their memory back once they are dropped."""
+
+    def __init__(self, keep_s: float = 2.0, least_bytes: int = 32 * MIB) -> None:
+        """In one thread, malloc reuses blocks of up to 32 MiB by itself."""
+        self._keep_s, self._least_bytes = keep_s, least_bytes
         # Finalisers run in any thread at any point, so they only append to this, without a lock.
         self._returned: deque[tuple[Bytes, float]] = deque()
         self._spare: list[tuple[Bytes, float]] = []
@@ -33,7 +34,7 @@ class Recycler:
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """As numpy.empty, except that a large array does not own its memory."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _LEAST_BYTES:
+        if size < self._least_bytes:
             return np.empty(shape, dtype)
         with self._lock:
             block = self._take(size)

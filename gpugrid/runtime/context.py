@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from gpugrid.data.blobs import Blob
 from gpugrid.data.files import NotVisible
 from gpugrid.errors import GridError
 from gpugrid.pipeline.engine import Engine
@@ -13,13 +14,28 @@ from gpugrid.protocol.messages import Backend
 T = TypeVar("T")
 R = TypeVar("R")
 
+Send = Callable[[Any], Any]
+Fetch = Callable[[Blob], memoryview]
+
+
+def ignore(message: object) -> None:
+    """The reply of a job that takes no messages."""
+
+
+def own_bytes(blob: Blob) -> memoryview:
+    """Fetch a blob that has come with its bytes."""
+    assert blob.data is not None
+    return blob.data
+
 
 @dataclass(frozen=True)
 class Context:
-    """The one argument of every task: the engine, and whether the task is still wanted."""
+    """The one argument of every task: the engine, and the way to the job's home."""
 
     engine: Engine
     cancelled: Callable[[], bool] = bool  # true once no one wants the result
+    send: Send = ignore  # hands a message to the task's `on_message`, once, and gives the reply
+    fetch: Fetch = own_bytes  # gives a blob's bytes, read-only
     _spans: list[tuple[float, float, float]] = field(default_factory=list)
 
     def run(
@@ -28,6 +44,7 @@ class Context:
         items: Sequence[T],
         *,
         item_bytes: int = 0,
+        queued: bool = False,
     ) -> list[R]:
         """Engine.run, which also stops when cancelled and notes where the time went."""
 
@@ -38,7 +55,9 @@ class Context:
             self._spans.append((total_s, lane.read_s - read_s, lane.write_s - write_s))
             return result
 
-        return self.engine.run(timed, items, item_bytes=item_bytes, cancelled=self.cancelled)
+        return self.engine.run(
+            timed, items, item_bytes=item_bytes, cancelled=self.cancelled, queued=queued
+        )
 
     def shares(self) -> tuple[float, float]:
         """The parts of the lanes' time that went to reading the source and to writing the sink."""

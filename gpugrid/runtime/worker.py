@@ -1,14 +1,12 @@
 """Gives a worker its engine, and runs our tasks on it."""
 
 import importlib
-import os
 import threading
 from collections.abc import Callable
 
-from gpugrid.pipeline.cuda import best_backend, load_cupy
+from gpugrid.pipeline.cuda import load_cupy
 from gpugrid.pipeline.engine import Engine, EngineOptions
-from gpugrid.protocol.messages import KEY
-from gpugrid.runtime.context import Call, Context, Outcome
+from gpugrid.runtime.context import Call, Context, Fetch, Outcome, Send, ignore, own_bytes
 from gpugrid.runtime.perform import perform
 
 # Two, so that one task's reading overlaps the other's last copies.
@@ -39,8 +37,15 @@ class Runtime:
             users.add(self)
             return engine
 
-    def perform(self, call: Call, worker: str, cancelled: Callable[[], bool]) -> Outcome:
-        return perform(call, Context(self.engine(), cancelled), worker, self.on_fault)
+    def perform(
+        self,
+        call: Call,
+        worker: str,
+        cancelled: Callable[[], bool],
+        send: Send = ignore,
+        fetch: Fetch = own_bytes,
+    ) -> Outcome:
+        return perform(call, Context(self.engine(), cancelled, send, fetch), worker, self.on_fault)
 
     def warm(self) -> None:
         """Do the slow imports, which hold no VRAM, before the first task."""
@@ -57,21 +62,3 @@ class Runtime:
                 return
             del _engines[self.options]
         engine.close()
-
-
-def run_task(call: Call) -> Outcome:
-    """The function of each of our Dask tasks."""
-    from distributed import get_worker  # late: the embedded grid does without Dask
-    from distributed.utils import thread_state
-
-    worker = get_worker()
-    with _lock:
-        if KEY not in worker.extensions:  # a stock Dask worker, reached through Grid(dask_client)
-            worker.extensions[KEY] = Runtime(EngineOptions(best_backend()))
-            if worker.nanny:
-                worker.extensions[KEY].on_fault = lambda fault: os._exit(1)
-        runtime: Runtime = worker.extensions[KEY]
-    state = worker.state.tasks.get(thread_state.key)
-    return runtime.perform(
-        call, str(worker.name), lambda: state is not None and state.state == "cancelled"
-    )

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from gpugrid import processes
-from gpugrid.runtime.worker import run_task
+from gpugrid.runtime.dask_task import run_task
 from gpugrid.units import GIB
 from gpugrid.workers.agent import calibration
 from gpugrid.workers.control.client import pause, resume

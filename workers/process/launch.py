@@ -5,6 +5,7 @@ import psutil
 from gpugrid.config import Settings
 from gpugrid.connect.address import is_loopback, parse_address
 from gpugrid.errors import InputError
+from gpugrid.units import GIB
 from gpugrid.workers.agent.event_loop import EventLoop
 from gpugrid.workers.idle.readings import Gpu
 from gpugrid.workers.process.process_tree import ProcessTree
@@ -12,6 +13,7 @@ from gpugrid.workers.process.sandbox import Sandbox
 from gpugrid.workers.worker.messages import Order, WorkerOrder
 
 DEFAULT_PORTS = range(8790, 8800)
+_MOST_CACHE_BYTES = GIB  # an eviction has to free it
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -30,8 +32,9 @@ def worker_order(settings: Settings, name: str, lease: str) -> WorkerOrder:
         tls = {name: file.read_text() for name, file in files.items() if address.scheme == "tls"}
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}; run `gpugrid join`") from None
+    cache_bytes = min(_ram_bytes(settings) // 4, _MOST_CACHE_BYTES)
     return WorkerOrder(
-        str(address), name, lease, tls, list(ports or ()), settings.lend.release_after
+        str(address), name, lease, tls, list(ports or ()), settings.lend.release_after, cache_bytes
     )
 
 
@@ -56,5 +59,8 @@ def start(
     if gpu and lend.vram:
         variables["CUPY_GPU_MEMORY_LIMIT"] = str(lend.vram)
     order = Order("cuda" if gpu else "cpu", lend.threads, lend.vram if gpu else None, worker)
-    ram_bytes = lend.ram or psutil.virtual_memory().total // 2
-    return ProcessTree(loop, sandbox, order, variables, ram_bytes)
+    return ProcessTree(loop, sandbox, order, variables, _ram_bytes(settings))
+
+
+def _ram_bytes(settings: Settings) -> int:
+    return settings.lend.ram or psutil.virtual_memory().total // 2

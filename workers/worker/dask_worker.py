@@ -1,5 +1,6 @@
 """An ordinary Dask worker, set up for a borrowed machine."""
 
+import asyncio
 import tempfile
 from collections.abc import Collection
 
@@ -8,6 +9,8 @@ from distributed import Security, Worker
 from distributed.comm.addressing import get_address_host
 from distributed.utils import get_ip
 
+from gpugrid.connect import Connection, is_loopback, parse_address
+from gpugrid.data.transfer.worker import WorkerData
 from gpugrid.pipeline.engine import EngineOptions
 from gpugrid.protocol.messages import KEY, ticket
 from gpugrid.runtime.worker import TASK_THREADS, Runtime
@@ -30,9 +33,14 @@ async def start_worker(
     security: Security | None = None,
     ports: Collection[int] | None = None,
     runtime: Runtime | None = None,
+    cache_bytes: int = 0,
 ) -> Worker:
     """A running worker, registered under `lease` with the scheduler at `address`."""
-    ip = get_ip(get_address_host(address))
+    tls = security.get_connection_args("worker")["ssl_context"] if security else None
+    head = Connection(address, tls)
+    ip, public_host = get_ip(get_address_host(address)), None
+    if security and is_loopback(ip) and (public_host := await asyncio.to_thread(_head_name, head)):
+        ip = "::" if ":" in public_host else "0.0.0.0"
     # Dask puts this folder on sys.path, and by default shares its parent with every other user.
     scratch = tempfile.mkdtemp(prefix="gpugrid-")
     # Scripts written for GPU clusters ask for this resource.
@@ -44,6 +52,7 @@ async def start_worker(
             nthreads=TASK_THREADS,
             resources=resources | (dask.config.get("distributed.worker.resources") or {}),
             host=f"[{ip}]" if ":" in ip else ip,
+            public_host=public_host,
             port=list(ports) if ports else None,
             security=security,
             local_directory=scratch,
@@ -52,5 +61,15 @@ async def start_worker(
             startup_information={KEY: lambda _: ticket(lease)},
         )
     worker.extensions[KEY] = runtime or Runtime(options)
+    WorkerData(worker, head, cache_bytes)
     await worker
     return worker
+
+
+def _head_name(head: Connection) -> str | None:
+    """How other machines name the head, if they can reach it.
+
+    Debian maps a machine's own name to 127.0.1.1, so a lender on the head sees only loopback.
+    """
+    host = parse_address(head.call("identity", 30.0, n_workers=0)["address"]).host
+    return None if is_loopback(host) else host

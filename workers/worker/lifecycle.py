@@ -65,6 +65,7 @@ async def serve(agent: Channel[Order], order: WorkerOrder, options: EngineOption
         security=security_for(order.scheduler, Settings(tls=Tls(**files))),
         ports=order.ports,
         runtime=runtime,
+        cache_bytes=order.cache_bytes,
     )
     agent.send(Reached(Stage.ADMITTED))
     threading.Thread(target=runtime.warm, daemon=True).start()

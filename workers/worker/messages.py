@@ -18,6 +18,7 @@ class WorkerOrder(Message, frozen=True):
     tls: dict[str, str]  # the contents of the files, which the jobs' user may not read
     ports: list[int]
     release_after_s: float
+    cache_bytes: int
 
 
 class Order(Message, frozen=True):

@@ -19,7 +19,7 @@ from gpugrid.bench.evict import loads
 from gpugrid.bench.evict.keyboard import Keyboard
 from gpugrid.bench.local_pool import LocalAgent, wait_for
 from gpugrid.protocol.messages import KEY
-from gpugrid.runtime.worker import run_task
+from gpugrid.runtime.dask_task import run_task
 from gpugrid.units import MIB
 from gpugrid.workers.control.launcher import launcher_script
 from gpugrid.workers.sensors.nvml import Card

@@ -20,7 +20,7 @@ from gpugrid.pipeline.cuda import fault, hush_destructors
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.runtime.child import Child
 from gpugrid.runtime.child_main import LocalDevice, choose
-from gpugrid.runtime.context import Call, Outcome
+from gpugrid.runtime.context import Call, Outcome, Send, ignore
 from gpugrid.runtime.worker import TASK_THREADS, Runtime
 from gpugrid.units import GIB, MIB
 
@@ -45,7 +45,9 @@ class _LocalExecutor(Executor):
         self.limits = TaskLimits(4, input_bytes, 48 * MIB, batch, batch, batch)
 
     @abstractmethod
-    def perform(self, call: Call, cancelled: Callable[[], bool]) -> Outcome: ...
+    def perform(
+        self, call: Call, cancelled: Callable[[], bool], send: Send = ignore
+    ) -> Outcome: ...
 
     def open(self, operation: Operation[Any], placement: Placement) -> TaskGroup:
         facts = {"name": NAME, "labels": (), "idle": 0.0, "vram": self.device.vram_bytes}
@@ -75,7 +77,7 @@ class _LocalGroup(TaskGroup):
         pending, executor = PendingTask(task), self._executor
         try:
             pending.outcome = executor.threads.submit(
-                executor.perform, task.call, lambda: pending.is_cancelled
+                executor.perform, task.call, lambda: pending.is_cancelled, task.on_message
             )
         except RuntimeError:
             raise JobError("the grid was closed during the job") from None
@@ -89,7 +91,7 @@ class SubprocessExecutor(_LocalExecutor):
         self._child = Child(device)
         super().__init__(self._child.device)
 
-    def perform(self, call: Call, cancelled: Callable[[], bool]) -> Outcome:
+    def perform(self, call: Call, cancelled: Callable[[], bool], send: Send = ignore) -> Outcome:
         return self._child.perform(call, NAME, cancelled)
 
     def close(self) -> None:
@@ -112,8 +114,8 @@ class EmbeddedExecutor(_LocalExecutor):
         self._runtime.on_fault = self._replace
         return self._runtime.engine()
 
-    def perform(self, call: Call, cancelled: Callable[[], bool]) -> Outcome:
-        return self._runtime.perform(call, NAME, cancelled)
+    def perform(self, call: Call, cancelled: Callable[[], bool], send: Send = ignore) -> Outcome:
+        return self._runtime.perform(call, NAME, cancelled, send)
 
     def current(self) -> Executor:
         return self._replacement or self

@@ -5,11 +5,12 @@ import contextlib
 import getpass
 import itertools
 import os
+import threading
 import time
 import uuid
 import warnings
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,15 +29,22 @@ from gpugrid.client.versions import mismatches
 from gpugrid.client.watch import RECONNECT_S, Watch, unreachable
 from gpugrid.config import Settings
 from gpugrid.data.files import NotVisible
+from gpugrid.data.frames import Frames, dumps, loads
+from gpugrid.data.transfer.client import TransferFailed
+from gpugrid.data.transfer.home import Home, Shipment, SubmitterHome
+from gpugrid.data.transfer.plain_dask import PlainHome
+from gpugrid.data.transfer.server import Message
 from gpugrid.errors import InputError, JobError, WorkerCrashed
 from gpugrid.protocol.answers import JobProgress, PoolStatus
 from gpugrid.protocol.messages import KEY, PROTOCOL
 from gpugrid.protocol.tasks import TaskAnnotation
+from gpugrid.protocol.transfer import TaskReference
 from gpugrid.runtime.context import Call, Outcome
-from gpugrid.runtime.worker import run_task
+from gpugrid.runtime.dask_task import run_task
 from gpugrid.units import GIB, MIB
 
 _LEAST_OVERDUE_S = 0.5
+_MOST_FAILED_TRANSFERS = 5  # of one task; each has been tried for half a minute
 
 
 class RemoteExecutor(Executor):
@@ -57,6 +65,8 @@ class RemoteExecutor(Executor):
             )
         self._backend = Placement.of(settings).backend
         self._said: set[str] = set()
+        self._home: Home | None = None
+        self._founding = threading.Lock()
         self._stored: dict[int, DaskFuture[Any] | None] = {}
 
     def ask(self, op: str, **args: object) -> Any:
@@ -74,6 +84,14 @@ class RemoteExecutor(Executor):
             self._said.add(line)
             log.warning("%s", line)
         return _DaskGroup(self, operation, placement, has_plugin=versions is not None)
+
+    def home(self, has_plugin: bool) -> Home:
+        """Where our tasks' data waits. Only with the plugin can it go straight to the workers."""
+        with self._founding:
+            if not self._home and has_plugin:
+                self._home = SubmitterHome(dask_compat.connection_like(self.client))
+            self._home = self._home or PlainHome(self.client)
+            return self._home
 
     def vram_bytes(self) -> dict[str, int]:
         try:
@@ -101,6 +119,8 @@ class RemoteExecutor(Executor):
         self._stored.pop(id(value), None)
 
     def close(self) -> None:
+        if self._home:
+            self._home.close()
         if self._owns_client:
             self.client.close(timeout=3)
 
@@ -109,6 +129,7 @@ class RemoteExecutor(Executor):
 class _Attempt:
     """One of the copies of a task that race for its outcome."""
 
+    reference: TaskReference
     avoid: set[str]
     priority: int
     key: str = ""  # new each time, since a late word about the last one must not end this one
@@ -123,6 +144,7 @@ class _DaskGroup(TaskGroup):
         has_plugin: bool,
     ) -> None:
         self._executor, self._client, self._summary = executor, executor.client, operation.summary
+        self._home = executor.home(has_plugin)
         self._id = uuid.uuid4().hex[:12]
         self._annotation = TaskAnnotation(
             kind=operation.kind,
@@ -144,8 +166,14 @@ class _DaskGroup(TaskGroup):
         return self._watch.workers
 
     def start(self, task: Task) -> PendingTask:
-        pending = PendingTask(task)
-        pending.outcome = dask_compat.spawn(self._client, self._complete(pending))
+        pending, blobs = PendingTask(task), dict[str, memoryview]()
+
+        def on_message(message: Message) -> Frames:
+            return dumps(task.on_message(loads(message.frames)), blobs)
+
+        shipment = self._home.ship(dumps(task.call, blobs), on_message, blobs)
+        pending.outcome = dask_compat.spawn(self._client, self._complete(pending, shipment))
+        pending.outcome.add_done_callback(lambda _: shipment.close())
         return pending
 
     def close(self) -> None:
@@ -154,15 +182,15 @@ class _DaskGroup(TaskGroup):
                 answer = self._executor.ask("gpugrid_job", job=self._id)
                 self._summary.retried += msgspec.convert(answer, JobProgress).retried
 
-    async def _complete(self, pending: PendingTask) -> Outcome:
+    async def _complete(self, pending: PendingTask, shipment: Shipment) -> Outcome:
         task, blind, watch = pending.task, self._blind[pending.task.route], self._watch
         attempts: dict[asyncio.Future[Outcome], _Attempt] = {}
 
         def launch(avoid: set[str]) -> None:
-            attempt = _Attempt(avoid, priority=len(attempts))
+            attempt = _Attempt(shipment.reference, avoid, priority=len(attempts))
             attempts[asyncio.ensure_future(self._attempt(task, attempt))] = attempt
 
-        began = time.monotonic()
+        began, cut_off = time.monotonic(), list[str]()
         watch.unfinished += 1
         launch(set(blind))
         try:
@@ -170,14 +198,20 @@ class _DaskGroup(TaskGroup):
                 done, _ = await asyncio.wait(attempts, timeout=0.1, return_when="FIRST_COMPLETED")
                 for ended in done:
                     outcome, avoided = ended.result(), attempts.pop(ended).avoid
-                    if not isinstance(outcome.error, NotVisible):
+                    if isinstance(outcome.error, NotVisible):
+                        blind.add(outcome.worker)
+                        may_go_on = outcome.worker not in avoided  # or no other worker is there
+                    elif isinstance(outcome.error, TransferFailed):
+                        cut_off.append(outcome.worker)
+                        self._summary.retried += 1
+                        may_go_on = len(cut_off) < _MOST_FAILED_TRANSFERS
+                    else:
                         self._learn(task, time.monotonic() - began)
-                        return outcome
-                    blind.add(outcome.worker)
+                        return self._with_result(outcome, shipment)
                     if not attempts:
-                        if outcome.worker in avoided:  # so no other worker is there
+                        if not may_go_on:
                             return outcome
-                        launch(set(blind))
+                        launch({*blind, *cut_off})
                 holders = {watch.running.get(attempt.key) for attempt in attempts.values()}
                 has_spare = watch.workers > len(attempts) + len(blind)
                 if has_spare and None not in holders and self._is_overdue(pending, len(attempts)):
@@ -188,6 +222,13 @@ class _DaskGroup(TaskGroup):
             watch.unfinished -= 1
             for running in attempts:
                 running.cancel()
+
+    def _with_result(self, outcome: Outcome, shipment: Shipment) -> Outcome:
+        if self._home.is_relayed(outcome.worker):
+            self._summary.relayed.add(outcome.worker)
+        if outcome.error:
+            return outcome
+        return replace(outcome, value=loads(shipment.result(outcome.value)))
 
     def _learn(self, task: Task, seconds: float) -> None:
         if task.bytes_in:
@@ -239,13 +280,14 @@ class _DaskGroup(TaskGroup):
             traits=task.traits,
             tries=task.tries,
         )
+        reference = attempt.reference
         dask_compat.send_at_once(self._client)  # each reconnection brings a new stream
         with (
             dask.annotate(**{KEY: msgspec.to_builtins(annotation)}),
-            dask_compat.allowing_large_graphs(task.sent_bytes),
+            dask_compat.allowing_large_graphs(sum(reference.sizes) if reference.frames else 0),
         ):
             future: DaskFuture[Outcome] = self._client.submit(
-                partial(run_task, task.call), key=attempt.key, priority=attempt.priority
+                partial(run_task, reference), key=attempt.key, priority=attempt.priority
             )
         return future
 

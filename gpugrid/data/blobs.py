@@ -1,0 +1,50 @@
+"""Bytes that many tasks need, named by their content."""
+
+import hashlib
+import mmap
+import os
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A name for bytes that never change. A task gets them with `context.fetch`.
+
+    It holds the bytes where it was made, and after plain pickling. On a pool only the name travels.
+    """
+
+    name: str  # their SHA-256, in hex
+    size: int
+    data: memoryview | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, buffer: Any) -> Self:
+        """Of any C-contiguous buffer, which is not copied."""
+        data = np.frombuffer(buffer, np.uint8).data.toreadonly()
+        return cls(hashlib.sha256(data).hexdigest(), data.nbytes, data)
+
+    @classmethod
+    def of_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Of a file of our own: it is mapped, so no one may shorten it."""
+        return cls.of(map_file(path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.data is None:
+            return Blob, (self.name, self.size)
+        # As an array: Python 3.11 can crash when it collects a PickleBuffer's memoryview.
+        return _with_data, (self.name, np.asarray(self.data))
+
+
+def _with_data(name: str, buffer: Any) -> Blob:
+    data = memoryview(buffer).toreadonly()
+    return Blob(name, data.nbytes, data)
+
+
+def map_file(path: str | os.PathLike[str]) -> memoryview:
+    with open(path, "rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return memoryview(b"")
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

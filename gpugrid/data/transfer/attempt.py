@@ -1,0 +1,62 @@
+"""What one run of a task on a worker does with data."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+
+from gpugrid.data.blobs import Blob
+from gpugrid.data.frames import Frames, carried
+from gpugrid.data.transfer.cache import BlobCache, BlobCopy
+from gpugrid.errors import JobError
+from gpugrid.protocol.transfer import Receipt, TaskReference
+
+POLL_S = 0.1
+
+
+class Attempt(ABC):
+    """One run of a task, as far as its data goes. Any of the task's threads may use it."""
+
+    def __init__(
+        self, cache: BlobCache, task: TaskReference, cancelled: Callable[[], bool]
+    ) -> None:
+        self._cache, self._task, self._cancelled = cache, task, cancelled
+        self._id = secrets.token_hex(8)
+        self._held: dict[str, BlobCopy] = {}
+
+    def call(self) -> Frames:
+        """The task's call."""
+        return [memoryview(frame) for frame in self._task.frames or ()]
+
+    @abstractmethod
+    def send(self, frames: Frames) -> Frames:
+        """The reply of the job's home to a message."""
+
+    def deliver(self, frames: Frames) -> Receipt:
+        """What to return through the scheduler for this result."""
+        return carried(frames)
+
+    def fetch(self, blob: Blob) -> memoryview:
+        """A blob's bytes, checked against its name."""
+        if blob.data is not None:
+            return blob.data
+        ask_peers = True
+        while True:
+            copy, is_new = self._cache.claim(blob)
+            self._held[blob.name] = copy
+            if is_new:
+                try:
+                    self._fill(copy, ask_peers)
+                finally:
+                    copy.end()
+            while not copy.wait(POLL_S):
+                if self._cancelled():
+                    raise CancelledError
+            if copy.is_right:
+                return copy.data.toreadonly()
+            if is_new and not ask_peers:
+                raise JobError("data that the tasks share was changed while the job ran; run again")
+            ask_peers = ask_peers and not is_new
+
+    @abstractmethod
+    def _fill(self, copy: BlobCopy, ask_peers: bool) -> None: ...

@@ -1,0 +1,123 @@
+"""The head's side: it passes on rings, knows who has which blob, relays, and is a home itself."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import msgspec
+from distributed import Scheduler
+
+from gpugrid.connect import Connection
+from gpugrid.connect.handover import hand_over
+from gpugrid.data.transfer.client import dial
+from gpugrid.data.transfer.home import Home
+from gpugrid.data.transfer.server import SILENT_S
+from gpugrid.data.wire import Wire
+from gpugrid.errors import GridError
+from gpugrid.protocol import transfer
+from gpugrid.protocol.transfer import HEAD, Caller, Holder, Rings
+
+_LISTEN_S = 1.0
+_ABSENT_S = 10.0  # a home that has not listened for so long is forgotten
+_MOST_RINGS = 4096  # a worker whose ring is dropped rings again
+_MOST_BLOBS = 4096
+_MOST_HOLDERS = 64
+_OFFERED_HOLDERS = 3
+
+
+@dataclass
+class _Listener:
+    callers: deque[Caller] = field(default_factory=lambda: deque(maxlen=_MOST_RINGS))
+    rung: asyncio.Event = field(default_factory=asyncio.Event)
+    heard_at: float = field(default_factory=time.monotonic)
+
+
+class HeadData:
+    """The scheduler's handlers for the data layer. Bulk bytes move in threads, off its loop."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.home = Home(HEAD)
+        self.server = self.home.server
+        self._scheduler = scheduler
+        self._listeners: dict[str, _Listener] = {}
+        # For each blob, oldest first, with the id of the worker that the address then led to.
+        self._holders: OrderedDict[str, deque[tuple[Holder, str]]] = OrderedDict()
+        scheduler.handlers.update(
+            gpugrid_ring=self._ring,
+            gpugrid_listen=self._listen,
+            gpugrid_holders=self._find_holders,
+            gpugrid_wire=self._on_wire,
+        )
+
+    def _ring(self, home: str, address: str, name: str) -> bool:
+        if address in self._scheduler.workers:
+            listener = self._listener(home)
+            listener.callers.append(Caller(address, name))
+            listener.rung.set()
+        return True
+
+    async def _listen(self, home: str, workers: list[str]) -> Any:
+        listener = self._listener(home)
+        listener.heard_at = time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(listener.rung.wait(), _LISTEN_S)
+        gone = [address for address in workers if address not in self._scheduler.workers]
+        rings = Rings(list(listener.callers), gone)
+        listener.callers.clear()
+        listener.rung.clear()
+        return msgspec.to_builtins(rings)
+
+    def _listener(self, home: str) -> _Listener:
+        if home not in self._listeners:
+            oldest = time.monotonic() - _ABSENT_S
+            self._listeners = {k: v for k, v in self._listeners.items() if v.heard_at > oldest}
+            self._listeners[home] = _Listener()
+        return self._listeners[home]
+
+    def _find_holders(self, name: str, key: str, address: str) -> Any:
+        """The newest first. So each worker passes a blob on once, as it arrives, along a chain."""
+        holders = self._holders.setdefault(name, deque(maxlen=_MOST_HOLDERS))
+        self._holders.move_to_end(name)
+        if len(self._holders) > _MOST_BLOBS:
+            self._holders.popitem(last=False)
+        found = [
+            holder
+            for holder, worker_id in reversed(holders)
+            if holder.address != address and self._worker_id(holder.address) == worker_id
+        ]
+        if worker_id := self._worker_id(address):
+            holders.append((Holder(address, key), worker_id))
+        return msgspec.to_builtins(found[:_OFFERED_HOLDERS])
+
+    def _worker_id(self, address: str) -> str:
+        worker = self._scheduler.workers.get(address)
+        return worker.server_id if worker else ""
+
+    def _on_wire(self, comm: Any, version: int, home: str = "", worker: str | None = None) -> Any:
+        """A wire to the head itself, or one that it relays between `home` and `worker`."""
+        if version != transfer.VERSION:
+            return transfer.refusal(version)
+        if worker is None:
+            return hand_over(comm, lambda *ends: self.server.serve(Wire(*ends)))
+        if worker not in self._scheduler.workers:
+            return {"status": "error", "message": "that worker has left"}
+        onward = Connection(worker, self._scheduler.connection_args.get("ssl_context"))
+        return hand_over(comm, partial(_relay, onward, home))
+
+
+def _relay(onward: Connection, name: str, connection: socket.socket, member: str | None) -> None:
+    with (
+        contextlib.suppress(OSError, GridError),
+        contextlib.closing(Wire(connection)) as home,
+        contextlib.closing(dial(onward, home=name)) as worker,
+    ):
+        for wire in (home, worker):
+            wire.socket.settimeout(SILENT_S)
+        while True:
+            worker.relay(home)
+            home.relay(worker)

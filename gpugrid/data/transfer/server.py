@@ -1,0 +1,191 @@
+"""The end of a wire that answers: it offers frames, and hands messages to their boxes."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from gpugrid.data.frames import SMALL_BYTES, Frames, allocate, section, sizes_of
+from gpugrid.data.wire import Wire
+from gpugrid.errors import GridError, InputError
+from gpugrid.protocol.transfer import (
+    Done,
+    Forget,
+    Gone,
+    Header,
+    NotYet,
+    Post,
+    Read,
+    Refused,
+    Reply,
+    Write,
+)
+
+log = logging.getLogger("gpugrid.data")
+
+WAIT_S = 2.0  # before it answers NotYet
+SILENT_S = 120.0  # the other end closes an unused wire sooner
+_KEEP_S = 120.0  # longer than the other end goes on trying
+
+
+@dataclass(frozen=True)
+class Message:
+    """What a box's handler is given."""
+
+    frames: Frames
+    member: str | None  # the name in the sender's certificate
+    attempt: str  # the same for all messages from one run of a task
+
+
+Handler: TypeAlias = Callable[[Message], Frames]
+# Finds the frames that a Read names, or None. It raises TimeoutError if they are still arriving.
+Finder: TypeAlias = Callable[[Read], Frames | None]
+_Answer: TypeAlias = tuple[Header, Frames]
+
+
+class _Exchange:
+    """One message and its reply. Any request may come twice, even on two wires at once."""
+
+    def __init__(self, box: str, sizes: list[int]) -> None:
+        self.box, self.used_at = box, 0.0
+        self.reply: Frames = ()
+        self._frames, self._missing = allocate(sizes), sum(sizes)
+        self._changed = threading.Condition()
+        self._writers: dict[int, Wire] = {}
+        self._written: set[int] = set()
+        self._is_taken = False
+        self._answer: Reply | Refused | None = None
+
+    def write(self, wire: Wire, offset: int) -> None:
+        with self._changed:
+            # A wire that its sender gave up must not write once the handler has the frames.
+            while earlier := self._writers.get(offset):
+                earlier.cut()
+                self._changed.wait()
+            if is_new := offset not in self._written:
+                self._writers[offset] = wire
+        if not is_new:
+            return wire.forward(None)
+        size, arrived = wire.unread, False
+        try:
+            wire.read_into(section(self._frames, offset, size))
+            arrived = True
+        finally:
+            with self._changed:
+                del self._writers[offset]
+                if arrived:
+                    self._written.add(offset)
+                    self._missing -= size
+                self._changed.notify_all()
+
+    def post(self, handle: Callable[[Frames], Frames]) -> _Answer:
+        with self._changed:
+            if self._missing:
+                return Gone(), ()
+            is_first, self._is_taken = not self._is_taken, True
+            frames, self._frames = self._frames, ()
+        if is_first:
+            self._handle(handle, frames)
+        with self._changed:
+            answer = self._changed.wait_for(lambda: self._answer, WAIT_S)
+        is_small = isinstance(answer, Reply) and sum(answer.sizes) <= SMALL_BYTES
+        return answer or NotYet(), self.reply if is_small else ()
+
+    def _handle(self, handle: Callable[[Frames], Frames], frames: Frames) -> None:
+        answer: Reply | Refused
+        try:
+            self.reply = handle(frames)
+            answer = Reply(sizes_of(self.reply))
+        except GridError as error:
+            answer = Refused(str(error), isinstance(error, InputError))
+        except Exception as error:
+            log.exception("a message could not be handled")
+            answer = Refused(f"a message could not be handled: {error!r}", False)
+        with self._changed:
+            self._answer = answer
+            self._changed.notify_all()
+
+
+class DataServer:
+    """Answers any number of wires, each in the thread that calls `serve`."""
+
+    def __init__(self) -> None:
+        self.offers: dict[str, Frames] = {}
+        self.finders: list[Finder] = [self._find_offer]
+        self.boxes: dict[str, Handler] = {}
+        self.sent_bytes = 0  # in answer to Reads
+        self._lock = threading.Lock()
+        self._exchanges: OrderedDict[str, _Exchange] = OrderedDict()
+
+    def serve(self, wire: Wire) -> None:
+        """Until the wire fails or falls silent. Then it is closed."""
+        with contextlib.suppress(OSError), contextlib.closing(wire):
+            wire.socket.settimeout(SILENT_S)
+            while True:
+                wire.send(*self._answer(wire, wire.receive()))
+
+    def close_box(self, box: str) -> None:
+        with self._lock:
+            self.boxes.pop(box, None)
+            for key in [key for key, each in self._exchanges.items() if each.box == box]:
+                del self._exchanges[key]
+
+    def _answer(self, wire: Wire, request: Header) -> _Answer:
+        match request:
+            case Read():
+                return self._read(request)
+            case Write() if found := self._exchange(request):
+                found[0].write(wire, request.offset)
+                return Done(), ()
+            case Post() if found := self._exchange(request):
+                exchange, handler = found
+                if wire.unread:
+                    exchange.write(wire, 0)
+                return exchange.post(
+                    lambda got: handler(Message(got, wire.member, request.attempt))
+                )
+            case Forget():
+                if forgotten := self._exchanges.get(request.id):
+                    forgotten.reply = ()
+                return Done(), ()
+        wire.forward(None)
+        return Gone(), ()
+
+    def _read(self, request: Read) -> _Answer:
+        try:
+            frames = next(filter(None, (find(request) for find in self.finders)), ())
+        except TimeoutError:
+            return NotYet(), ()
+        parts = section(frames, request.offset, request.size)
+        if sum(sizes_of(parts)) != request.size:
+            return Gone(), ()
+        with self._lock:
+            self.sent_bytes += request.size
+        return Done(), parts
+
+    def _find_offer(self, request: Read) -> Frames | None:
+        with self._lock:
+            if request.key in self._exchanges:
+                return self._use(request.key).reply
+        return self.offers.get(request.key)
+
+    def _exchange(self, request: Write | Post) -> tuple[_Exchange, Handler] | None:
+        with self._lock:
+            if not (handler := self.boxes.get(request.box)):
+                return None
+            if request.id not in self._exchanges:
+                self._exchanges[request.id] = _Exchange(request.box, request.sizes)
+            return self._use(request.id), handler
+
+    def _use(self, key: str) -> _Exchange:
+        """Also drops the exchanges that no one can still ask about."""
+        exchange = self._exchanges[key]
+        exchange.used_at = now = time.monotonic()
+        self._exchanges.move_to_end(key)
+        while next(iter(self._exchanges.values())).used_at < now - _KEEP_S:
+            self._exchanges.popitem(last=False)
+        return exchange

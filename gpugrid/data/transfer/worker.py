@@ -1,0 +1,139 @@
+"""A worker's side: it takes its tasks' calls and blobs, and sends their messages and results."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import msgspec
+from distributed import Worker
+from tornado.ioloop import PeriodicCallback
+
+from gpugrid.connect import Connection
+from gpugrid.connect.handover import hand_over
+from gpugrid.data.frames import SMALL_BYTES, Frames, sizes_of
+from gpugrid.data.transfer.attempt import Attempt
+from gpugrid.data.transfer.cache import BlobCache, BlobCopy
+from gpugrid.data.transfer.client import DataClient, TransferFailed, dial
+from gpugrid.data.transfer.server import DataServer
+from gpugrid.data.wire import Wire
+from gpugrid.errors import GridError
+from gpugrid.protocol import transfer
+from gpugrid.protocol.transfer import HEAD, Holder, Receipt, TaskReference, result_box
+
+EXTENSION = "gpugrid-transfer"  # its key among the Dask worker's
+_UNUSED_S = 30.0
+
+
+@dataclass
+class _Route:
+    client: DataClient
+    tasks: int = 0
+    used_at: float = field(default_factory=time.monotonic)
+
+
+class WorkerData:
+    """One Dask worker's wires and cache."""
+
+    def __init__(self, worker: Worker, head: Connection, cache_bytes: int) -> None:
+        self.cache, self.server = BlobCache(cache_bytes), DataServer()
+        self.server.finders.append(self.cache.find)
+        self._worker, self._head = worker, head
+        self._lock, self._asking = threading.Lock(), threading.Lock()
+        self._routes: dict[str, _Route] = {}
+        worker.extensions[EXTENSION] = self
+        worker.handlers["gpugrid_wire"] = self._on_wire
+        worker.periodic_callbacks[EXTENSION] = PeriodicCallback(self._drop_unused, 5000)
+
+    def _on_wire(self, comm: Any, version: int, home: str | None = None) -> Any:
+        """The Dask handler for a wire: from a home that we rang, or else from a peer."""
+        if version != transfer.VERSION:
+            return transfer.refusal(version)
+        return hand_over(comm, partial(self._accept, home))
+
+    @contextlib.contextmanager
+    def attempt(self, task: TaskReference, cancelled: Callable[[], bool]) -> Iterator[Attempt]:
+        with self._lock:
+            route = self._route(task.home)
+            route.tasks += 1
+        try:
+            yield _LentAttempt(self, route.client, task, cancelled)
+        finally:
+            with self._lock:
+                route.tasks, route.used_at = route.tasks - 1, time.monotonic()
+
+    def _drop_unused(self) -> None:
+        with self._lock:
+            for home, route in list(self._routes.items()):
+                if not route.tasks and time.monotonic() - route.used_at > _UNUSED_S:
+                    self._routes.pop(home).client.close()
+
+    def peers(self, copy: BlobCopy) -> Iterator[tuple[DataClient, str]]:
+        """Tell the head of our copy, and go through the peers that began theirs before."""
+        try:
+            answer = self._ask("gpugrid_holders", name=copy.name, key=copy.key)
+        except GridError:
+            return
+        for holder in msgspec.convert(answer, list[Holder]):
+            with DataClient(partial(self._dial, holder.address), patience_s=0) as peer:
+                yield peer, holder.key
+
+    def _route(self, home: str) -> _Route:
+        if home not in self._routes:
+            connect = self._dial if home == HEAD else partial(self._ring, home)
+            self._routes[home] = _Route(DataClient(connect))
+        return self._routes[home]
+
+    def _accept(self, home: str | None, connection: socket.socket, member: str | None) -> None:
+        if home is None:
+            self.server.serve(Wire(connection, member))
+        else:
+            with self._lock:
+                self._route(home).client.add(Wire(connection, member))
+
+    def _dial(self, address: str | None = None) -> Wire:
+        return dial(self._head.another(address))
+
+    def _ring(self, home: str) -> None:
+        self._ask("gpugrid_ring", home=home, name=str(self._worker.name))
+
+    def _ask(self, op: str, **request: str) -> Any:
+        with self._asking:
+            return self._head.call(op, 5.0, address=self._worker.address, **request)
+
+
+class _LentAttempt(Attempt):
+    def __init__(
+        self, data: WorkerData, home: DataClient, task: TaskReference, cancelled: Callable[[], bool]
+    ) -> None:
+        super().__init__(data.cache, task, cancelled)
+        self._data, self._home = data, home
+
+    def call(self) -> Frames:
+        return super().call() or self._home.fetch(self._task.key, self._task.sizes, self._cancelled)
+
+    def send(self, frames: Frames) -> Frames:
+        return self._home.post(self._task.key, frames, self._id, self._cancelled)
+
+    def deliver(self, frames: Frames) -> Receipt:
+        if sum(sizes_of(frames)) > SMALL_BYTES:
+            # If the submitter is asleep, the result waits with Dask, and the device is free.
+            with contextlib.suppress(TransferFailed):
+                self._home.post(result_box(self._task.key), frames, self._id, self._cancelled)
+                return self._id
+        return super().deliver(frames)
+
+    def _fill(self, copy: BlobCopy, ask_peers: bool) -> None:
+        for peer, key in self._data.peers(copy) if ask_peers else ():
+            with contextlib.suppress(TransferFailed):
+                return self._read(peer, key, copy)
+        return self._read(self._home, copy.name, copy)
+
+    def _read(self, client: DataClient, key: str, copy: BlobCopy) -> None:
+        start = copy.filled
+        for count in client.read(key, [copy.data[start:]], start, self._cancelled):
+            copy.advance(start + count)

@@ -1,0 +1,94 @@
+"""Messages on a blocking socket, sent from and received into the caller's own buffers."""
+
+import contextlib
+import socket
+import struct
+
+import msgspec
+
+from gpugrid.data.frames import SMALL_BYTES, Frames, allocate, sizes_of
+from gpugrid.protocol.transfer import Header, Reply
+from gpugrid.units import KIB, MIB
+
+_LENGTHS = struct.Struct("<IQ")  # of the header and of the bytes
+_MOST_HEADER_BYTES = 16 * MIB
+_FORWARD_BYTES = 256 * KIB
+_decoder: msgspec.msgpack.Decoder[Header] = msgspec.msgpack.Decoder(Header)
+
+
+class Wire:
+    """A connection that carries a header and then its bytes, in turn. Failures are OSErrors."""
+
+    def __init__(self, connection: socket.socket, member: str | None = None) -> None:
+        self.socket = connection
+        self.member = member  # the name in the other end's certificate
+        self.unread = 0  # bytes of the last header's message
+
+    def send(self, header: Header, body: Frames = ()) -> None:
+        encoded, size = msgspec.msgpack.encode(header), sum(sizes_of(body))
+        start = _LENGTHS.pack(len(encoded), size) + encoded
+        if size <= SMALL_BYTES:
+            start, body = b"".join([start, *body]), ()
+        self.socket.sendall(start)
+        for frame in body:
+            self.socket.sendall(frame)
+
+    def receive(self) -> Header:
+        """The next header. Take its bytes with `read_into`."""
+        self._fill(lengths := bytearray(_LENGTHS.size))
+        header_size, self.unread = _LENGTHS.unpack(lengths)
+        if header_size > _MOST_HEADER_BYTES:
+            raise ConnectionError("that is not gpugrid's data protocol")
+        self._fill(encoded := bytearray(header_size))
+        try:
+            return _decoder.decode(encoded)
+        except msgspec.DecodeError as error:
+            raise ConnectionError(f"a message is malformed: {error}") from None
+
+    def read_into(self, frames: Frames) -> None:
+        if sum(sizes_of(frames)) != self.unread:
+            raise ConnectionError("a message has the wrong size")
+        for frame in frames:
+            self._fill(frame)
+        self.unread = 0
+
+    def forward(self, target: "Wire | None") -> None:
+        """Pass the unread bytes on, or drop them."""
+        buffer = memoryview(bytearray(min(self.unread, _FORWARD_BYTES)))
+        while self.unread:
+            self._fill(part := buffer[: self.unread])
+            self.unread -= part.nbytes
+            if target:
+                target.socket.sendall(part)
+
+    def relay(self, target: "Wire") -> None:
+        """Pass the next message on, with little of it in memory at a time."""
+        encoded = msgspec.msgpack.encode(self.receive())
+        target.socket.sendall(_LENGTHS.pack(len(encoded), self.unread) + encoded)
+        self.forward(target)
+
+    def send_frames(self, frames: Frames) -> None:
+        self.send(Reply(sizes_of(frames)), frames)
+
+    def receive_frames(self) -> Frames:
+        if not isinstance(header := self.receive(), Reply):
+            raise ConnectionError("a message is out of turn")
+        self.read_into(frames := allocate(header.sizes))
+        return frames
+
+    def cut(self) -> None:
+        """From any thread: fail whatever the wire's own thread waits for."""
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # below TLS, which is in use
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _fill(self, buffer: memoryview | bytearray) -> None:
+        view, receive_into, done = memoryview(buffer), self.socket.recv_into, 0
+        size = view.nbytes
+        while done < size:
+            # TLS takes the size as a C int.
+            if not (count := receive_into(view[done : done + (1 << 30)])):
+                raise ConnectionResetError("the other end hung up")
+            done += count
