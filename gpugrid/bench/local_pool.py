@@ -16,6 +16,7 @@ import tomlkit
 from distributed import Client
 
 from gpugrid import config, connect
+from gpugrid.deploy import membership
 from gpugrid.errors import JobError
 from gpugrid.processes import die_with_parent
 from gpugrid.protocol.messages import Scores
@@ -215,6 +216,15 @@ class LocalPool:
             agent.worker_pid()
         return agent
 
+    def member(self, name: str) -> Path:
+        """On a pool with certificates: invite `name` and join. Returns the settings file."""
+        membership.invite(self.state, name, 86400, file := self.folder / f"{name}.invite", True)
+        return membership.join(file, self.folder / f"{name}.toml", True).settings_file
+
+    def add_member_agent(self, name: str, **options: Any) -> LocalAgent:
+        files = vars(config.load(self.member(name)).tls)
+        return self.add_agent(name, tls={part: str(files[part]) for part in files}, **options)
+
     def call(self, op: str, **args: Any) -> Any:
         return connect.call(self.address, op, self.settings, DEADLINE_S, **args)
 
@@ -230,10 +240,16 @@ class LocalPool:
 
 
 @contextlib.contextmanager
-def scratch_pool(*agents: str) -> Iterator[LocalPool]:
-    """A pool in a temporary folder, which sees neither the user's settings nor their desktop."""
+def scratch_pool(*agents: str, tls_host: str | None = None) -> Iterator[LocalPool]:
+    """A pool in a temporary folder, which sees neither the user's settings nor their desktop.
+
+    With `tls_host`, the head has that name and demands certificates: see `add_member_agent`.
+    """
     with tempfile.TemporaryDirectory(prefix="gpugrid-bench-") as folder:
         pool = LocalPool(Path(folder), agents)
+        if tls_host:
+            membership.found(pool.state, tls_host, None)
+            pool.address = f"tls://{tls_host if connect.is_loopback(tls_host) else '0.0.0.0'}:0"
         (empty := pool.folder / "empty.toml").touch()
         hidden = ["DISPLAY", "WAYLAND_DISPLAY", *(n for n in os.environ if "GPUGRID_" in n)]
         pool.isolation = {**dict.fromkeys(hidden), "GPUGRID_CONFIG": str(empty)}

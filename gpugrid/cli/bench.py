@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,13 @@ from gpugrid.units import format_size, parse_size
 app = typer.Typer(help="Measure gpugrid beside its peers.", no_args_is_help=True)
 
 _SEARCH_SIZES = ("4MB", "400MB", "2GB", "16GB")
+
+
+class _TransferCase(StrEnum):
+    LOOPBACK = "loopback"
+    LINK = "link"
+    SHARED = "shared"
+
 
 Folder = Annotated[
     Path | None,
@@ -91,6 +99,23 @@ def streams(
     from gpugrid.bench.streams.run import run
 
     show(run(seeds, folder))
+
+
+@app.command()
+def transfer(
+    size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Of the input.")] = "4GiB",
+    case: Annotated[
+        list[_TransferCase] | None,
+        typer.Option(help="May be repeated; by default all. Only loopback runs without root."),
+    ] = None,
+    device: Device = None,
+) -> None:
+    """Data between submitter and workers, against bare TLS, Dask and a gigabit link."""
+    from gpugrid.bench.transfer.run import run
+    from gpugrid.config import load
+
+    chosen = "cpu" if load(device=device).device == "cpu" else "gpu"
+    show(run(chosen, parse_size(size), list(case or _TransferCase)))
 
 
 @app.command()

@@ -1,0 +1,48 @@
+"""A grid with certificates whose head, lenders and submitter are separate hosts."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from gpugrid.bench.local_pool import LocalAgent, scratch_pool
+from gpugrid.bench.network import Network
+from gpugrid.grid import Grid
+
+HEAD, SUBMITTER = "head", "submitter"
+
+
+class Lab:
+    """Entering it waits until each lender has a worker. `options` go to each LocalAgent.
+
+    The thread that entered is on the submitter's host until it leaves.
+    """
+
+    def __init__(
+        self, lenders: Sequence[str], bits_per_s: float, round_trip_s: float, **options: Any
+    ) -> None:
+        self.network = Network([HEAD, SUBMITTER, *lenders], bits_per_s, round_trip_s)
+        self._lenders, self._options = lenders, options
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            network = stack.enter_context(self.network)
+            with network.on(HEAD):
+                self.pool = stack.enter_context(scratch_pool(tls_host=network.addresses[HEAD]))
+            stack.enter_context(network.on(SUBMITTER))
+            self._settings_file = self.pool.member(SUBMITTER)
+            for agent in [self.lend(host) for host in self._lenders]:
+                agent.worker_pid()
+            self._close = stack.pop_all().close
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def lend(self, host: str, **options: Any) -> LocalAgent:
+        with self.network.on(host):
+            return self.pool.add_member_agent(host, wait=False, **self._options | options)
+
+    @contextlib.contextmanager
+    def grid(self, **options: Any) -> Iterator[Grid]:
+        with Grid(self.pool.address, config_file=self._settings_file, **options) as grid:
+            yield grid

@@ -1,0 +1,1 @@
+"""`gpugrid bench transfer`: data between submitter and workers, beside bare TLS and Dask."""

@@ -1,0 +1,126 @@
+"""The cases: on loopback with TLS, over a gigabit link, and one array to eight lenders."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from gpugrid import config
+from gpugrid.bench.local_pool import scratch_pool
+from gpugrid.bench.network.lab import HEAD, SUBMITTER, Lab
+from gpugrid.bench.report import Figure, check_close, fill_with_noise, gbps, seconds
+from gpugrid.bench.transfer.peers import bare_tls, dask_direct
+from gpugrid.errors import JobError
+from gpugrid.grid import Grid
+from gpugrid.units import GIB, MIB
+
+_SIZE = 32
+_ITEM_BYTES = 16 * MIB
+_LINK_BITS_PER_S, _ROUND_TRIP_S = 1e9, 0.01
+_LENDERS = 8
+_SHARED_BYTES = 256 * MIB
+
+
+def run(device: str, size_bytes: int, cases: list[str]) -> Iterator[Figure | str]:
+    if "loopback" in cases:
+        yield from loopback(device, _noise(size_bytes))
+    if "link" in cases:
+        yield from link(device, _noise(min(size_bytes, GIB)))
+    if "shared" in cases:
+        yield from shared()
+
+
+def _noise(size_bytes: int) -> NDArray[np.complex64]:
+    rows = max(1, size_bytes // _ITEM_BYTES) * _ITEM_BYTES // (8 * _SIZE)
+    fill_with_noise(samples := np.empty((rows, _SIZE), np.complex64))
+    return samples
+
+
+def _lending(device: str) -> dict[str, Any]:
+    return {"device": device, "score": None if device == "gpu" else 1.0}
+
+
+def _jobs(grid: Grid, samples: NDArray[np.complex64]) -> dict[str, Callable[[], object]]:
+    """Each has been checked, which also warms it up."""
+    items = np.split(samples, samples.nbytes // _ITEM_BYTES)
+    check_close("the spectra", grid.fft(samples, _SIZE)[-len(items[0]) :], np.fft.fft(items[-1]))
+    power = (abs(np.fft.fft(items[0])) ** 2).mean(axis=0, dtype=float)
+    check_close("the mean", grid.fft(items[0], _SIZE, output="mean"), power)
+    for item, result in zip(items, grid.map(np.negative, items), strict=True):
+        check_close("a result of map", result[::1024], -item[::1024])
+    return {
+        "array to its mean spectrum": lambda: grid.fft(samples, _SIZE, output="mean"),
+        "array in and out": lambda: grid.fft(samples, _SIZE),
+        "map of 16 MiB arrays": lambda: deque(grid.map(np.negative, items), maxlen=0),
+    }
+
+
+def loopback(device: str, samples: NDArray[np.complex64]) -> Iterator[Figure | str]:
+    yield f"TLS on loopback, {samples.nbytes / GIB:g} GiB, {psutil.cpu_count()} cores, {device}"
+    rates, loads = {}, []
+    with scratch_pool(tls_host="127.0.0.1") as pool:
+        pool.add_member_agent("desk", **_lending(device))
+        scheduler, settings_file = psutil.Process(pool.scheduler.pid), pool.member("submitter")
+        with Grid(pool.address, config_file=settings_file) as grid:
+            for case, job in _jobs(grid, samples).items():
+                scheduler.cpu_percent()
+                rates[case] = gbps(samples.nbytes, job)
+                loads.append(scheduler.cpu_percent())
+        with bare_tls(config.load(settings_file).tls, samples) as send:
+            bare = gbps(samples.nbytes, send)
+    items = np.split(samples, samples.nbytes // _ITEM_BYTES)[:64]
+    with dask_direct() as map_all:
+        map_all(np.negative, items[:4])
+        direct = gbps(len(items) * _ITEM_BYTES, lambda: map_all(np.negative, items))
+    (case, rate), *both_ways = rates.items()
+    yield Figure(case, rate, "GB/s", "four bare TLS streams", bare, at_least=0.6)
+    for case, rate in both_ways:
+        yield Figure(case, rate, "GB/s", "Dask's direct=True", direct, at_least=3)
+    for case, load in zip(rates, loads, strict=True):
+        yield Figure(f"scheduler's CPU, {case}", load, "%", "one core", 100, at_most=0.15)
+
+
+def link(device: str, samples: NDArray[np.complex64]) -> Iterator[Figure | str]:
+    yield f"1 Gbit/s with a 10 ms round trip, {samples.nbytes / GIB:g} GiB"
+    link_mbps = _LINK_BITS_PER_S / 8e6
+    with Lab(["desk"], _LINK_BITS_PER_S, _ROUND_TRIP_S, **_lending(device)) as lab:
+        with lab.grid() as grid:
+            _jobs(grid, samples[: _ITEM_BYTES // (8 * _SIZE)])
+            jobs = _jobs(grid, samples)
+            for case, job in jobs.items():
+                rate = 1e3 * gbps(samples.nbytes, job, runs=1)
+                yield Figure(case, rate, "MB/s", "the link", link_mbps, at_least=0.9)
+        lab.network.cut(SUBMITTER, "desk")
+        with lab.grid() as grid:
+            first_s = seconds(lambda: grid.fft(samples[: 2**14], _SIZE))
+            rate = 1e3 * gbps(samples.nbytes, lambda: grid.fft(samples, _SIZE, output="mean"), 1)
+    yield Figure("first job behind a firewall", first_s, "s", "limit", 5, at_most=1)
+    yield Figure("mean spectrum, relayed by the head", rate, "MB/s", "the link", link_mbps)
+
+
+def shared() -> Iterator[Figure | str]:
+    yield f"{_SHARED_BYTES // MIB} MiB `shared` to {_LENDERS} CPU lenders, on the same links"
+    table = np.random.default_rng(0).integers(0, 256, _SHARED_BYTES, np.uint8)
+
+    def look_up(index: int, table: Any) -> int:
+        time.sleep(1.5)  # so that every lender gets calls
+        return int(table[index])
+
+    indices = range(0, table.size, table.size // (6 * _LENDERS))
+    lenders = [f"desk{n}" for n in range(_LENDERS)]
+    with Lab(lenders, _LINK_BITS_PER_S, _ROUND_TRIP_S) as lab:
+        for case, most in (("first job", 2.0), ("second job", 0.01)):
+            before = lab.network.sent_bytes(SUBMITTER, HEAD)
+            with lab.grid() as grid:
+                values = list(grid.map(look_up, indices, shared={"table": table}))
+                summary = grid.summary
+            if values != list(table[indices]) or len(summary["workers"]) < _LENDERS:
+                raise JobError("the results are wrong, or a lender had no part in them")
+            sent = (lab.network.sent_bytes(SUBMITTER, HEAD) - before) / MIB
+            case = f"submitter and head send, {case}"
+            yield Figure(case, sent, "MiB", "its size", table.nbytes / MIB, at_most=most)
+            yield f"  it took {summary['seconds']:.1f} s"
