@@ -105,7 +105,7 @@ class PlacementPlugin(SchedulerPlugin):
             error.add_note(text)
         task.crashes = 0  # so that a retry gets its tries again
         if task.worker:  # it was sent on before the report came
-            task.worker.abandoned[task.key] = time.monotonic()
+            task.worker.abandon(task.key, time.monotonic())
         patches.fail(self.scheduler, task.key, error)
 
     def wake(self) -> None:
@@ -161,7 +161,7 @@ class PlacementPlugin(SchedulerPlugin):
         elif finish == "erred":
             self.pool.finished(task, None, now)
         else:
-            task.worker.abandoned[task.key] = now
+            task.worker.abandon(task.key, now)
             self.pool.dispatcher.release(task, now)
         self.wake()
 

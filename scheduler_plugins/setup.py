@@ -57,7 +57,7 @@ class HeadServices(SchedulerPlugin):
             add_page(scheduler, placement.pool, self._writer)
             REGISTRY.register(self._collector)
         self._timers = {
-            f"{KEY}-leases": PeriodicCallback(admission.expel_silent, CHECK_S * 1000),
+            f"{KEY}-leases": PeriodicCallback(admission.check_workers, CHECK_S * 1000),
             f"{KEY}-history": PeriodicCallback(self._writer.flush, TICK_S * 1000),
             f"{KEY}-pace": PeriodicCallback(self._pace, TICK_S * 1000),
         }

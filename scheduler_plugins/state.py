@@ -15,6 +15,7 @@ from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
 # A worker under a live lease may be silent for this long. A task that holds the GIL looks just
 # like a frozen worker, so each time that a task loses a worker this way, it gets three times more.
 SILENCE_S = 2 * LEASE_S
+CANCEL_GRACE_S = 10.0
 _FORGIVEN_KILLS = 20
 _REMEMBER_S = 600.0
 _SHOWN_AS_WORKING_S = 1.0
@@ -68,7 +69,7 @@ class PoolState:
             return "busy", device.report.reasons
         if not (worker := self.worker_of(device)):
             return "busy", (self.refusals.get(device.name, "its worker is starting"),)
-        working = worker.held or now - worker.last_at < _SHOWN_AS_WORKING_S
+        working = worker.held or worker.executing or now - worker.last_at < _SHOWN_AS_WORKING_S
         return "working" if working else "idle", ()
 
     def admit(self, worker: LentWorker, now: float) -> None:
@@ -101,12 +102,24 @@ class PoolState:
 
     def heard(self, worker: LentWorker, executing: Collection[Any], now: float) -> None:
         """Record a worker's own heartbeat, which lists the keys of the tasks that it is running."""
-        worker.heard_at = now
+        held = {task.key for task in worker.held}  # a task that is wanted again goes on running
+        worker.heard_at, worker.executing = now, any(key not in held for key in executing)
         worker.abandoned = {
             key: at
             for key, at in worker.abandoned.items()
-            if key in executing or now - at < _IN_TRANSIT_S
+            if key not in held and (key in executing or now - at < _IN_TRANSIT_S)
         }
+
+    def stuck(self, now: float) -> list[LentWorker]:
+        """The workers to replace, since a cancelled task does not end. Other tasks finish first."""
+        found = []
+        for worker in self.workers.values():
+            overdue = sum(now - at > CANCEL_GRACE_S for at in worker.abandoned.values())
+            if bool(overdue) != worker.draining:
+                self.dispatcher.drain(worker, bool(overdue))
+            if overdue and (not worker.held or overdue >= worker.threads):
+                found.append(worker)
+        return found
 
     def extend_leases(self, seconds: float, now: float) -> None:
         """Extend every lease by `seconds`, so that the scheduler's own stall expires none."""
@@ -202,6 +215,8 @@ class PoolState:
 
     def tick(self, elapsed_s: float, now: float, wall: float) -> None:
         for worker in self.workers.values():
+            if now - worker.charged_at > 1:  # a long task counts while it runs
+                self.dispatcher.charge(worker, worker.held[: worker.threads], now)
             if worker.finished:
                 worker.send_s = min(worker.sending_s, elapsed_s) / worker.finished
             worker.tasks_per_s += (worker.finished / elapsed_s - worker.tasks_per_s) / 2
@@ -215,9 +230,9 @@ class PoolState:
         queues = self.dispatcher.queues
         self.dispatcher.rerank()
         self.dispatcher.rates.forget(now)
-        queues.forget()
-        since = now - _REMEMBER_S
-        self.jobs = {k: j for k, j in self.jobs.items() if j.seen_at > since or queues.active(k)}
+        queues.forget(elapsed_s)
+        since, active = now - _REMEMBER_S, queues.jobs()
+        self.jobs = {k: j for k, j in self.jobs.items() if j.seen_at > since or k in active}
         self._departures = {k: gone for k, gone in self._departures.items() if gone.at > since}
 
     def _holders(self, leases: list[str]) -> list[LentWorker]:

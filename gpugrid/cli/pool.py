@@ -119,6 +119,8 @@ def report(
     else:
         with _connect(scheduler, state, file) as connection:
             summary = connection.call("gpugrid_report", 60, last_s=last_s)
+    if "damaged" in summary:
+        flags.say(f"The earlier history was damaged; the head keeps it as {summary['damaged']}.")
     if plot:
         from gpugrid.cli.report_plot import draw
 

@@ -30,11 +30,14 @@ def draw(summary: Mapping[str, Rows], file: Path, force: bool) -> None:
     (use, spans), (work, evictions) = figure.subplots(
         2, 2, height_ratios=[heights[0], max(heights)]
     )
-    for axes, rows, title in ((use, machines, "Time by machine"), (work, users, "Work by user")):
-        parts = {
-            "harvested": (COLOURS["working"], [r["harvested_s"] - r["wasted_s"] for r in rows]),
-            "thrown away": (_LOST, [r["wasted_s"] for r in rows]),
-        }
+    for axes, rows, title in (
+        (use, machines, "Time by machine"),
+        (work, users, "Time harvested, by user"),
+    ):
+        # As in the table, harvested time includes what was lost.
+        lost = [min(row["wasted_s"], row["harvested_s"]) for row in rows]
+        kept = [row["harvested_s"] - seconds for row, seconds in zip(rows, lost, strict=True)]
+        parts = {"harvested, kept": (COLOURS["working"], kept), "harvested, lost": (_LOST, lost)}
         if rows is machines:
             parts["idle"] = COLOURS["idle"], [max(r["idle_s"] - r["harvested_s"], 0) for r in rows]
             parts["busy"] = COLOURS["busy"], [r["busy_s"] for r in rows]

@@ -49,7 +49,7 @@ class Admission:
         patches.tune_streams(scheduler, stream_interval_s)
         patches.refuse_dialling(scheduler, self._is_gone)
 
-    async def expel_silent(self) -> None:
+    async def check_workers(self) -> None:
         """Call every CHECK_S."""
         now = time.monotonic()
         # If the scheduler itself was stalled, by a big graph, it may have missed heartbeats.
@@ -57,6 +57,7 @@ class Admission:
             self._pool.extend_leases(late_s, now)
         self._checked_at = now
         await self._expel(self._pool.unresponsive(now), "it or its agent is not answering")
+        await self._expel(self._pool.stuck(now), "a cancelled task does not end")
 
     async def _heartbeat(self, heartbeat: Any) -> Any:
         try:

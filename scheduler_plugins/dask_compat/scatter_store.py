@@ -11,6 +11,7 @@ from typing import Any
 import dask
 from distributed import Scheduler, Status, Worker
 from distributed.comm.addressing import get_address_host
+from distributed.protocol import Serialized
 
 from gpugrid.connect.address import Address
 from gpugrid.errors import JobError
@@ -23,6 +24,22 @@ _CONFIG = {"distributed.diagnostics.nvml": False, "distributed.worker.profile.en
 class _StorageWorker(Worker):
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         """Open no HTTP port."""
+
+    async def get_data(self, comm: Any, *args: Any, **request: Any) -> Any:
+        """Send values as they came. Dask would forget which frames are shards of one buffer."""
+
+        def write(original: Any, message: dict[str, Any], **options: Any) -> Any:
+            data = {
+                key: value.data if isinstance(value.data, Serialized) else value
+                for key, value in message.get("data", {}).items()
+            }
+            return original(message | {"data": data}, **options)
+
+        patches.wrap(comm, "write", write)
+        try:
+            return await super().get_data(comm, *args, **request)
+        finally:
+            del comm.write
 
 
 class ScatterStore:

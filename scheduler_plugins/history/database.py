@@ -27,8 +27,11 @@ CREATE TABLE IF NOT EXISTS evictions (device TEXT, at REAL, latency_s REAL);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-_ADD_SPAN = "INSERT INTO spans VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET end = excluded.end"
-_ADD_WORK = """INSERT INTO work VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+# SQLite before 3.35 needs each upsert to name its columns.
+_ADD_SPAN = """INSERT INTO spans VALUES (?, ?, ?, ?)
+    ON CONFLICT (device, start, state) DO UPDATE SET end = excluded.end"""
+_ADD_WORK = """INSERT INTO work VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (device, user, until) DO UPDATE SET
     tasks = tasks + excluded.tasks, bytes = bytes + excluded.bytes,
     seconds = seconds + excluded.seconds, wasted_s = wasted_s + excluded.wasted_s,
     lost = lost + excluded.lost"""
@@ -38,16 +41,24 @@ class HistoryDatabase:
     """The history's file, open for writing by one thread at a time. With none, it is in memory."""
 
     def __init__(self, file: Path | None, max_rows: int = MAX_ROWS) -> None:
-        self._max_rows = max_rows
+        self._file, self._max_rows = file, max_rows
+        self.damaged: Path | None = None  # where a damaged file was put
         try:
             self.db = _create(file)
         except sqlite3.OperationalError as error:
             raise InputError(f"{file}: {error}; choose another folder with --state") from None
         except sqlite3.DatabaseError:
-            assert file
-            kept = file.rename(file.with_suffix(f".damaged-{time.time():.0f}"))
-            logger.warning(f"the history is damaged; starting a new one, and keeping {kept}")
-            self.db = _create(file)
+            self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Set a damaged file aside, with its log."""
+        assert self._file
+        self.damaged = self._file.with_suffix(f".damaged-{time.time():.0f}")
+        for suffix in ("", "-wal", "-shm"):
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"{self._file}{suffix}").rename(f"{self.damaged}{suffix}")
+        logger.warning(f"the history is damaged; starting a new one, and keeping {self.damaged}")
+        self.db = _create(self._file)
 
     def append(self, entries: HistoryEntries, now: float) -> None:
         until = (now // _WORK_PERIOD_S + 1) * _WORK_PERIOD_S
@@ -75,14 +86,19 @@ def reading(file: Path) -> Iterator[sqlite3.Connection]:
         with contextlib.closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True)) as db:
             _check_version(db, file)
             yield db
-    except sqlite3.Error as error:
+    except sqlite3.OperationalError as error:
         raise InputError(f"{file}: {error}; check --state, or pass --scheduler") from None
+    except sqlite3.DatabaseError:
+        fix = "the scheduler sets it aside and begins a new one when it next starts"
+        raise InputError(f"{file} is damaged; {fix}") from None
 
 
 def _create(file: Path | None) -> sqlite3.Connection:
     db = sqlite3.connect(file or ":memory:", check_same_thread=False)
     try:
         _check_version(db, file)
+        if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError
         # The log keeps the file whole whenever the process dies, and lets `report` read beside us.
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = NORMAL")

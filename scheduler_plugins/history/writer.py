@@ -34,12 +34,13 @@ class HistoryWriter:
             self._failing = False
 
     async def spans(self, last_s: float) -> list[StateSpan]:
-        return await self._run(database.spans, self._history.db, time.time() - last_s)
+        return await self._run(lambda: database.spans(self._history.db, time.time() - last_s))
 
-    async def report(self, last_s: float | None = None) -> dict[str, list[report.Row]]:
+    async def report(self, last_s: float | None = None) -> dict[str, Any]:
         await self.flush()
         since = time.time() - last_s if last_s else 0.0
-        return await self._run(report.summarise, self._history.db, since)
+        summary = await self._run(lambda: report.summarise(self._history.db, since))
+        return {**summary, "damaged": str(file)} if (file := self._history.damaged) else summary
 
     async def close(self) -> None:
         await self.flush()
@@ -47,4 +48,14 @@ class HistoryWriter:
         self._thread.shutdown()
 
     async def _run(self, function: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        def call() -> T:
+            try:
+                return function(*args)
+            except sqlite3.DatabaseError as error:
+                if type(error) is not sqlite3.DatabaseError:  # its subclasses do not mean damage
+                    raise
+            self._history.db.close()
+            self._history.start_afresh()
+            return function(*args)
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, call)

@@ -17,6 +17,7 @@ from gpugrid.scheduler_plugins.placement.rates import Rates
 _PREFETCH_TASKS = 2
 _OFFERS = 4
 _RIVALS = 16
+_UNKNOWN_S = 1.0  # what a task of unknown length counts for in the shares, until it has run
 
 
 @dataclass
@@ -80,11 +81,25 @@ class Dispatcher:
         """`task` no longer takes a thread of its worker."""
         worker, task.worker = task.worker, None
         assert worker
-        ran = worker.held.index(task) < worker.threads
+        place = worker.held.index(task)
+        if ran := place < worker.threads:
+            # Tasks in one pipeline take turns, so only those that it overtook ran beside it.
+            self.charge(worker, worker.held[: place + 1 if task.work else worker.threads], now)
         worker.held.remove(task)
         if ran and len(worker.held) >= worker.threads:
             worker.held[worker.threads - 1].started_at = now
-        self.queues.ended(task.needs)
+        self.queues.ended(task)
+        self._sort_into_tier(worker)
+
+    def charge(self, worker: LentWorker, tasks: list[ReadyTask], now: float) -> None:
+        """Count the worker's time since its last charge in the shares of these tasks' jobs."""
+        for task in tasks:
+            self.queues.charge(task.needs, (now - worker.charged_at) / len(tasks))
+        worker.charged_at = now
+
+    def drain(self, worker: LentWorker, draining: bool) -> None:
+        """Send `worker` no more tasks, or do so again."""
+        worker.draining = draining
         self._sort_into_tier(worker)
 
     def finish(self, task: ReadyTask, compute_s: float, now: float) -> None:
@@ -145,7 +160,7 @@ class Dispatcher:
             worker.busy_until = worker.progress_at + outlook.seconds
             if ranking.slowdown(worker, self.rates, now) > 1:
                 self.rates.observe(task, worker, outlook.seconds, now)
-        worker.abandoned[task.key] = now
+        worker.abandon(task.key, now)
         self.release(task, now)
         if task.traits.movable:
             task.avoid |= {worker.device.name}
@@ -239,9 +254,10 @@ class Dispatcher:
 
     def _assign(self, task: ReadyTask, worker: LentWorker, now: float) -> None:
         self.queues.remove(task)
-        self.queues.started(task.needs)
+        task.expected_s = self.rates.seconds(task, worker, now) or _UNKNOWN_S
+        self.queues.started(task)
         if not worker.held:
-            worker.progress_at = now
+            worker.progress_at = worker.charged_at = now
         worker.held.append(task)
         task.worker, task.started_at = worker, now
         self._sort_into_tier(worker)
@@ -252,5 +268,5 @@ class Dispatcher:
         held = len(worker.held)
         if self.workers.get(worker.address) is not worker or (held and worker.held[0].needs.alone):
             return
-        if held < worker.threads + _PREFETCH_TASKS:
+        if not worker.draining and held < worker.threads + _PREFETCH_TASKS:
             self._tiers[0 if not held else 1 if held < worker.threads else 2].add(worker)

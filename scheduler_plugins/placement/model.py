@@ -29,6 +29,7 @@ class ReadyTask:
     waiting: bool = False
     ready_at: float = 0.0
     started_at: float = 0.0
+    expected_s: float = 0.0  # as estimated when it was sent
     moves: int = 0
     crashes: int = 0
     kills: int = 0  # workers that a SIGKILL of unknown origin ended while they held it
@@ -50,6 +51,9 @@ class LentWorker:
     busy_until: float = 0.0  # a task that was taken back may still run there
     # The keys of tasks that it was told to drop, and when. Dask cannot stop one that has started.
     abandoned: dict[Any, float] = field(default_factory=dict)
+    executing: bool = False  # whether it runs anything that it does not hold
+    draining: bool = False  # it gets no more tasks, as it is to be replaced
+    charged_at: float = 0.0  # its time until then is counted in the shares
     heard_at: float = 0.0
     send_s: float = 0.0  # what handing over one result has cost it lately
     # Since the pool's last tick.
@@ -62,6 +66,9 @@ class LentWorker:
     last: Needs | None = None
     last_at: float = -math.inf
     _scores: dict[Hashable, float] = field(default_factory=dict)
+
+    def abandon(self, key: Any, now: float) -> None:
+        self.abandoned[key], self.executing = now, True
 
     def score(self, needs: Needs) -> float:
         if needs.rates not in self._scores:

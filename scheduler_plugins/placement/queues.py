@@ -1,10 +1,13 @@
-"""Waiting tasks, in lines by their needs, and whose turn it is."""
+"""Waiting tasks, in lines by their needs, and whose turn it is.
+
+Users get equal shares of the devices' time, and so do the jobs of each user.
+"""
 
 import heapq
 import itertools
 import operator
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from sortedcontainers import SortedKeyList
 
@@ -12,6 +15,32 @@ from gpugrid.scheduler_plugins.placement.matching import Needs
 from gpugrid.scheduler_plugins.placement.model import ReadyTask
 
 _PRIORITY = operator.attrgetter("priority")
+_HALF_LIFE_S = 600.0
+
+
+@dataclass(slots=True)
+class _Share:
+    """The time that one user or job has had. The whole pool is the share that holds the users."""
+
+    used_s: float = 0.0
+    promised_s: float = 0.0  # what its running tasks are expected to take
+    running: int = 0
+    waiting: int = 0
+    served: int = 0  # the number of its last turn
+    parts: dict[str, "_Share"] = field(default_factory=dict)
+
+    def part(self, name: str) -> "_Share":
+        """A newcomer starts level with those at work, so it neither waits nor shuts them out."""
+        if name not in self.parts:
+            at_work = (part.used_s for part in self.parts.values() if part.running)
+            self.parts[name] = _Share(min(at_work, default=0.0))
+        return self.parts[name]
+
+    def fade(self, factor: float) -> None:
+        self.used_s *= factor
+        self.parts = {name: p for name, p in self.parts.items() if p.running or p.waiting}
+        for part in self.parts.values():
+            part.fade(factor)
 
 
 class Queues:
@@ -19,9 +48,7 @@ class Queues:
 
     def __init__(self) -> None:
         self.lines: dict[Needs, SortedKeyList] = {}
-        # Both by user and by job.
-        self._running: Counter[Hashable] = Counter()
-        self._served: dict[Hashable, int] = {}
+        self._pool = _Share()
         self._turns = itertools.count(1)
 
     def add(self, task: ReadyTask) -> None:
@@ -29,6 +56,8 @@ class Queues:
             line = self.lines[task.needs] = SortedKeyList(key=_PRIORITY)
         line.add(task)
         task.waiting = True
+        for share in self._shares(task.needs):
+            share.waiting += 1
 
     def remove(self, task: ReadyTask) -> None:
         line = self.lines[task.needs]
@@ -36,16 +65,24 @@ class Queues:
         task.waiting = False
         if not line:
             del self.lines[task.needs]
+        for share in self._shares(task.needs):
+            share.waiting -= 1
 
-    def started(self, needs: Needs) -> None:
+    def started(self, task: ReadyTask) -> None:
         turn = next(self._turns)
-        for party in _parties(needs):
-            self._running[party] += 1
-            self._served[party] = turn
+        for share in self._shares(task.needs):
+            share.running += 1
+            share.promised_s += task.expected_s
+            share.served = turn
 
-    def ended(self, needs: Needs) -> None:
-        for party in _parties(needs):
-            self._running[party] -= 1
+    def ended(self, task: ReadyTask) -> None:
+        for share in self._shares(task.needs):
+            share.running -= 1
+            share.promised_s = share.promised_s - task.expected_s if share.running else 0.0
+
+    def charge(self, needs: Needs, seconds: float) -> None:
+        for share in self._shares(needs):
+            share.used_s += seconds
 
     def serve(self, place: Callable[[Needs], bool]) -> None:
         """Call `place` with the line whose turn it is, until it has declined every line."""
@@ -57,23 +94,19 @@ class Queues:
             if (overtaken or place(needs)) and needs in self.lines:
                 heapq.heappush(heap, (self._turn(needs) if heap else turn, i, needs))
 
-    def forget(self) -> None:
-        self._running = +self._running
-        active = {party for needs in self.lines for party in _parties(needs)} | set(self._running)
-        self._served = {party: turn for party, turn in self._served.items() if party in active}
+    def forget(self, elapsed_s: float) -> None:
+        """Let past use count for less, and drop the users and jobs that have no tasks."""
+        self._pool.fade(0.5 ** (elapsed_s / _HALF_LIFE_S))
 
-    def active(self, job: str) -> bool:
-        return self._running[job] > 0 or any(needs.job == job for needs in self.lines)
+    def jobs(self) -> set[str]:
+        return {job for user in self._pool.parts.values() for job in user.parts}
 
     def _turn(self, needs: Needs) -> tuple[object, ...]:
-        """Dask's priority, then the user with the fewest tasks running, then likewise the job."""
+        """Dask's priority, then the user who has had the least time, then likewise the job."""
         priority = self.lines[needs][0].priority
-        user, job = _parties(needs)
-        running, served = self._running, self._served
-        shares = running[user], served.get(user, 0), running[job], served.get(job, 0)
+        shares = [(share.used_s + share.promised_s, share.served) for share in self._shares(needs)]
         return not needs.suspect, priority[0], shares, priority
 
-
-def _parties(needs: Needs) -> tuple[Hashable, Hashable]:
-    # A script that names no user counts as a user of its own.
-    return ("user", needs.user or needs.job), needs.job
+    def _shares(self, needs: Needs) -> tuple[_Share, _Share]:
+        user = self._pool.part(needs.user or needs.job)  # a nameless script is a user of its own
+        return user, user.part(needs.job)

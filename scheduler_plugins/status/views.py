@@ -73,6 +73,8 @@ def _explain(pool: PoolState, needs: Needs, waiting: int, now: float) -> answers
         found, worker = objections(needs, device), pool.worker_of(device)
         if not worker:
             found.append(f"{state}: {', '.join(reasons)}" if reasons else state)
+        elif worker.draining:
+            found.append("its worker is to be replaced, as a cancelled task does not end")
         elif worker in matching:
             found.append("matches, and is at work" if worker.held else "matches")
         elif worker.address not in pool.dispatcher.workers:

@@ -42,6 +42,7 @@ class World:
     seconds: dict  # that a task takes, by worker
     lanes: int
     dispatcher: Dispatcher = field(default_factory=lambda: Dispatcher(lambda pin: (pin, False)))
+    lengths: dict = field(default_factory=dict)  # by job, a factor on those seconds
     now: float = 0.0
     done: list = field(default_factory=list)  # (time, task, worker's name)
     _running: dict = field(default_factory=dict)  # task -> its run's number
@@ -89,15 +90,16 @@ class World:
         for task in worker.held[: self.lanes]:
             if task not in self._running:
                 run = self._running[task] = next(self._numbers)
-                self.at(
-                    self.now + self.seconds[worker.address], lambda t=task, r=run: self._end(t, r)
-                )
+                self.at(self.now + self._length(task), lambda t=task, r=run: self._end(t, r))
+
+    def _length(self, task):
+        return self.seconds[task.worker.address] * self.lengths.get(task.needs.job, 1)
 
     def _end(self, task, run):
         if self._running.get(task) == run:
             del self._running[task]
             worker = task.worker
-            self.dispatcher.finish(task, self.seconds[worker.address], self.now)
+            self.dispatcher.finish(task, self._length(task), self.now)
             self.done.append((self.now, task, worker.address))
             self._start(worker)
 
@@ -255,3 +257,24 @@ def test_the_steps_for_each_task_do_not_grow_with_the_pool(work):
         return next(calls) / (10 * size)
 
     assert steps_per_task(200) < 1.25 * steps_per_task(20)
+
+
+@pytest.mark.parametrize(("work", "lanes"), [(1, 1), (1, 2), (0, 2)])
+def test_users_get_equal_time_however_long_their_tasks_are(work, lanes):
+    world = World({"a": 1.0}, lanes, lengths={"slow": 0.2, "quick": 0.02})
+    world.dispatcher.add_worker(new_worker("a"))
+    for user in world.lengths:
+        world.submit(new_tasks(2000, user, work, user=user))
+    world.run(1000, review_s=1)
+    done = [task.needs.user for _, task, _ in world.done]
+    slow_s, quick_s = (done.count(user) * seconds for user, seconds in world.lengths.items())
+    assert 0.75 < slow_s / quick_s < 1.33
+
+
+def test_a_newcomer_shares_at_once_and_shuts_no_one_out():
+    world = World({"a": 1.0}, lanes=1)
+    world.dispatcher.add_worker(new_worker("a"))
+    world.submit(new_tasks(200, "ada", 1, user="ada"))
+    world.at(100, lambda: world.submit(new_tasks(200, "bob", 1, user="bob")))
+    world.run(120, review_s=1)
+    assert sum(task.needs.user == "bob" for _, task, _ in world.done) in range(8, 12)

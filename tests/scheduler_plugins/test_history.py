@@ -18,7 +18,7 @@ from gpugrid.errors import InputError
 from gpugrid.scheduler_plugins.history import database, report
 from gpugrid.scheduler_plugins.history.database import HistoryDatabase
 from gpugrid.scheduler_plugins.history.totals import Totals
-from tests.pool import wait_for
+from tests.pool import Pool, wait_for
 from tests.scheduler_plugins.lab import open_gate, starts, where
 
 HOSTILE = "=cmd|'x'!A1 [red]$\\frac\x1b[2J"
@@ -165,3 +165,14 @@ def test_an_eviction_and_the_work_that_it_threw_away_reach_the_report(lab):
     assert (row["tasks"], row["lost_tasks"], row["evictions"]) == (3, 2, 1)
     assert row["latency_median_s"] == 0.125
     assert 0 < row["wasted_s"] < row["harvested_s"]
+
+
+def test_a_history_damaged_past_its_header_is_set_aside_and_the_report_says_so(tmp_path, cli):
+    (state := tmp_path / "head").mkdir()
+    HistoryDatabase(file := state / "history.sqlite").db.close()
+    file.write_bytes(file.read_bytes()[:4096].ljust(file.stat().st_size, b"x"))
+    assert "is damaged" in cli("report", "--state", state).stderr
+    with Pool(tmp_path) as pool:
+        done = cli("report", "--scheduler", pool.address)
+    (kept,) = state.glob("history.damaged-*[0-9]")
+    assert (done.returncode, kept.name in done.stderr) == (0, True)

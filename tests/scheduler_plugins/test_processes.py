@@ -6,6 +6,8 @@ import json
 import os
 import signal
 import sys
+import time
+import warnings
 
 import numpy as np
 import psutil
@@ -62,6 +64,28 @@ def test_a_task_that_needs_a_module_which_the_worker_lacks_fails_alone(pool, tmp
 def test_arrays_in_a_task_arrive_whole_and_writable(pool):
     doubled = pool.client().submit(lambda x: np.add(x, x, out=x), np.arange(10**5))
     assert np.array_equal(doubled.result(DEADLINE_S), 2 * np.arange(10**5))
+
+
+@pytest.mark.parametrize("size", [2**26 - 1, 2**26 + 1])
+def test_data_around_the_size_at_which_dask_cuts_frames_arrives_whole(pool, size):
+    client, data = pool.client(), np.resize(np.arange(251, dtype=np.uint8), size)
+    scattered = client.scatter(data, hash=False)
+    assert np.array_equal(scattered.result(DEADLINE_S), data)
+    with warnings.catch_warnings(action="ignore"):  # that the graph is large
+        assert client.submit(np.array_equal, scattered, data).result(DEADLINE_S)
+
+
+def test_a_cancelled_task_that_never_ends_shows_as_work_until_its_worker_is_replaced(pool):
+    agent, client, mark = pool.agents["desk"], pool.client(), pool.folder / "started"
+    pid = agent.worker_pid()
+    endless = client.submit(lambda: (mark.touch(), time.sleep(3600)))
+    wait_for(mark.exists)
+    endless.cancel()
+    while (device := agent.device())["pid"] == pid:
+        assert device["state"] == "working"
+        time.sleep(0.2)
+    assert client.submit(os.getpid).result(DEADLINE_S) != pid
+    assert not psutil.pid_exists(pid)
 
 
 def test_a_task_that_exits_is_not_tried_for_ever(pool):
