@@ -65,7 +65,7 @@ class ScatterStore:
             ("broadcast", self._broadcast),
         ):
             patches.wrap(scheduler.handlers, name, wrapper)
-        _set_aside(scheduler, lambda: self._address)
+        set_aside(scheduler, lambda: self._address)
 
     async def close(self) -> None:
         if self._worker:
@@ -173,7 +173,7 @@ class ScatterStore:
         return broadcast(**request)
 
 
-def _set_aside(scheduler: Scheduler, store: Callable[[], str | None]) -> None:
+def set_aside(scheduler: Scheduler, store: Callable[[], str | None]) -> None:
     """The worker at `store()` keeps its replicas and its address, and gets no shuffle's output."""
 
     def coerce(original: Any, address: Any, resolve: bool = True) -> Any:

@@ -56,6 +56,7 @@ class Dispatcher:
         self.rates = Rates()
         self._pinned = pinned
         self._rankings: dict[Needs, _Ranking] = {}
+        self._passed_over: list[_Ranking] = []  # of the lines that got nothing in this dispatch
         # Workers with no task, with a free thread, and with room for a task sent ahead.
         self._tiers: tuple[set[LentWorker], ...] = set(), set(), set()
 
@@ -115,12 +116,15 @@ class Dispatcher:
         """The tasks to send now, each with its `worker` set."""
         sent: list[ReadyTask] = []
         reserved: set[LentWorker] = set()
+        self._passed_over.clear()
 
         def place(needs: Needs) -> bool:
             choice = self._choose(needs, reserved, now) if any(self._tiers) else None
             if choice:
                 self._assign(*choice, now)
                 sent.append(choice[0])
+            elif ranked := self._rankings.get(needs):
+                self._passed_over.append(ranked)
             return choice is not None
 
         self.queues.serve(place)
@@ -228,7 +232,9 @@ class Dispatcher:
         if full and ranked.workers:
             quickest = self.rates.seconds(task, ranked.workers[0], now)
             if quickest is not None and quickest < ranking.PREFETCH_S:
-                offers += ranked.first(full, task)
+                # Tasks sent ahead must not keep a thread from a line whose turn came first.
+                ahead, owed = ranked.first(full, task), self._passed_over
+                offers += [each for each in ahead if not any(each in r.places for r in owed)]
         for address in itertools.islice(task.nearby or (), _OFFERS):
             holder = self.workers.get(address)
             if holder and holder in ranked.places and any(holder in tier for tier in self._tiers):

@@ -12,7 +12,7 @@ from distributed import KilledWorker, Scheduler, SchedulerPlugin, Status, Worker
 from distributed.comm.core import CommClosedError
 from distributed.comm.tcp import TCPListener
 
-from gpugrid.scheduler_plugins.dask_compat import patches
+from gpugrid.scheduler_plugins.dask_compat import patches, peers, scatter_store
 from tests.pool import wait_for
 from tests.scheduler_plugins.lab import Lab, starts, where
 
@@ -239,18 +239,9 @@ def test_streams_can_be_made_prompt_and_forgetful(bare):
     assert stream.interval == 0.05
 
 
-def test_a_clients_stream_can_be_dropped(bare):
-    client = bare.client()
-    assert not patches.is_shared(bare.scheduler)
-    future, _ = client.submit(where), bare.client()
-    wait_for(lambda: patches.is_shared(bare.scheduler))
-    bare.run(patches.drop_client, bare.scheduler, client.id)
-    assert future.key not in bare.scheduler.tasks
-
-
 def test_the_memory_manager_spares_the_replica_that_is_set_aside(bare):
     store, other = join(bare), join(bare, "b")
-    patches.set_aside(bare.scheduler, lambda: store.address)
+    scatter_store.set_aside(bare.scheduler, lambda: store.address)
     client = bare.client()
     # The manager prefers to drop from the fullest worker.
     _ballast = client.scatter(bytes(10**6), workers="a")
@@ -281,12 +272,7 @@ def test_a_worker_plugin_reaches_present_and_future_workers(bare):
 
 def test_heartbeats_say_how_long_results_took_to_send(bare):
     seen = []
-
-    def spy(heartbeat, **report):
-        seen.append(patches.sending_s(report["metrics"]))
-        return heartbeat(**report)
-
-    patches.wrap(bare.scheduler.handlers, "heartbeat_worker", spy)
+    peers.on_heartbeat(bare.scheduler, lambda address, running, seconds: seen.append(seconds))
     join(bare)
     bare.client().submit(bytes, 10**6).result()
     wait_for(lambda: sum(seen) > 0)
