@@ -47,6 +47,7 @@ class DataClient:
         self._connect, self._patience_s = connect, patience_s
         self._idle: queue.LifoQueue[Wire] = queue.LifoQueue()
         self._down, self._up = (ThreadPoolExecutor(STREAMS, "gpugrid-wire") for _ in range(2))
+        self._stall_s = STALL_S
         self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -62,7 +63,6 @@ class DataClient:
         self.hang_up()
 
     def add(self, wire: Wire) -> None:
-        wire.socket.settimeout(STALL_S)
         self._idle.put(wire)
         if self._is_closed:
             self.hang_up()
@@ -131,8 +131,9 @@ class DataClient:
         raise CancelledError
 
     def _try(self, request: Header, body: Frames, into: Frames) -> tuple[Header, Frames]:
-        wire = self._take()
+        wire, stall_s = self._take(), self._stall_s
         try:
+            wire.socket.settimeout(stall_s)
             wire.send(request, body)
             answer = wire.receive()
             if isinstance(answer, Reply) and sum(answer.sizes) <= SMALL_BYTES:
@@ -140,8 +141,10 @@ class DataClient:
             elif not isinstance(answer, transfer.Done):
                 into = ()
             wire.read_into(into)
-        except BaseException:
+        except BaseException as error:
             wire.close()
+            if body and isinstance(error, TimeoutError):  # a slow link may still have been at it
+                self._stall_s = min(2 * stall_s, 8 * STALL_S)
             raise
         self.add(wire)
         return answer, into
@@ -150,7 +153,6 @@ class DataClient:
         with contextlib.suppress(queue.Empty):
             return self._idle.get_nowait()
         if wire := self._connect():
-            wire.socket.settimeout(STALL_S)
             return wire
         try:
             return self._idle.get(timeout=2 * DIAL_S)

@@ -1,0 +1,113 @@
+"""The grid across separate addresses: firewalls, cuts and evictions in mid-transfer."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+from gpugrid.bench.network.lab import HEAD, SUBMITTER, Lab
+from gpugrid.client.summary import describe
+from gpugrid.data.blobs import Blob
+from gpugrid.units import MIB
+from tests.data.test_pool import check_every_path, digest, executor_for, noise, run, tasks_on
+from tests.pool import DEADLINE_S, wait_for
+
+pytestmark = pytest.mark.skipif(
+    os.geteuid() or not os.path.exists("/dev/net/tun"), reason="namespaces need root and TUN"
+)
+
+
+@pytest.fixture(scope="module")
+def whole_lab():
+    with Lab(["a", "b"], 1e9, 0.002) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(whole_lab):
+    yield whole_lab
+    whole_lab.network.mend()
+
+
+def once_sent(lab, host, size):
+    """A function that waits until `host` has sent that much more."""
+    before = lab.network.sent_bytes(host)
+    return partial(
+        wait_for,
+        lambda: lab.network.sent_bytes(host) > before + size,
+        "the transfer",
+        every_s=0.005,
+    )
+
+
+def test_the_head_carries_no_data_unless_a_firewall_hides_the_worker(lab):
+    samples = noise(4 * MIB).astype(np.float32)
+
+    def carried_by_the_head():
+        before = lab.network.sent_bytes(HEAD)
+        with lab.grid(require="name == 'a'") as grid:
+            spectra = grid.fft(samples, 64)
+            assert np.allclose(spectra, np.fft.rfft(samples.reshape(-1, 64)), atol=0.1)
+            return lab.network.sent_bytes(HEAD) - before, grid.summary
+
+    size, summary = carried_by_the_head()
+    assert size < MIB and not summary["relayed"]
+    lab.network.cut(SUBMITTER, "a")
+    size, summary = carried_by_the_head()
+    assert size > 2 * samples.nbytes and summary["relayed"] == ["a"] and not summary["retried"]
+    assert "the head relayed the data of a" in describe(summary)[1]
+
+
+def test_a_link_cut_in_mid_transfer_moves_every_path_to_the_relay(lab):
+    for host in "ab":
+        lab.network.cut(host, "b" if host == "a" else "a")
+    with executor_for(lab.pool, "ada") as executor, ThreadPoolExecutor(1) as thread:
+        midway = once_sent(lab, SUBMITTER, 8 * MIB)
+        checked = thread.submit(check_every_path, executor, 64 * MIB + 1)
+        midway()
+        for host in "ab":
+            lab.network.cut(SUBMITTER, host)
+        checked.result()
+        assert any(map(executor.home(True).is_relayed, "ab"))
+
+
+@pytest.mark.parametrize("sender", [SUBMITTER, "a"])
+def test_an_eviction_in_mid_transfer_costs_only_time(lab, sender):
+    array = noise(48 * MIB)
+    with executor_for(lab.pool, "ada") as executor, tasks_on(executor, "a") as start:
+        midway = once_sent(lab, sender, 4 * MIB)
+        outcome = start(lambda _: (array + 1, os.getpid()))
+        midway()
+        lab.pool.agents["a"].evict()
+        result, pid = outcome.result(DEADLINE_S).value
+    assert np.array_equal(result, array + 1) and pid == lab.pool.agents["a"].worker_pid()
+
+
+def test_when_the_peer_is_evicted_the_rest_of_a_blob_comes_from_its_home(lab):
+    blob = Blob.of(noise(96 * MIB, 5))
+
+    def fetch(context):
+        return digest(context.fetch(blob))
+
+    with executor_for(lab.pool, "ada") as executor, tasks_on(executor, "b") as start:
+        assert run(executor, fetch, "a") == blob.name
+        midway = once_sent(lab, "a", 24 * MIB)
+        outcome = start(fetch)
+        midway()
+        lab.pool.agents["a"].evict()
+        assert outcome.result(DEADLINE_S).value == blob.name
+        assert blob.size < executor.home(True).server.sent_bytes < 2 * blob.size
+
+
+def test_other_machines_reach_a_lender_on_a_head_whose_name_leads_to_loopback(lab):
+    port = lab.pool.address.rpartition(":")[2]
+    with lab.network.on(HEAD):
+        lab.pool.add_member_agent("on-head", address=f"tls://127.0.1.1:{port}", wait=False)
+    with lab.grid(require="name == 'on-head'") as grid:
+        assert grid.fft(np.ones(MIB, np.float32), 8)[-1, 0] == 8
+        assert grid.summary["relayed"] == []
+    client = lab.pool.client()
+    there = client.submit(bytes, 5, workers=["on-head"])
+    assert client.submit(len, there, workers=["b"]).result(DEADLINE_S) == 5
