@@ -16,11 +16,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-BIN = VENV / "bin"
+BIN = VENV / ("Scripts" if sys.platform == "win32" else "bin")
 PINS = ROOT / "requirements-dev.txt"
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 _OLDEST_FOR_CUDA_13 = (7, 5)
+# The rest of the package is the submitter's, and has to check on Windows and macOS as well.
+_LINUX_ONLY = (
+    *("gpugrid/bench/", "gpugrid/scheduler_plugins/", "gpugrid/workers/"),
+    *("gpugrid/deploy/install", "gpugrid/deploy/lender_checks", "gpugrid/deploy/sleep_settings"),
+    *("gpugrid/landlock", "gpugrid/processes", "gpugrid/systemd"),
+)
 
 
 def choose_extra(driver_major: int, capabilities: list[tuple[int, int]]) -> str | None:
@@ -70,7 +76,7 @@ def install(extra: str | None, tools: bool) -> None:
         wanted.append("--no-compile")  # that takes a minute, and most of it is never imported
     say(f"installing into {VENV}" + (f", with CuPy ({extra})" if extra else ""))
     pip = [str(BIN / "python"), "-m", "pip"]
-    if not (BIN / "pip").exists() and not succeeds(sys.executable, "-m", "venv", str(VENV)):
+    if not any(BIN.glob("pip*")) and not succeeds(sys.executable, "-m", "venv", str(VENV)):
         # Debian's Python leaves out ensurepip, but its own pip can fill the environment.
         pip = [sys.executable, "-m", "pip", "--python", str(BIN / "python")]
         if not succeeds(*pip, "--version"):
@@ -90,6 +96,14 @@ def run_all(*commands: list[str]) -> int:
     return next(filter(None, statuses), 0)
 
 
+def mypy_for(platform: str) -> list[str]:
+    files = [*ROOT.glob("gpugrid/**/*.py"), *ROOT.glob("gpugrid/deploy/*.py")]
+    names = sorted({file.relative_to(ROOT).as_posix() for file in files})
+    portable = [name for name in names if not name.startswith(_LINUX_ONLY)]
+    options = f"--platform={platform}", f"--cache-dir=.mypy_cache/{platform}"
+    return ["mypy", *options, "--follow-imports=silent", *portable]
+
+
 def main(words: list[str]) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("bootstrap: gpugrid needs Python 3.11 or newer; run this with one")
@@ -102,9 +116,13 @@ def main(words: list[str]) -> int:
             ["ruff", "check"],
             ["ruff", "format", "--check"],
             ["mypy"],
+            mypy_for("win32"),
+            mypy_for("darwin"),
             ["lint-imports", "--no-logo"],
         )
     if words[0] != "test":
+        if sys.platform == "win32":  # where exec returns to the shell at once
+            return run_all(["gpugrid", *words])
         os.execv(BIN / "gpugrid", ["gpugrid", *words])
     if words[1:]:
         return run_all(["pytest", *words[1:]])

@@ -1,10 +1,7 @@
 """Checks what a member of the grid needs, and gives the fix for what it lacks."""
 
-import contextlib
 import os
 import platform
-import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -13,62 +10,27 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from gpugrid import landlock
 from gpugrid.config import Settings
 from gpugrid.connect import Connection, parse_address
-from gpugrid.deploy.sleep_settings import idle_timers
+from gpugrid.deploy.finding import Finding
 from gpugrid.errors import GridError
 from gpugrid.units import format_time
-from gpugrid.workers.agent.state import (
-    SYSTEM_FOLDER,
-    state_folder,
-)
-from gpugrid.workers.control import client
-from gpugrid.workers.control.check import look
-from gpugrid.workers.control.messages import Check
-from gpugrid.workers.idle.presence import blind_spot
-from gpugrid.workers.idle.readings import Gpu, NoReading, Readings
-from gpugrid.workers.process import launch
-from gpugrid.workers.sensors.openers import UVM
 
-_PATIENCE_S = 60.0  # a slow sensor is not a broken one
+if sys.platform == "linux":
+    from gpugrid.deploy import lender_checks
+
 _RENEW_DAYS = 14
 _CLOCK_LIMIT_S = 5.0
 _PACKAGES = ("gpugrid", "dask", "distributed", "numpy")
-_CUPY_PROBE = """
-import sys
-from gpugrid.pipeline.cuda import load_cupy
-try:
-    cupy = load_cupy()
-    assert int(cupy.arange(4).sum()) == 6, "a sum came out wrong"
-    cupy.fft.fft(cupy.ones(8)).get()
-    print(cupy.__version__)
-except Exception as error:
-    sys.exit(str(error).strip().splitlines()[0])
-"""
-
-
-class Finding(Struct, frozen=True):
-    """One line of `gpugrid doctor`."""
-
-    name: str
-    ok: bool
-    detail: str  # for a failure, with its fix
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
     if settings.scheduler:
         parse_address(settings.scheduler)
-    readings = list(look(settings, _PATIENCE_S).values())
-    gpus = [snapshot.gpu for snapshot in readings if snapshot.gpu]
-    yield from _driver(gpus)
-    if any(not gpu.problem for gpu in gpus):
-        yield _cupy()
-        yield copiers_built()
-    yield from _agent(settings, readings[0])
+    if sys.platform == "linux":
+        yield from lender_checks.examine_machine(settings)
     if not settings.scheduler:
         yield Finding("scheduler", True, "none is set, so jobs run here; `gpugrid join` sets one")
         return
@@ -84,79 +46,6 @@ def examine(settings: Settings) -> Iterator[Finding]:
     yield _certificate(settings.tls.cert if secure else None)
     with connection:
         yield from _scheduler(connection, settings)
-
-
-def _driver(gpus: list[Gpu]) -> Iterator[Finding]:
-    if not gpus:
-        yield Finding("driver", True, "no GPU is in use; to lend one, install NVIDIA's driver")
-    for gpu in gpus:
-        if gpu.problem:
-            yield Finding("driver", False, gpu.problem)
-        else:
-            yield Finding("driver", True, f"{gpu.driver}, GPU {gpu.index} ({gpu.model})")
-
-
-def _cupy() -> Finding:
-    command = [sys.executable, "-P", "-c", _CUPY_PROBE]
-    try:
-        probe = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    except subprocess.TimeoutExpired:
-        return Finding("cupy", False, "CUDA hangs; reboot")
-    if probe.returncode == 0:
-        return Finding("cupy", True, f"{probe.stdout.strip()} runs a kernel and an FFT")
-    problem = (probe.stderr.strip().splitlines() or ["it crashed"])[-1]
-    if not os.path.exists(UVM):
-        return Finding("cupy", False, f"{UVM} is missing; run `sudo nvidia-modprobe -u -c 0`")
-    if "extra" not in problem:
-        problem += "; install the extra that fits the driver and card: [cuda12] or [cuda13]"
-    return Finding("cupy", False, problem)
-
-
-def copiers_built() -> Finding:
-    from gpugrid.pipeline.copiers import LIBRARY
-
-    if LIBRARY.exists():
-        return Finding("copiers", True, "compiled")
-    cost = "not compiled, so large copies to and from the GPU run at about half speed"
-    return Finding("copiers", False, f"{cost}; install a C compiler, then gpugrid again")
-
-
-def _agent(settings: Settings, seen: Readings) -> Iterator[Finding]:
-    state = state_folder(settings.state)
-    try:
-        answer = client.ask(state, Check())
-    except GridError as error:
-        yield Finding("agent", False, str(error))
-        return
-    if answer:  # only the agent hears the input service
-        problem = answer.link or answer.trouble
-        yield Finding("agent", not problem, problem or "running and connected")
-        blind = answer.blind
-    else:
-        installed = state == SYSTEM_FOLDER
-        fix = "see `journalctl -u gpugrid-agent`" if installed else "`gpugrid install` starts one"
-        yield Finding("agent", not installed, f"none runs; {fix}")
-        blind = blind_spot(seen.presence, settings.idle)
-    blind = seen.host.problem if isinstance(seen.host, NoReading) else blind
-    if answer or not blind or seen.gpu:
-        yield Finding("sensors", not blind, blind or "can tell when the owner is there")
-    if (answer or seen.gpu) and (timers := idle_timers()):
-        yield sleep(timers, settings.lend.stay_awake, answer.sleep if answer else None)
-    if state == SYSTEM_FOLDER and not landlock.is_available():
-        note = "without Landlock (Linux 5.19), jobs can write to disks that are mounted later"
-        yield Finding("sandbox", True, note)
-
-
-def sleep(timers: list[str], stay_awake: str, refusal: str | None) -> Finding:
-    """For a machine that is set to suspend by itself."""
-    found = f"set to suspend when idle ({', '.join(timers)})"
-    if refusal:
-        return Finding("sleep", False, f"{found}, and {refusal}")
-    if stay_awake == "always":
-        return Finding("sleep", True, f"{found}, but the agent keeps it awake")
-    when = "even in the middle of a task" if stay_awake == "never" else "whenever it has no work"
-    fix = 'set stay_awake = "always" in [lend], or turn automatic suspend off'
-    return Finding("sleep", False, f"{found}, so it will leave the grid {when}; {fix}")
 
 
 def _certificate(file: Path | None) -> Finding:
@@ -179,36 +68,14 @@ def _scheduler(connection: Connection, settings: Settings) -> Iterator[Finding]:
         received_at = time.time()
         took = format_time(received_at - sent_at)
         yield Finding("scheduler", True, f"{connection.address} answers in {took}")
-        yield _way_back(connection, launch.worker_ports(settings))
+        if sys.platform == "linux":
+            yield lender_checks.way_back(connection, settings)
     except GridError as error:
         yield Finding("scheduler", False, str(error))
         return
     yield clock((sent_at + received_at) / 2 - answer["time"])
     ours = {name: metadata.version(name) for name in _PACKAGES}
     yield versions({"python": platform.python_version(), **ours}, answer["versions"])
-
-
-def _way_back(connection: Connection, ports: range | None) -> Finding:
-    """Whether the scheduler can reach a worker here."""
-    where = f"TCP ports {ports[0]}-{ports[-1]}" if ports else "loopback"
-    address = connection.address
-    try:
-        family, *_, target = socket.getaddrinfo(address.host, address.port)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect(target)
-            host = route.getsockname()[0]
-    except OSError as error:
-        return Finding("workers", False, f"no route to {address.host} ({error.strerror})")
-    for port in ports or [0]:
-        with (
-            contextlib.suppress(OSError),
-            socket.create_server((host, port), family=family) as server,
-        ):
-            if connection.call("gpugrid_probe", port=server.getsockname()[1])["reached"]:
-                return Finding("workers", True, f"the scheduler can reach {where} here")
-            fix = "to lend this machine, open them in its firewall"
-            return Finding("workers", False, f"the scheduler cannot reach {where} here; {fix}")
-    return Finding("workers", False, f"{where} are all taken; widen ports in [lend]")
 
 
 def clock(ahead_s: float) -> Finding:

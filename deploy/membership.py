@@ -23,6 +23,7 @@ from gpugrid.connect.tls import SCHEDULER_ROLE
 from gpugrid.deploy import certificates
 from gpugrid.deploy.certificates import GRID_LIFE, Identity, explained
 from gpugrid.errors import InputError, suggestion
+from gpugrid.portable import is_root
 from gpugrid.units import KIB
 
 INVITATION_VERSION = 1
@@ -97,7 +98,7 @@ def invite(state: Path, name: str, life_s: float, output: Path | None, force: bo
     with explained(output, "choose another file with -o"):
         write_whole(output, text, 0o600)
         # Whoever typed sudo has to copy it to the other machine.
-        if os.geteuid() == 0 and os.environ.get("SUDO_UID", "").isdigit():
+        if sys.platform != "win32" and is_root() and os.environ.get("SUDO_UID", "").isdigit():
             os.chown(output, int(os.environ["SUDO_UID"]), -1, follow_symlinks=False)
 
 
@@ -119,7 +120,7 @@ def join(source: Path | None, settings_file: Path | None, force: bool) -> Joined
     """Install an invitation (None: from standard input), keeping every other setting."""
     scheduler, ca, member = _read_invitation(source)
     name = certificates.common_name(member.certificate)
-    default = config.SYSTEM_FILE if os.geteuid() == 0 else config.user_file()
+    default = config.SYSTEM_FILE if is_root() else config.user_file()
     file = Path(settings_file or os.environ.get("GPUGRID_CONFIG") or default).absolute()
     with explained(file, "use sudo, or choose another file with --config"):
         document = tomlkit.document()

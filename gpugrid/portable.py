@@ -19,11 +19,6 @@ NO_FOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
 NO_BLOCK: int = getattr(os, "O_NONBLOCK", 0)
 
 
-def open_file(path: str | Path, flags: int, mode: int = 0o666) -> int:
-    """`os.open`, without Windows' translation of line ends."""
-    return os.open(path, flags | getattr(os, "O_BINARY", 0), mode)
-
-
 def widen_pipe(fd: int, size_bytes: int) -> None:
     """Enlarge a pipe's buffer, where the system allows it."""
     if sys.platform == "linux":
@@ -33,10 +28,28 @@ def widen_pipe(fd: int, size_bytes: int) -> None:
 
 if sys.platform == "win32":
     import _winapi
+    import ctypes
     import msvcrt
 
     _seeking = threading.Lock()
     _LOCKED_BYTE = 2**62  # locks here keep readers out, so ours lies beyond any data
+
+    _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+    _create_file.restype = ctypes.c_ssize_t
+    _READ, _WRITE, _SHARE_ALL = 1 << 31, 1 << 30, 7
+    _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
+
+    def open_file(path: str | Path, flags: int, mode: int = 0o666) -> int:
+        access = {os.O_WRONLY: _WRITE, os.O_RDWR: _READ | _WRITE}.get(flags & 3, _READ)
+        how = _OPEN_ALWAYS if flags & os.O_CREAT else _OPEN_EXISTING
+        how = _CREATE_NEW if flags & os.O_EXCL else how
+        handle = _create_file(str(path), ctypes.c_uint(access), _SHARE_ALL, None, how, 0, None)
+        if handle == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        fd = msvcrt.open_osfhandle(handle, os.O_NOINHERIT | flags & os.O_APPEND)
+        if flags & os.O_TRUNC:
+            os.ftruncate(fd, 0)
+        return fd
 
     def is_root() -> bool:
         return False
@@ -81,6 +94,10 @@ if sys.platform == "win32":
 
 else:
     import fcntl
+
+    def open_file(path: str | Path, flags: int, mode: int = 0o666) -> int:
+        """`os.open`. On Windows too it is binary, and can be renamed or removed while open."""
+        return os.open(path, flags, mode)
 
     def is_root() -> bool:
         """Whether this process runs as the superuser."""

@@ -2,14 +2,31 @@
 
 import sys
 
-from gpugrid.errors import GridError, printable
+from gpugrid.errors import GridError, InputError, printable
 
 _INTERRUPTED = 130
+_LINUX_ONLY = (
+    "agent",
+    "bench",
+    "calibrate",
+    "check",
+    "install",
+    "pause",
+    "resume",
+    "scheduler",
+    "sense",
+    "uninstall",
+)
 
 
 def main() -> None:
+    command = sys.argv[1] if sys.argv[1:] else None
     try:
-        if sys.argv[1:2] == ["pause"] and _pause_if_plain(sys.argv[2:]):
+        if command in _LINUX_ONLY and sys.platform != "linux":
+            raise InputError(
+                f"`{command}` needs Linux; from here you can join a grid and submit to it"
+            )
+        if command == "pause" and _pause_if_plain(sys.argv[2:]):
             return
         _load_site()
         from gpugrid.cli.app import run

@@ -2,11 +2,14 @@
 
 import json
 import os
+import sys
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from gpugrid.config.lending import Idle, Lend
 from gpugrid.config.network import Head, Tls
@@ -37,8 +40,11 @@ class Settings:
 
 
 def user_file() -> Path:
-    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    return Path(home, "gpugrid", "config.toml")
+    """In the system's own place for a user's settings. Their keys lie beside it."""
+    # The first release used this one on macOS too.
+    if sys.platform == "darwin" and (old := Path.home() / ".config/gpugrid/config.toml").exists():
+        return old
+    return platformdirs.user_config_path("gpugrid", appauthor=False) / "config.toml"
 
 
 def load(file: Path | None = None, **flags: object) -> Settings:
@@ -51,7 +57,9 @@ def load(file: Path | None = None, **flags: object) -> Settings:
 def _default_file() -> Path | None:
     if named := os.environ.get("GPUGRID_CONFIG"):
         return Path(named)
-    return next((file for file in (user_file(), SYSTEM_FILE) if os.path.exists(file)), None)
+    # On Windows, any user could make a folder called /etc.
+    files = [user_file()] if sys.platform == "win32" else [user_file(), SYSTEM_FILE]
+    return next(filter(os.path.exists, files), None)
 
 
 def _read(file: Path) -> dict[str, Any]:

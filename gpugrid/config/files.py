@@ -1,6 +1,7 @@
 """Writes settings, keys and state."""
 
 import os
+import sys
 from pathlib import Path
 
 
@@ -9,9 +10,11 @@ def write_whole(file: Path, text: str, mode: int = 0o644, adopt: bool = False) -
     draft = file.with_name(f".{file.name}.{os.urandom(4).hex()}")
     try:
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
-            if adopt and os.geteuid() == 0:
-                os.fchown(stream.fileno(), file.parent.stat().st_uid, file.parent.stat().st_gid)
-            os.fchmod(stream.fileno(), mode)
+            if sys.platform != "win32":  # where a file takes its folder's permissions
+                if adopt and os.geteuid() == 0:
+                    folder = file.parent.stat()
+                    os.fchown(stream.fileno(), folder.st_uid, folder.st_gid)
+                os.fchmod(stream.fileno(), mode)
             stream.write(text.encode())
             stream.flush()
             os.fsync(stream.fileno())

@@ -1,11 +1,13 @@
 """Settings for certificates and for the scheduler's own services."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
 from gpugrid.config.schema import path, setting, text, yes_or_no
 from gpugrid.errors import InputError
+from gpugrid.portable import is_root
 
 # In the scheduler's state folder.
 HEAD_SETTINGS = "scheduler.toml"
@@ -16,9 +18,9 @@ REVOKED = "revoked"  # a folder of certificates, each named after its serial num
 def head_state(given: Path | None) -> Path:
     if given:
         return given.absolute()
-    if os.geteuid() == 0:
+    if is_root():
         return Path("/var/lib/gpugrid")
-    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gpugrid")
+    return platformdirs.user_state_path("gpugrid", appauthor=False)
 
 
 def _port(value: object) -> int:

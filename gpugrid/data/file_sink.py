@@ -6,6 +6,7 @@ import threading
 from gpugrid.data.buffers import Bytes, Sink
 from gpugrid.data.files import NotVisible
 from gpugrid.errors import JobError
+from gpugrid.portable import NO_FOLLOW, open_file, write_at
 
 # Linux lets one thread at a time write to a file, and the others would spin while they wait.
 _writing = threading.Lock()
@@ -27,7 +28,7 @@ class FileSink(Sink):
     def attach(self) -> None:
         try:
             if self._is_there():
-                self._fd = os.open(self.path, os.O_WRONLY | os.O_NOFOLLOW | os.O_CLOEXEC)
+                self._fd = open_file(self.path, os.O_WRONLY | NO_FOLLOW)
                 return
         except OSError:
             pass
@@ -58,7 +59,7 @@ def write_all(fd: int, data: Bytes, offset: int | None = None) -> None:
     done = 0
     while done < data.size:
         rest = data[done:].data
-        done += os.write(fd, rest) if offset is None else os.pwrite(fd, rest, offset + done)
+        done += os.write(fd, rest) if offset is None else write_at(fd, rest, offset + done)
 
 
 def write_error(name: str, error: OSError) -> JobError:

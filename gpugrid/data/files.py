@@ -8,6 +8,7 @@ from typing import Any
 
 from gpugrid.data.buffers import Bytes, Region, Source
 from gpugrid.errors import InputError, JobError
+from gpugrid.portable import NO_BLOCK, open_file, read_at
 
 _SAMPLE_BYTES = 4096
 
@@ -34,8 +35,8 @@ class FileSource(Source):
             raise InputError(f"{self.name}: {error.strerror}; {fix}") from None
 
     def _open(self) -> int:
-        # Without O_NONBLOCK, a FIFO of this name would hang the open.
-        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+        # Without NO_BLOCK, a FIFO of this name would hang the open.
+        fd = open_file(self.path, os.O_RDONLY | NO_BLOCK)
         weakref.finalize(self, os.close, fd)
         mode = os.fstat(fd).st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):
@@ -67,7 +68,7 @@ class FileSource(Source):
         done = 0
         while done < out.size:
             try:
-                count = os.preadv(self._fd, [out[done:].data], offset + done)
+                count = read_at(self._fd, out[done:].data, offset + done)
             except OSError as error:
                 raise JobError(f"{self.name}: {error.strerror} at byte {offset + done}") from error
             if count == 0:
@@ -81,9 +82,10 @@ def _fingerprint(fd: int, size: int) -> str:
     digest = hashlib.sha256(
         repr((size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)).encode()
     )
+    sample = memoryview(bytearray(_SAMPLE_BYTES))
     for offset in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
         try:
-            digest.update(os.pread(fd, _SAMPLE_BYTES, offset))
+            digest.update(sample[: read_at(fd, sample, offset)])
         except OSError as error:  # a bad sector is for the job to report
             digest.update(str(error.errno).encode())
     return digest.hexdigest()

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import numpy as np
 from gpugrid.data.buffers import Bytes
 from gpugrid.data.file_sink import FileSink, write_all, write_error
 from gpugrid.errors import InputError, JobError
+from gpugrid.portable import NO_FOLLOW, open_file, try_lock
 from gpugrid.units import format_size
 
 PART = ".gpugrid-part"
@@ -64,14 +64,11 @@ class OutputFile:
 
     def _claim(self, resume: bool) -> int:
         while True:
-            fd = os.open(self.part, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_CLOEXEC, 0o666)
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(fd)
-                raise InputError(f"another job is writing {self.name}; wait for it") from None
-            except OSError:
-                pass  # a file system without locks
+            fd = open_file(self.part, os.O_RDWR | os.O_CREAT | NO_FOLLOW)
+            with contextlib.suppress(OSError):  # a file system without locks
+                if not try_lock(fd):
+                    os.close(fd)
+                    raise InputError(f"another job is writing {self.name}; wait for it")
             status = os.fstat(fd)
             if status.st_nlink == 1 and (resume or status.st_size == 0):
                 return fd
@@ -90,8 +87,8 @@ class OutputFile:
     def reserve(self, size: int) -> None:
         """Give the file its final size, or say at once that it will not fit."""
         with self.writing():
-            needed = size - 512 * os.fstat(self.fd).st_blocks
-            if needed > (free := shutil.disk_usage(self.part).free):
+            needed = size - 512 * getattr(os.fstat(self.fd), "st_blocks", 0)
+            if needed > (free := shutil.disk_usage(os.path.dirname(self.part)).free):
                 raise JobError(
                     f"{self.name} will not fit: it needs {format_size(size)} and the disk has"
                     f" {format_size(free)} of free space; make room or choose another output"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from gpugrid.deploy import doctor
+from gpugrid.deploy import lender_checks
 from gpugrid.deploy.sleep_settings import idle_timers
 
 GNOME = """<schemalist><schema id="org.gnome.settings-daemon.plugins.power" path="/power/">
@@ -56,8 +56,8 @@ def test_the_timers_of_kde_and_xfce_are_found(home, files, timers):
 
 def test_only_a_machine_that_is_kept_awake_passes():
     timers = ["GNOME after 15 min"]
-    assert doctor.sleep(timers, "always", None).ok
-    assert not doctor.sleep(timers, "always", "logind refuses").ok
-    working = doctor.sleep(timers, "working", None)
+    assert lender_checks.sleep(timers, "always", None).ok
+    assert not lender_checks.sleep(timers, "always", "logind refuses").ok
+    working = lender_checks.sleep(timers, "working", None)
     assert not working.ok
     assert all(words in working.detail for words in (timers[0], "no work", 'stay_awake = "always"'))

@@ -11,7 +11,7 @@ import pytest
 
 from gpugrid.data.buffers import Memory, address
 from gpugrid.data.files import FileSource
-from gpugrid.deploy import doctor
+from gpugrid.deploy import lender_checks
 from gpugrid.errors import JobError
 from gpugrid.pipeline import copiers
 from gpugrid.pipeline.cpu import CpuDevice
@@ -147,7 +147,7 @@ def test_without_the_library_the_lanes_copy_and_the_user_is_told(monkeypatch, tm
         assert copy_through(engine, 30 * MIB, 10 * MIB)
     assert device.copied_natively == []
     assert "install a C compiler" in caplog.text
-    assert not (finding := doctor.copiers_built()).ok and "half speed" in finding.detail
+    assert not (finding := lender_checks.copiers_built()).ok and "half speed" in finding.detail
 
 
 def test_pinned_memory_is_reused_and_bounded_whatever_the_core_count(late):

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from gpugrid import processes
+from gpugrid.cli import main
 from gpugrid.workers.agent import calibration, state
 from gpugrid.workers.control.client import connect, pause, resume
 from gpugrid.workers.control.launcher import launcher_script
@@ -108,6 +109,16 @@ def test_a_wrong_call_gets_one_line(cli, nobody, words, said):
     done = cli(*(nobody if word == "NOBODY" else word for word in words))
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert said in done.stderr
+
+
+@pytest.mark.parametrize("command", ["agent", "pause", "check", "install"])
+def test_on_another_system_a_lenders_command_gets_one_line(command, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(sys, "argv", ["gpugrid", command, "--help"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"gpugrid: `{command}` needs Linux")
 
 
 def test_the_agent_is_small_reports_to_systemd_and_shrugs_off_junk(agent, cli, nobody, tmp_path):

@@ -1,0 +1,146 @@
+"""The checks of `gpugrid doctor` that only a machine that can lend needs."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from gpugrid import landlock
+from gpugrid.config import Settings
+from gpugrid.connect import Connection
+from gpugrid.deploy.finding import Finding
+from gpugrid.deploy.sleep_settings import idle_timers
+from gpugrid.errors import GridError
+from gpugrid.workers.agent.state import (
+    SYSTEM_FOLDER,
+    state_folder,
+)
+from gpugrid.workers.control import client
+from gpugrid.workers.control.check import look
+from gpugrid.workers.control.messages import Check
+from gpugrid.workers.idle.presence import blind_spot
+from gpugrid.workers.idle.readings import Gpu, NoReading, Readings
+from gpugrid.workers.process import launch
+from gpugrid.workers.sensors.openers import UVM
+
+_PATIENCE_S = 60.0  # a slow sensor is not a broken one
+_CUPY_PROBE = """
+import sys
+from gpugrid.pipeline.cuda import load_cupy
+try:
+    cupy = load_cupy()
+    assert int(cupy.arange(4).sum()) == 6, "a sum came out wrong"
+    cupy.fft.fft(cupy.ones(8)).get()
+    print(cupy.__version__)
+except Exception as error:
+    sys.exit(str(error).strip().splitlines()[0])
+"""
+
+
+def examine_machine(settings: Settings) -> Iterator[Finding]:
+    readings = list(look(settings, _PATIENCE_S).values())
+    gpus = [snapshot.gpu for snapshot in readings if snapshot.gpu]
+    yield from _driver(gpus)
+    if any(not gpu.problem for gpu in gpus):
+        yield _cupy()
+        yield copiers_built()
+    yield from _agent(settings, readings[0])
+
+
+def _driver(gpus: list[Gpu]) -> Iterator[Finding]:
+    if not gpus:
+        yield Finding("driver", True, "no GPU is in use; to lend one, install NVIDIA's driver")
+    for gpu in gpus:
+        if gpu.problem:
+            yield Finding("driver", False, gpu.problem)
+        else:
+            yield Finding("driver", True, f"{gpu.driver}, GPU {gpu.index} ({gpu.model})")
+
+
+def _cupy() -> Finding:
+    command = [sys.executable, "-P", "-c", _CUPY_PROBE]
+    try:
+        probe = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    except subprocess.TimeoutExpired:
+        return Finding("cupy", False, "CUDA hangs; reboot")
+    if probe.returncode == 0:
+        return Finding("cupy", True, f"{probe.stdout.strip()} runs a kernel and an FFT")
+    problem = (probe.stderr.strip().splitlines() or ["it crashed"])[-1]
+    if not os.path.exists(UVM):
+        return Finding("cupy", False, f"{UVM} is missing; run `sudo nvidia-modprobe -u -c 0`")
+    if "extra" not in problem:
+        problem += "; install the extra that fits the driver and card: [cuda12] or [cuda13]"
+    return Finding("cupy", False, problem)
+
+
+def copiers_built() -> Finding:
+    from gpugrid.pipeline.copiers import LIBRARY
+
+    if LIBRARY.exists():
+        return Finding("copiers", True, "compiled")
+    cost = "not compiled, so large copies to and from the GPU run at about half speed"
+    return Finding("copiers", False, f"{cost}; install a C compiler, then gpugrid again")
+
+
+def _agent(settings: Settings, seen: Readings) -> Iterator[Finding]:
+    state = state_folder(settings.state)
+    try:
+        answer = client.ask(state, Check())
+    except GridError as error:
+        yield Finding("agent", False, str(error))
+        return
+    if answer:  # only the agent hears the input service
+        problem = answer.link or answer.trouble
+        yield Finding("agent", not problem, problem or "running and connected")
+        blind = answer.blind
+    else:
+        installed = state == SYSTEM_FOLDER
+        fix = "see `journalctl -u gpugrid-agent`" if installed else "`gpugrid install` starts one"
+        yield Finding("agent", not installed, f"none runs; {fix}")
+        blind = blind_spot(seen.presence, settings.idle)
+    blind = seen.host.problem if isinstance(seen.host, NoReading) else blind
+    if answer or not blind or seen.gpu:
+        yield Finding("sensors", not blind, blind or "can tell when the owner is there")
+    if (answer or seen.gpu) and (timers := idle_timers()):
+        yield sleep(timers, settings.lend.stay_awake, answer.sleep if answer else None)
+    if state == SYSTEM_FOLDER and not landlock.is_available():
+        note = "without Landlock (Linux 5.19), jobs can write to disks that are mounted later"
+        yield Finding("sandbox", True, note)
+
+
+def sleep(timers: list[str], stay_awake: str, refusal: str | None) -> Finding:
+    """For a machine that is set to suspend by itself."""
+    found = f"set to suspend when idle ({', '.join(timers)})"
+    if refusal:
+        return Finding("sleep", False, f"{found}, and {refusal}")
+    if stay_awake == "always":
+        return Finding("sleep", True, f"{found}, but the agent keeps it awake")
+    when = "even in the middle of a task" if stay_awake == "never" else "whenever it has no work"
+    fix = 'set stay_awake = "always" in [lend], or turn automatic suspend off'
+    return Finding("sleep", False, f"{found}, so it will leave the grid {when}; {fix}")
+
+
+def way_back(connection: Connection, settings: Settings) -> Finding:
+    """Whether the scheduler can reach a worker here."""
+    ports = launch.worker_ports(settings)
+    where = f"TCP ports {ports[0]}-{ports[-1]}" if ports else "loopback"
+    address = connection.address
+    try:
+        family, *_, target = socket.getaddrinfo(address.host, address.port)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect(target)
+            host = route.getsockname()[0]
+    except OSError as error:
+        return Finding("workers", False, f"no route to {address.host} ({error.strerror})")
+    for port in ports or [0]:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server((host, port), family=family) as server,
+        ):
+            if connection.call("gpugrid_probe", port=server.getsockname()[1])["reached"]:
+                return Finding("workers", True, f"the scheduler can reach {where} here")
+            fix = "to lend this machine, open them in its firewall"
+            return Finding("workers", False, f"the scheduler cannot reach {where} here; {fix}")
+    return Finding("workers", False, f"{where} are all taken; widen ports in [lend]")
