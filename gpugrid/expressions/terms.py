@@ -20,6 +20,7 @@ FACTS: Mapping[str, str] = {
     "labels": "list",
     "driver": "version",
     "vram": "size",
+    "disk": "size",
     "idle": "time",
     "compute_capability": "number",
     "score": "number",

@@ -66,6 +66,7 @@ def facts(device: KnownDevice) -> Facts:
         "labels": device.labels,
         "driver": report.driver,
         "vram": report.vram_bytes,
+        "disk": report.disk_bytes,
         "idle": report.idle_for_s,
         "compute_capability": report.compute_capability,
         "score": scores and score(scores),
