@@ -92,7 +92,8 @@ class Admission:
         except InputError as error:
             logger.warning(printable(f"refused the worker {applicant.name}: {error}"))
             raise
-        address, packages = applicant.address, applicant.packages | applicant.ticket["packages"]
+        address = applicant.address
+        packages = applicant.packages | applicant.ticket.get("packages", {})
         worker = LentWorker(address, lease, device, applicant.threads, packages)
         self._pool.admit(worker, time.monotonic())
         self._known.add(address)
