@@ -4,6 +4,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from typing import Self
 
 from gpugrid.data.blobs import Blob
 from gpugrid.data.frames import Frames, carried
@@ -23,6 +24,15 @@ class Attempt(ABC):
         self._cache, self._task, self._cancelled = cache, task, cancelled
         self._id = secrets.token_hex(8)
         self._held: dict[str, BlobCopy] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._held.clear()
 
     def call(self) -> Frames:
         """The task's call."""

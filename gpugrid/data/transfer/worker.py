@@ -5,12 +5,14 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import msgspec
-from distributed import Worker
+from distributed import Worker, WorkerPlugin
+from distributed.utils import thread_state
 from tornado.ioloop import PeriodicCallback
 
 from gpugrid.connect import Connection
@@ -27,16 +29,17 @@ from gpugrid.protocol.transfer import HEAD, Holder, Receipt, TaskReference, resu
 
 EXTENSION = "gpugrid-transfer"  # its key among the Dask worker's
 _UNUSED_S = 30.0
+_ENDED = ("released", "forgotten", "memory", "error")
 
 
 @dataclass
 class _Route:
     client: DataClient
-    tasks: int = 0
+    attempts: set[Attempt] = field(default_factory=set)
     used_at: float = field(default_factory=time.monotonic)
 
 
-class WorkerData:
+class WorkerData(WorkerPlugin):
     """One Dask worker's wires and cache."""
 
     def __init__(self, worker: Worker, head: Connection, cache_bytes: int) -> None:
@@ -45,7 +48,8 @@ class WorkerData:
         self._worker, self._head = worker, head
         self._lock, self._asking = threading.Lock(), threading.Lock()
         self._routes: dict[str, _Route] = {}
-        worker.extensions[EXTENSION] = self
+        self._early: dict[Any, _LentAttempt] = {}  # by Dask's key
+        worker.extensions[EXTENSION] = worker.plugins[EXTENSION] = self
         worker.handlers["gpugrid_wire"] = self._on_wire
         worker.periodic_callbacks[EXTENSION] = PeriodicCallback(self._drop_unused, 5000)
 
@@ -55,21 +59,33 @@ class WorkerData:
             return transfer.refusal(version)
         return hand_over(comm, partial(self._accept, home))
 
-    @contextlib.contextmanager
-    def attempt(self, task: TaskReference, cancelled: Callable[[], bool]) -> Iterator[Attempt]:
+    def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
+        """Fetch a task's call while it waits for a thread, so that the link is never idle."""
+        if finish == "waiting" and key not in self._early:
+            task = _reference_in(self._worker.state.tasks[key].run_spec)
+            if task and task.frames is None:
+                self._early[key] = attempt = self._begin(task)
+                attempt.start_fetching()
+        elif finish in _ENDED and (early := self._early.pop(key, None)):
+            early.close()
+
+    def attempt(self, task: TaskReference, cancelled: Callable[[], bool]) -> Attempt:
+        """For the task that runs in this thread."""
+        attempt = self._early.pop(thread_state.key, None) or self._begin(task)
+        attempt.task_cancelled = cancelled
+        return attempt
+
+    def _begin(self, task: TaskReference) -> "_LentAttempt":
         with self._lock:
             route = self._route(task.home)
-            route.tasks += 1
-        try:
-            yield _LentAttempt(self, route.client, task, cancelled)
-        finally:
-            with self._lock:
-                route.tasks, route.used_at = route.tasks - 1, time.monotonic()
+            attempt = _LentAttempt(self, route, task)
+            route.attempts.add(attempt)
+        return attempt
 
     def _drop_unused(self) -> None:
         with self._lock:
             for home, route in list(self._routes.items()):
-                if not route.tasks and time.monotonic() - route.used_at > _UNUSED_S:
+                if not route.attempts and time.monotonic() - route.used_at > _UNUSED_S:
                     self._routes.pop(home).client.close()
 
     def peers(self, copy: BlobCopy) -> Iterator[tuple[DataClient, str]]:
@@ -106,15 +122,43 @@ class WorkerData:
             return self._head.call(op, 5.0, address=self._worker.address, **request)
 
 
+def _reference_in(spec: Any) -> TaskReference | None:
+    arguments = *getattr(spec, "args", ()), *getattr(getattr(spec, "func", None), "args", ())
+    return next((each for each in arguments if isinstance(each, TaskReference)), None)
+
+
 class _LentAttempt(Attempt):
-    def __init__(
-        self, data: WorkerData, home: DataClient, task: TaskReference, cancelled: Callable[[], bool]
-    ) -> None:
-        super().__init__(data.cache, task, cancelled)
-        self._data, self._home = data, home
+    def __init__(self, data: WorkerData, route: _Route, task: TaskReference) -> None:
+        super().__init__(data.cache, task, self._is_unwanted)
+        self.task_cancelled: Callable[[], bool] = bool
+        self._data, self._route, self._home = data, route, route.client
+        self._fetching: threading.Thread | None = None
+        self._fetched: Frames = ()
+
+    def start_fetching(self) -> None:
+        def fetch() -> None:
+            with contextlib.suppress(TransferFailed, CancelledError, MemoryError):  # `call` retries
+                self._fetched = self._fetch_call()
+
+        self._fetching = threading.Thread(target=fetch, name="gpugrid-fetch", daemon=True)
+        self._fetching.start()
 
     def call(self) -> Frames:
-        return super().call() or self._home.fetch(self._task.key, self._task.sizes, self._cancelled)
+        if self._fetching:
+            self._fetching.join()
+        fetched, self._fetched = self._fetched, ()
+        return super().call() or fetched or self._fetch_call()
+
+    def close(self) -> None:
+        super().close()
+        self._route.used_at, self._fetched = time.monotonic(), ()
+        self._route.attempts.discard(self)
+
+    def _is_unwanted(self) -> bool:
+        return self not in self._route.attempts or self.task_cancelled()
+
+    def _fetch_call(self) -> Frames:
+        return self._home.fetch(self._task.key, self._task.sizes, self._cancelled)
 
     def send(self, frames: Frames) -> Frames:
         return self._home.post(self._task.key, frames, self._id, self._cancelled)
