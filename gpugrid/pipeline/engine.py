@@ -38,6 +38,7 @@ GPU_WIDTH = 4
 
 _MOST_QUEUED_BYTES = 12 * MIB
 _LEAST_QUEUED = 64  # chunks, for their recording to pay
+_LEAST_QUEUED_MEMORY_BYTES = 2 * GIB  # recordings keep their arrays and plans
 _IDLE_POOL_BYTES = 2 * GIB
 _CLOSING_S = 2.0
 _KEPT = 3  # each may be large: a window of 2^24 points, or a table of patterns
@@ -157,6 +158,8 @@ class Engine:
     def should_queue(self, chunk_bytes: int, chunks: int, *views: Bytes | None) -> bool:
         """Whether to run chunks on queued lanes. `views` are of all their input and output."""
         if self.device.is_host or chunk_bytes > _MOST_QUEUED_BYTES or chunks < _LEAST_QUEUED:
+            return False
+        if not views or self.device.memory_bytes < _LEAST_QUEUED_MEMORY_BYTES:
             return False
         return all(view is not None and self.device.is_pinned(view) for view in views)
 

@@ -15,7 +15,6 @@ from gpugrid.units import MIB
 
 T = TypeVar("T")
 
-_KEPT = 8
 _COPIERS_ABOVE_BYTES = 4 * MIB  # a smaller copy is not worth waking them
 
 
@@ -23,6 +22,7 @@ class Lane:
     """One thread's way to and from the device. Device arrays passed in are C-contiguous."""
 
     is_queued = False  # see QueuedLane
+    most_kept = 8
 
     def __init__(self, device: Device, index: int, staging_bytes: int, copiers: Copiers) -> None:
         self.device = device
@@ -34,7 +34,9 @@ class Lane:
         self._staging_bytes, self._copiers = staging_bytes, copiers
         self._staging: Bytes | None = None
         self._staging_in_use = False
-        self._kept = Recent[Any](_KEPT, self.stream.wait)  # a queued kernel may still use one
+        self._kept = Recent[Any](
+            self.most_kept, self.stream.wait
+        )  # a queued kernel may still use one
 
     def upload(self, source: Source, offset: int, size: int) -> Any:
         """Those bytes as a device array. Do not write to it: on the CPU it may be the source."""

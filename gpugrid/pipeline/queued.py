@@ -22,6 +22,7 @@ class QueuedLane(Lane):
     """A lane whose copies return before they have happened. Sources and sinks must have views."""
 
     is_queued = True
+    most_kept = 2  # recordings: of a whole chunk, and of the last
     finish: Callable[[], Any] | None = None
 
     def upload_into(self, target: Any, source: Source, offset: int) -> None:

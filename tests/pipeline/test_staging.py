@@ -41,6 +41,9 @@ class LateStream:
     def download(self, host, array, start=0):
         self.queue.append((address(host), address(array) + start, host.size))
 
+    def has_drained(self):
+        return not self.queue
+
     def wait(self):
         while self.queue:
             ctypes.memmove(*self.queue.pop(0))

@@ -59,7 +59,19 @@ class CudaKernels:
     def rows(
         self, lane: Lane, source: Source, offset: int, size: int, frames: int
     ) -> tuple[Any, NDArray[np.int64]]:
-        return self.transform(lane, self._upload(lane, source, offset, size, frames), size, frames)
+        if not lane.is_queued:
+            raw = self._upload(lane, source, offset, size, frames)
+            return self.transform(lane, raw, size, frames)
+
+        def queue() -> tuple[Any, Any, NDArray[np.int64]]:
+            raw = self._room(lane, size, frames)
+            return raw[:size], *self.transform(lane, raw, size, frames)
+
+        (target, rows, bad), replay = lane.recorded((self, size, frames), queue)
+        bad[0] = 0
+        lane.upload_into(target, source, offset)
+        replay()
+        return rows, bad
 
     def transform(
         self, lane: Lane, raw: Any, size: int, frames: int
@@ -103,12 +115,14 @@ class CudaKernels:
         return lane.fetch(sums)
 
     def _upload(self, lane: Lane, source: Source, offset: int, size: int, frames: int) -> Any:
+        lane.upload_into((raw := self._room(lane, size, frames))[:size], source, offset)
+        return raw
+
+    def _room(self, lane: Lane, size: int, frames: int) -> Any:
         room = size
         if self._stored_as_frames and not self._fused:  # cuFFT will read it where it lies
             room = _batch(frames) * self.spec.size * self.spec.stride_bytes
-        raw = lane.xp.empty(room, np.uint8)
-        lane.upload_into(raw[:size], source, offset)
-        return raw
+        return lane.xp.empty(room, np.uint8)
 
     def _run_fused(self, raw: Any, size: int, frames: int, out: tuple[Any, ...], rows: Any) -> None:
         blocks = -(-self.spec.channels * frames // _SMALL_THREADS)

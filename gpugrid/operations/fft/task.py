@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.data.buffers import Memory, Sink, Source
+from gpugrid.data.buffers import Bytes, Memory, Sink, Source
 from gpugrid.operations.fft.spec import Spec
 from gpugrid.operations.fft.sums import Sums, join
 from gpugrid.pipeline.engine import Engine
@@ -80,13 +80,14 @@ class FftTask:
             )
         end = self.first + self.frames
 
-        def run(function: Any) -> list[Any]:
+        def run(function: Any, *views: Bytes | None) -> list[Any]:
             def on_chunk(lane: Lane, first: int) -> Any:
                 return function(lane, first, min(step, end - first))
 
             need = self.extent(self.first, step)[1] + 4 * step * spec.frame_bytes
             starts = range(self.first, end, step)
-            return context.run(on_chunk, starts, item_bytes=need)
+            queued = engine.should_queue(step * spec.frame_bytes, len(starts), *views)
+            return context.run(on_chunk, starts, item_bytes=need, queued=queued)
 
         def reduce(lane: Lane, first: int, frames: int) -> Sums:
             extent, phase = self.extent(first, frames), first % spec.group
@@ -110,10 +111,12 @@ class FftTask:
             rows, bad = kernels.rows(lane, self.source, *self.extent(first, frames), frames)
             for channel in range(spec.channels):
                 lane.download(rows[channel], sink, (channel * pitch + first) * spec.row_bytes)
-            return int(bad[0])
+            return lane.then(lambda: int(bad[0]))
 
         try:
-            return Rows(values, sum(run(transform)))
+            input = self.source.view(*self.extent(self.first, self.frames))
+            output = sink.view(self.first * spec.row_bytes, self.frames * spec.row_bytes)
+            return Rows(values, sum(run(transform, input, output)))
         finally:
             sink.detach()
 
