@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from typing import Any
 
     from gpugrid.client.connecting import dask_client
+    from gpugrid.client.jobs.handle import Job
     from gpugrid.grid import Grid
     from gpugrid.operations.map.task_error import TaskError
 
-__all__ = ["Grid", "GridError", "InputError", "JobError", "TaskError", "dask_client"]
+__all__ = ["Grid", "GridError", "InputError", "Job", "JobError", "TaskError", "dask_client"]
 
 # Loaded late, so that `gpugrid pause` loads neither Dask nor NumPy.
 _MODULES = {
     "Grid": "grid",
+    "Job": "client.jobs.handle",
     "TaskError": "operations.map.task_error",
     "dask_client": "client.connecting",
 }

@@ -108,6 +108,13 @@ class PlacementPlugin(SchedulerPlugin):
             task.worker.abandon(task.key, time.monotonic())
         patches.fail(self.scheduler, task.key, error)
 
+    def cancel(self, job: str, error: Exception) -> None:
+        """Fail every unfinished task of `job`."""
+        for task in [task for task in self.pool.tasks.values() if task.needs.job == job]:
+            if task.worker:
+                task.worker.abandon(task.key, time.monotonic())
+            patches.fail(self.scheduler, task.key, error)
+
     def wake(self) -> None:
         """Dispatch once Dask has dealt with the messages at hand."""
         if not self._awake:

@@ -14,7 +14,7 @@ from distributed import Scheduler
 from tornado.ioloop import PeriodicCallback
 
 from gpugrid.config import Settings
-from gpugrid.config.network import HISTORY, REVOKED, head_state
+from gpugrid.config.network import HISTORY, JOBS, REVOKED, head_state
 from gpugrid.connect import is_loopback, parse_address, security_for
 from gpugrid.connect.address import DEFAULT_ADDRESS, Address
 from gpugrid.connect.security import GridSecurity, Revocations
@@ -92,8 +92,8 @@ async def _serve(settings: Settings, scratch: str) -> None:
         ) from None
     host = _public_host(listen, settings)
     patches.advertise(scheduler, host)
-    storage = (None, 0) if is_loopback(listen.host) else (host, settings.head.storage_port)
-    HeadServices(scheduler, history, *storage)
+    public_host = None if is_loopback(listen.host) else host
+    HeadServices(scheduler, history, state / JOBS, settings.head, public_host)
     if isinstance(security, GridSecurity):
         _RevocationWatch(scheduler, security, state / REVOKED)
     scheduler.periodic_callbacks["watchdog"] = PeriodicCallback(lambda: notify("WATCHDOG=1"), 2000)

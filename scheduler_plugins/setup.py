@@ -1,13 +1,15 @@
-"""The plugin with all that a pool of machines needs and the embedded grid does not."""
+"""The plugin with all the services of a grid's head."""
 
 import contextlib
 import gc
 import logging
+from pathlib import Path
 
 from distributed import Scheduler, SchedulerPlugin
 from prometheus_client import REGISTRY
 from tornado.ioloop import PeriodicCallback
 
+from gpugrid.config.network import Head
 from gpugrid.connect import is_loopback, parse_address
 from gpugrid.data.transfer.head import HeadData
 from gpugrid.errors import InputError
@@ -18,6 +20,7 @@ from gpugrid.scheduler_plugins.dask_compat.safe_unpickle import SafeTask
 from gpugrid.scheduler_plugins.dask_compat.scatter_store import ScatterStore
 from gpugrid.scheduler_plugins.history.database import HistoryDatabase
 from gpugrid.scheduler_plugins.history.writer import HistoryWriter
+from gpugrid.scheduler_plugins.jobs.service import JobService
 from gpugrid.scheduler_plugins.plugin import TICK_S, PlacementPlugin
 from gpugrid.scheduler_plugins.status.metrics import PoolCollector
 from gpugrid.scheduler_plugins.status.page import add_page
@@ -29,7 +32,7 @@ _STREAM_INTERVAL_S = 0.001
 
 
 class HeadServices(SchedulerPlugin):
-    """Sets up placement, admission, the history and the pool page, and closes them."""
+    """Sets up placement, admission, the jobs, the history and the pool page, and closes them."""
 
     name = f"{KEY}-services"
 
@@ -37,24 +40,26 @@ class HeadServices(SchedulerPlugin):
         self,
         scheduler: Scheduler,
         history: HistoryDatabase,
+        jobs: Path | None = None,
+        settings: Head = Head(),  # noqa: B008 (it is frozen)
         public_host: str | None = None,
-        port: int = 0,
     ) -> None:
-        """`public_host` and `port` are where other machines reach the storage worker."""
+        """`jobs` is the job store's folder. Other machines reach this one at `public_host`."""
         placement = PlacementPlugin(scheduler)
         self._scheduler, self._pool = scheduler, placement.pool
         self._gc_thresholds = gc.get_threshold()
         admission = Admission(placement, _STREAM_INTERVAL_S)
         patches.wrap_tasks(scheduler, SafeTask)
         patches.fail_on_bad_inputs(scheduler)
+        port = settings.storage_port if public_host else 0
         self._storage = ScatterStore(scheduler, admission.trusted, public_host, port)
         self._writer = HistoryWriter(placement.pool.totals, history)
-        self._collector = PoolCollector(placement.pool)
-        self.data = HeadData(scheduler)
-        answer_queries(placement)
+        board = JobService(placement, HeadData(scheduler).home, jobs, settings).board
+        self._collector = PoolCollector(placement.pool, board)
+        answer_queries(placement, board)
         scheduler.handlers[f"{KEY}_report"] = self._writer.report
         if patches.http_address(scheduler):
-            add_page(scheduler, placement.pool, self._writer)
+            add_page(scheduler, placement.pool, board, self._writer)
             REGISTRY.register(self._collector)
         self._timers = {
             f"{KEY}-leases": PeriodicCallback(admission.check_workers, CHECK_S * 1000),

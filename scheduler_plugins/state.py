@@ -11,12 +11,14 @@ from gpugrid.scheduler_plugins.history.totals import Totals
 from gpugrid.scheduler_plugins.placement.dispatch import Dispatcher
 from gpugrid.scheduler_plugins.placement.matching import Needs
 from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
+from gpugrid.scheduler_plugins.status.wording import hint_for
 
 # A worker under a live lease may be silent for this long. A task that holds the GIL looks just
 # like a frozen worker, so each time that a task loses a worker this way, it gets three times more.
 SILENCE_S = 2 * LEASE_S
 CANCEL_GRACE_S = 10.0
 _FORGIVEN_KILLS = 20
+_STARTING_S = 0.05  # a task that was sent later than this has not begun
 _REMEMBER_S = 600.0
 _SHOWN_AS_WORKING_S = 1.0
 _IN_TRANSIT_S = 2.0  # a heartbeat may have left before a task arrived
@@ -29,6 +31,9 @@ class RecentJob:
     needs: Needs
     seen_at: float
     retried: int = 0
+    evictions: int = 0  # attempts that had started when their worker went
+    lost_s: float = 0.0
+    hint: str | None = None
 
 
 @dataclass
@@ -56,6 +61,9 @@ class PoolState:
         self.tasks: dict[Any, ReadyTask] = {}
         self.jobs: dict[str, RecentJob] = {}
         self.refusals: dict[str, str] = {}  # by device: why its last worker was turned away
+        # The driver of kept jobs sets these: when a task last saved, and who hears of evictions.
+        self.saved_at: Callable[[ReadyTask], float] = lambda task: 0.0
+        self.on_eviction: Callable[[ReadyTask, float, str | None], None] = lambda *_: None
         self._by_lease: dict[str, LentWorker] = {}
         self._departures: dict[str, _Departure] = {}
 
@@ -147,7 +155,7 @@ class PoolState:
         job.seen_at = now
         if task.spent:
             job.retried += 1
-            self.totals.wasted(task.spent[0], task.needs.user, task.spent[1], counted=True)
+            self.totals.wasted(task.spent[0], task.needs.user, task.spent[1], 0.0)
             task.spent = None
         if task.needs.suspect != (suspect := bool(task.crashes)):
             task.needs = task.needs._replace(suspect=suspect, alone=suspect or task.traits.alone)
@@ -174,11 +182,22 @@ class PoolState:
         worker = task.worker
         assert worker
         self.suspect(task, worker, now)
-        self.totals.wasted(worker.device.name, task.needs.user, now - worker.progress_at, False)
+        saved_at, spent_s = self.saved_at(task), now - worker.progress_at
+        wasted_s = min(spent_s, now - saved_at)
+        self.totals.wasted(worker.device.name, task.needs.user, wasted_s, spent_s)
         worker.progress_at = now
         if job := self.jobs.get(task.needs.job):
             job.retried += 1
+            if task in worker.held[: worker.threads] and now - task.started_at > _STARTING_S:
+                self._count_eviction(task, job, saved_at, now)
         self.dispatcher.release(task, now)
+
+    def _count_eviction(self, task: ReadyTask, job: RecentJob, saved_at: float, now: float) -> None:
+        lost_s = now - max(task.started_at, saved_at)
+        task.lost_runs = () if saved_at > task.started_at else (*task.lost_runs[-999:], lost_s)
+        job.evictions, job.lost_s = job.evictions + 1, job.lost_s + lost_s
+        job.hint = hint_for(task.needs.kind, task.lost_runs) or job.hint
+        self.on_eviction(task, lost_s, job.hint)
 
     def suspect(self, task: ReadyTask, worker: LentWorker, now: float) -> None:
         """Remember that `task` was on `worker` when it went, in case that was a crash."""

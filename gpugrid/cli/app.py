@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from gpugrid import operations
-from gpugrid.cli import admin, bench, demo, owner, pool
+from gpugrid.cli import admin, bench, demo, job, owner, pool
 from gpugrid.flags import say
 
 _USERS = {
@@ -49,6 +49,7 @@ submit = typer.Typer(help="Run a job on the grid.", no_args_is_help=True, rich_m
 for name in operations.NAMES:
     submit.command(name)(importlib.import_module(f"gpugrid.operations.{name}.command").command)
 app.add_typer(submit, name="submit")
+app.add_typer(job.app, name="job")
 for group in (demo, pool, owner, admin):
     app.add_typer(group.app)
 app.add_typer(bench.app, name="bench")

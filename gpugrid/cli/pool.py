@@ -11,7 +11,7 @@ import typer
 from gpugrid import config, flags
 from gpugrid.config.network import HEAD_SETTINGS, HISTORY, head_state
 from gpugrid.errors import InputError, JobError, printable
-from gpugrid.units import parse_time
+from gpugrid.units import format_time, parse_time
 
 app = typer.Typer()
 
@@ -42,7 +42,7 @@ def status(
     """Show each GPU's state, score, job and rate."""
     from gpugrid.cli import tables
 
-    with _connect(scheduler, state, file) as connection:
+    with connect_to_head(scheduler, state, file) as connection:
         first = connection.call("gpugrid_status")
 
         def latest() -> Any:
@@ -73,7 +73,7 @@ def why(
     from gpugrid.protocol.messages import from_wire, to_wire
     from gpugrid.scheduler_plugins.status.wording import job_name
 
-    with _connect(scheduler, state, file) as connection:
+    with connect_to_head(scheduler, state, file) as connection:
         jobs = from_wire(WhyWaiting, connection.call("gpugrid_why")).jobs
     if as_json:
         flags.print_json({"jobs": to_wire(jobs)})
@@ -82,7 +82,8 @@ def why(
         needs = f" that require {job.require}" if job.require else ""
         cause = "for their turn" if job.matches else "with no worker that matches"
         print(printable(f"{job_name(job)}: {job.waiting:,} task(s){needs} wait {cause}"))
-        for line in job.lines:
+        losses = f"{job.evictions:,} eviction(s) have cost {format_time(job.lost_s)} of work"
+        for line in filter(None, (*job.lines, losses if job.evictions else None, job.hint)):
             print(f"  {printable(line)}")
     if not jobs:
         print("Nothing is waiting.")
@@ -117,7 +118,7 @@ def report(
         with reading(database) as db:
             summary = summarise(db, time.time() - last_s if last_s else 0)
     else:
-        with _connect(scheduler, state, file) as connection:
+        with connect_to_head(scheduler, state, file) as connection:
             summary = connection.call("gpugrid_report", 60, last_s=last_s)
     if "damaged" in summary:
         flags.say(f"The earlier history was damaged; the head keeps it as {summary['damaged']}.")
@@ -206,7 +207,7 @@ def _head_file(state: Path) -> Path | None:
     return state / HEAD_SETTINGS if os.path.exists(state / HEAD_SETTINGS) else None
 
 
-def _connect(scheduler: str | None, state: Path | None, file: Path | None) -> Any:
+def connect_to_head(scheduler: str | None, state: Path | None, file: Path | None) -> Any:
     """To the grid that is named or joined, or else to the one that this machine heads."""
     from gpugrid.connect import Connection
     from gpugrid.connect.address import DEFAULT_ADDRESS

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from gpugrid.errors import printable
 from gpugrid.protocol.answers import PoolStatus
+from gpugrid.protocol.jobs import JobInfo
 from gpugrid.protocol.messages import from_wire
 from gpugrid.scheduler_plugins.status import wording
 from gpugrid.units import format_size, format_time
@@ -70,8 +71,18 @@ def _status(answer: Mapping[str, Any]) -> Group:
         ]
         for device in status.devices
     ]
-    headline = Text(wording.headline(status))
-    return Group(_table(wording.COLUMNS, rows), headline) if rows else Group(headline)
+    devices = [_table(wording.COLUMNS, rows)] if rows else []
+    queue: list[Text | Table] = [Text(), _jobs(status.jobs)] if status.jobs else []
+    return Group(*devices, Text(wording.headline(status)), *queue)
+
+
+def show_jobs(jobs: Iterable[JobInfo]) -> None:
+    _console().print(_jobs(jobs))
+
+
+def _jobs(jobs: Iterable[JobInfo]) -> Table:
+    rows = ([*map(Text, wording.job_cells(job).values())] for job in jobs)
+    return _table(wording.JOB_COLUMNS, rows)
 
 
 def _table(titles: Iterable[str], rows: Iterable[Sequence[Text]]) -> Table:

@@ -21,6 +21,7 @@ class Submitter:
     """A connection to a grid. Each operation adds its methods to `Grid` in a subclass of this."""
 
     def __init__(self, settings: Settings, isolate: bool, client: "Client | None" = None) -> None:
+        self._settings, self._client = settings, client
         self._placement = Placement.of(settings)
         self._executor = open_executor(settings, isolate, client)
         self._close = weakref.finalize(self, self._executor.close)

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from importlib import metadata
 
+from gpugrid.errors import InputError
+
 
 def mismatches(theirs: Mapping[str, Mapping[str, str | None]]) -> list[str]:
     """A line for each release that differs from ours in more than its patch number."""
@@ -21,6 +23,16 @@ def mismatches(theirs: Mapping[str, Mapping[str, str | None]]) -> list[str]:
         " install the same release on both if tasks fail"
         for (package, version), names in machines.items()
     ]
+
+
+def check_python(theirs: str) -> None:
+    """A function travels as byte code, which crashes a Python of another minor version."""
+    ours, theirs = (".".join(each.split(".")[:2]) for each in (platform.python_version(), theirs))
+    if ours != theirs:
+        raise InputError(
+            f"this client runs Python {ours} and the grid runs Python {theirs}; send functions"
+            f" from Python {theirs}, or run a script with `gpugrid submit run`"
+        )
 
 
 @functools.cache

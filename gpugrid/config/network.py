@@ -8,10 +8,12 @@ import platformdirs
 from gpugrid.config.schema import path, setting, text, yes_or_no
 from gpugrid.errors import InputError
 from gpugrid.portable import is_root
+from gpugrid.units import GIB, parse_size, parse_time
 
 # In the scheduler's state folder.
 HEAD_SETTINGS = "scheduler.toml"
 HISTORY = "history.sqlite"
+JOBS = "jobs"  # the folder of the job store
 REVOKED = "revoked"  # a folder of certificates, each named after its serial number in hex
 
 
@@ -44,4 +46,6 @@ class Head:
 
     dashboard: str = setting("127.0.0.1:8787", text)  # or "off"
     storage_port: int = setting(8788, _port)
+    quota: int = setting(50 * GIB, parse_size)  # of the job store, for each user
+    keep: float = setting(30 * 86400.0, parse_time)  # how long a job stays once it is fetched
     stay_awake: bool = setting(True, yes_or_no)

@@ -17,7 +17,6 @@ import msgspec
 from gpugrid.data.blobs import Blob, map_file
 from gpugrid.data.frames import Frames, allocate
 from gpugrid.data.transfer.client import DataClient
-from gpugrid.data.transfer.server import DataServer
 from gpugrid.errors import InputError, JobError
 from gpugrid.protocol.transfer import Read, Segment
 from gpugrid.units import MIB
@@ -64,12 +63,7 @@ class BlobStore:
     def remove(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)
 
-    def serve(self, server: DataServer, admit: Callable[[int], object] = int) -> None:
-        """Offer the blobs, and take uploads. `admit` gets a new blob's size, and may raise."""
-        server.finders.append(self._find)
-        server.boxes[BOX] = lambda message: self.take(message.frames, admit)
-
-    def _find(self, request: Read) -> Frames | None:
+    def find(self, request: Read) -> Frames | None:
         with contextlib.suppress(OSError, InputError):
             return [self.get(request.key)]
         return None

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gpugrid.protocol.jobs import JobInfo
 from gpugrid.protocol.messages import Backend, State
 
 
@@ -37,6 +38,7 @@ class PoolStatus(Struct, frozen=True):
     devices: list[DeviceStatus]
     running: int  # tasks
     waiting: int
+    jobs: list[JobInfo] = []  # the first few that are unfinished
 
 
 class WaitingJob(JobLabel, frozen=True):
@@ -46,6 +48,9 @@ class WaitingJob(JobLabel, frozen=True):
     waiting: int
     matches: bool  # whether any worker could take them
     lines: list[str]  # one for each device
+    evictions: int = 0
+    lost_s: float = 0.0
+    hint: str | None = None
 
 
 class WhyWaiting(Struct, frozen=True):
@@ -62,3 +67,8 @@ class JobProgress(Struct, frozen=True):
     retried: int  # attempts and results that were lost with their worker
     running: dict[str, str]  # the worker's name for each task's key
     workers: int  # that match the job
+    evictions: int = 0
+    lost_s: float = 0.0  # of work, to those evictions
+    hint: str | None = None  # for a task that keeps losing its work
+    id: int | None = None  # as `gpugrid job` knows it, for a client that sent a report
+    cancelled_by: str | None = None

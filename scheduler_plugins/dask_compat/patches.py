@@ -108,7 +108,7 @@ def fail_on_bad_inputs(scheduler: Scheduler) -> None:
 
 def fail(scheduler: Scheduler, key: Any, error: Exception) -> None:
     if (ts := scheduler.tasks.get(key)) and ts.state in ("no-worker", "processing"):
-        text, pickled = repr(error), pickle.dumps(error)
+        text, pickled = str(error), pickle.dumps(error)
         following = scheduler.transition(
             key, "erred", STIMULUS, cause=key, exception=pickled, exception_text=text
         )

@@ -16,7 +16,7 @@ from distributed.protocol import Serialized
 from gpugrid.connect.address import Address
 from gpugrid.errors import JobError
 from gpugrid.protocol.messages import KEY
-from gpugrid.scheduler_plugins.dask_compat import patches
+from gpugrid.scheduler_plugins.dask_compat import own_tasks, patches
 
 _CONFIG = {"distributed.diagnostics.nvml": False, "distributed.worker.profile.enabled": False}
 
@@ -139,7 +139,8 @@ class ScatterStore:
     async def _restart(self, restart: Any, **request: Any) -> Any:
         # The request does not say whose it is, so any work may be someone else's.
         people = [c for c in self._scheduler.client_comms if not c.startswith("Client-worker-")]
-        if len(people) > 1 and self._scheduler.tasks:
+        is_shared = len(people) > 1 and self._scheduler.tasks
+        if is_shared or own_tasks.exist(self._scheduler):
             raise RuntimeError(
                 "Client.restart would cancel other people's work on this pool; "
                 "drop your own with Client.cancel"

@@ -73,12 +73,12 @@ class Totals:
             work.bytes += work_bytes
             work.seconds += seconds
 
-    def wasted(self, device: str, user: str | None, seconds: float, counted: bool) -> None:
-        """Count lost work. `counted` says that `ran` was given these seconds already."""
+    def wasted(self, device: str, user: str | None, seconds: float, uncounted_s: float) -> None:
+        """Count lost work. `uncounted_s` is the device's time that `ran` has not been given."""
         for work in self._accounts(device, user):
             work.lost += 1
             work.wasted_s += seconds
-            work.seconds += 0.0 if counted else seconds
+            work.seconds += uncounted_s
 
     def exited(self, device: str, cause: str, latency_s: float | None, at: float) -> None:
         self.exits[device, cause] += 1

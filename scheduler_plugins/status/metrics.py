@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpugrid.protocol.messages import State
+from gpugrid.scheduler_plugins.jobs.board import JobBoard
 from gpugrid.scheduler_plugins.state import PoolState
 from gpugrid.scheduler_plugins.status import views
 
@@ -23,11 +24,12 @@ _WORK = {
 class PoolCollector(Collector):
     """Gives Prometheus the pool's figures at each scrape."""
 
-    def __init__(self, pool: PoolState) -> None:
-        self._pool = pool
+    def __init__(self, pool: PoolState, board: JobBoard) -> None:
+        self._pool, self._board = pool, board
 
     def collect(self) -> Iterator[Metric]:
-        status, totals = views.status(self._pool, time.monotonic()), self._pool.totals
+        unfinished, totals = self._board.jobs(unfinished=True), self._pool.totals
+        status = views.status(self._pool, unfinished, time.monotonic())
         states = GaugeMetricFamily(
             "gpugrid_device_state",
             "1 for the state that a device is in",

@@ -15,6 +15,7 @@ from gpugrid.errors import InputError
 from gpugrid.scheduler_plugins.dask_compat import patches
 from gpugrid.scheduler_plugins.history.totals import StateSpan
 from gpugrid.scheduler_plugins.history.writer import HistoryWriter
+from gpugrid.scheduler_plugins.jobs.board import JobBoard
 from gpugrid.scheduler_plugins.state import PoolState
 from gpugrid.scheduler_plugins.status import views, wording
 from gpugrid.units import parse_time
@@ -29,7 +30,7 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def add_page(scheduler: Scheduler, pool: PoolState, writer: HistoryWriter) -> None:
+def add_page(scheduler: Scheduler, pool: PoolState, board: JobBoard, writer: HistoryWriter) -> None:
     dashboard = patches.dashboard_menu(scheduler)
     menu = dashboard or {"pages": []}
     menu["pages"].insert(0, "pool")
@@ -41,13 +42,18 @@ def add_page(scheduler: Scheduler, pool: PoolState, writer: HistoryWriter) -> No
                 last_s = min(max(parse_time(window), 10), 366 * 86400)
             except InputError:
                 raise web.HTTPError(400, reason="Write last= like 10min or 2h") from None
-            status, now = views.status(pool, time.monotonic()), time.time()
+            status, now = (
+                views.status(pool, board.jobs(unfinished=True), time.monotonic()),
+                time.time(),
+            )
             bars = timeline(await writer.spans(last_s), now - last_s, last_s)
             clock = "%H:%M:%S" if last_s <= 600 else "%H:%M" if last_s < 86400 else "%d %b %H:%M"
             page = _TEMPLATES.get_template("pool.html").render(
                 menu,
                 headline=wording.headline(status),
                 columns=wording.COLUMNS,
+                job_columns=wording.JOB_COLUMNS,
+                jobs=[wording.job_cells(job) for job in status.jobs],
                 colours=wording.COLOURS,
                 rows=[(wording.cells(d), bars[d.worker]) for d in status.devices],
                 ticks=[

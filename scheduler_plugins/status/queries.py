@@ -8,24 +8,32 @@ from distributed.comm.addressing import get_address_host
 from distributed.comm.core import Comm
 from distributed.core import error_message
 from distributed.versions import get_versions
+from msgspec.structs import replace
 
 from gpugrid.errors import JobError
-from gpugrid.protocol.messages import KEY, packages, to_wire, version_objection
+from gpugrid.protocol.jobs import AttachedReport
+from gpugrid.protocol.messages import KEY, from_wire, packages, to_wire, version_objection
+from gpugrid.scheduler_plugins.dask_compat import peers
+from gpugrid.scheduler_plugins.jobs.board import JobBoard
 from gpugrid.scheduler_plugins.plugin import PlacementPlugin
 from gpugrid.scheduler_plugins.status import views
 
 
-def answer_queries(placement: PlacementPlugin) -> None:
+def answer_queries(placement: PlacementPlugin, board: JobBoard) -> None:
     scheduler, pool = placement.scheduler, placement.pool
 
     def status() -> Any:
-        return to_wire(views.status(pool, time.monotonic()))
+        return to_wire(views.status(pool, board.jobs(unfinished=True), time.monotonic()))
 
     def why(job: str | None = None) -> Any:
         return to_wire(views.why(pool, job, time.monotonic()))
 
-    def job(job: str) -> Any:
-        return to_wire(views.progress(pool, job))
+    def job(comm: Comm, job: str, report: Any = None) -> Any:
+        progress = views.progress(pool, job)
+        if report:
+            listed = board.hear(job, from_wire(AttachedReport, report), peers.member(comm))
+            progress = replace(progress, id=listed.id, cancelled_by=listed.cancelled_by)
+        return to_wire(progress)
 
     def hello(protocol: int = 1) -> Any:
         """A client's first call. Returns the releases of packages on each machine."""

@@ -3,18 +3,23 @@
 from collections import Counter
 
 from gpugrid.protocol import answers
+from gpugrid.protocol.jobs import JobInfo
 from gpugrid.scheduler_plugins.admission.leases import KnownDevice
 from gpugrid.scheduler_plugins.placement.matching import Needs, objections, score
-from gpugrid.scheduler_plugins.state import PoolState
+from gpugrid.scheduler_plugins.state import PoolState, RecentJob
 
 _MAX_EXPLAINED = 20
 
 
-def status(pool: PoolState, now: float) -> answers.PoolStatus:
+def status(pool: PoolState, unfinished: list[JobInfo], now: float) -> answers.PoolStatus:
     devices = sorted(pool.roster, key=lambda device: (device.machine, device.report.index))
     running = sum(len(worker.held) for worker in pool.workers.values())
-    waiting = sum(map(len, pool.dispatcher.queues.lines.values()))
-    return answers.PoolStatus([_device(pool, device, now) for device in devices], running, waiting)
+    # Dask has only the next few tasks of a kept job.
+    kept = {str(job.id): job.tasks.waiting for job in unfinished if not job.attached}
+    lines = pool.dispatcher.queues.lines.items()
+    waiting = sum(kept.values()) + sum(len(line) for needs, line in lines if needs.job not in kept)
+    rows = [_device(pool, device, now) for device in devices]
+    return answers.PoolStatus(rows, running, waiting, unfinished[:_MAX_EXPLAINED])
 
 
 def why(pool: PoolState, job: str | None, now: float) -> answers.WhyWaiting:
@@ -23,6 +28,9 @@ def why(pool: PoolState, job: str | None, now: float) -> answers.WhyWaiting:
     for needs, line in pool.dispatcher.queues.lines.items():
         if job in (None, needs.job):
             waiting[needs._replace(alone=False, suspect=False, tries=None)] += len(line)
+    for name, recent in pool.jobs.items():  # one that keeps losing its work never gets further
+        if job is None and recent.hint and name in pool.dispatcher.queues.jobs():
+            waiting[recent.needs._replace(alone=False, suspect=False, tries=None)] += 0
     if job is not None and not waiting:
         waiting[_needs(pool, job)] = 0
     jobs = [_explain(pool, *entry, now) for entry in waiting.most_common(_MAX_EXPLAINED)]
@@ -35,8 +43,14 @@ def why(pool: PoolState, job: str | None, now: float) -> answers.WhyWaiting:
 def progress(pool: PoolState, job: str) -> answers.JobProgress:
     tasks = ((task, worker) for worker in pool.workers.values() for task in worker.held)
     running = {str(t.key): worker.device.name for t, worker in tasks if t.needs.job == job}
-    retried = pool.jobs[job].retried if job in pool.jobs else 0
-    return answers.JobProgress(retried, running, len(pool.dispatcher.matching(_needs(pool, job))))
+    recent = pool.jobs.get(job) or RecentJob(Needs(job), 0)
+    workers, losses = len(pool.dispatcher.matching(recent.needs)), _losses(pool, job)
+    return answers.JobProgress(recent.retried, running, workers, *losses)
+
+
+def _losses(pool: PoolState, job: str) -> tuple[int, float, str | None]:
+    recent = pool.jobs.get(job)
+    return (recent.evictions, recent.lost_s, recent.hint) if recent else (0, 0.0, None)
 
 
 def _needs(pool: PoolState, job: str) -> Needs:
@@ -83,5 +97,5 @@ def _explain(pool: PoolState, needs: Needs, waiting: int, now: float) -> answers
             found.append("ruled out by the task's workers= or resources=")
         lines.append(f"{device.name}: {'; '.join(found)}")
     lines = lines or ["no machine has joined; run `gpugrid agent` on one"]
-    label = needs.job, needs.user, needs.kind
-    return answers.WaitingJob(*label, needs.require, waiting, bool(matching), lines)
+    label, losses = (needs.job, needs.user, needs.kind), _losses(pool, needs.job)
+    return answers.WaitingJob(*label, needs.require, waiting, bool(matching), lines, *losses)

@@ -1,14 +1,22 @@
-"""A device's entry in the status, in words, for the terminal and the pool page."""
+"""Devices and jobs in words, for the terminal and the pool page."""
 
 from collections import Counter
 from typing import get_args
 
 from gpugrid.errors import printable
 from gpugrid.protocol.answers import DeviceStatus, JobLabel, PoolStatus
+from gpugrid.protocol.jobs import JobInfo
 from gpugrid.protocol.messages import State
+from gpugrid.units import format_time
 
 COLUMNS = ("name", "device", "state", "score", "job", "rate", "reason")
+JOB_COLUMNS = ("job", "name", "user", "state", "done", "left", "evictions", "note")
 COLOURS = {"idle": "#8ecae6", "working": "#2a9d5c", "busy": "#e9963a"}
+_LOSSES_BEFORE_HINT = 3
+_HOW_TO_SAVE: dict[str | None, str] = {
+    "map": "save its progress with gpugrid.checkpoint(state) and gpugrid.restore()",
+    "run": "have the program save its progress in files, and name them with --checkpoint",
+}
 
 
 def cells(device: DeviceStatus) -> dict[str, str]:
@@ -42,3 +50,37 @@ def headline(status: PoolStatus) -> str:
             f"{counts[state]} {state}" for state in get_args(State) if counts[state]
         )
     return f"{devices}; tasks: {status.running:,} running, {status.waiting:,} waiting"
+
+
+def hint_for(kind: str | None, lost_runs: tuple[float, ...]) -> str | None:
+    """Advice for a task that keeps losing its work, given the seconds of each lost attempt."""
+    if len(lost_runs) < _LOSSES_BEFORE_HINT or max(lost_runs) < 1:
+        return None
+    fix = _HOW_TO_SAVE.get(kind, "cut the work into shorter tasks")
+    return (
+        f"a task has lost its work to {len(lost_runs)} evictions, and its longest run was"
+        f" {format_time(max(lost_runs))}; {fix}"
+    )
+
+
+def job_cells(job: JobInfo) -> dict[str, str]:
+    tasks = job.tasks
+    progress = f"{tasks.done:,}/{tasks.total:,}"
+    if job.attached and job.progress is not None:
+        progress = f"{int(job.progress * 100)}%"
+    notes = [f"{tasks.failed:,} failed"] * bool(tasks.failed) + list(job.why[:1])
+    if job.attached:
+        notes.append("attached")
+    elif job.ended_at and not job.expires_at:
+        notes.append("not fetched")
+    texts = (
+        str(job.id),
+        job.name,
+        job.user,
+        job.state,
+        progress,
+        "" if job.left_s is None else format_time(job.left_s),
+        f"{job.evictions:,}" if job.evictions else "",
+        "; ".join(notes),
+    )
+    return dict(zip(JOB_COLUMNS, map(printable, texts), strict=True))

@@ -33,7 +33,7 @@ def state(tmp_path):
         totals.state("desk", now_in, start + at)
     totals.ran("desk", "ada", 50, 1e9)
     totals.ran("desk", HOSTILE, 20, 0)
-    totals.wasted("desk", "ada", 10, counted=False)
+    totals.wasted("desk", "ada", 10, uncounted_s=10)
     for latency_s in (0.1, 0.2, 0.3, None):
         totals.exited("desk", "evicted", latency_s, start + 100)
     totals.exited("desk", "crashed", None, start + 100)

@@ -1,0 +1,1 @@
+"""Jobs that the head keeps: how they are submitted, followed and fetched."""

@@ -1,0 +1,102 @@
+"""Hands a job over to the head, with all that its tasks need."""
+
+import contextlib
+from collections.abc import Iterable
+
+from gpugrid.client.executors.base import Placement
+from gpugrid.client.jobs.head import HeadClient
+from gpugrid.client.jobs.kept import KeptJob, TaskSet
+from gpugrid.client.versions import check_python
+from gpugrid.data.blobs import Blob
+from gpugrid.data.frames import SMALL_BYTES, dumps
+from gpugrid.errors import GridError, InputError
+from gpugrid.protocol import jobs
+from gpugrid.protocol.jobs import MAX_TASKS, JobSpec, Payload, StoredPart
+from gpugrid.protocol.tasks import MAX_NAME_CHARACTERS, TaskAnnotation
+from gpugrid.runtime.kept import Template
+from gpugrid.units import MIB
+
+_BATCH_TASKS, _BATCH_BYTES = 5000, 4 * MIB
+
+
+def check_name(name: object) -> None:
+    if name is not None and not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARACTERS):
+        raise InputError(f"--name takes a text of 1 to {MAX_NAME_CHARACTERS} characters")
+
+
+def hand_over(
+    head: HeadClient, tasks: TaskSet, reader: KeptJob, placement: Placement, name: str | None
+) -> int:
+    """Returns the job's id once the head has it for good. After a failure, nothing is left."""
+    check_name(name)
+    if tasks.sends_code:
+        check_python(head.python)
+    if isinstance(tasks.items, int):
+        _check_count(tasks.items)
+    upload = _Upload(head, head.ask(jobs.OpenJob(tasks.size), int))
+    try:
+        count = tasks.items if isinstance(tasks.items, int) else upload.add_items(tasks.items)
+        annotation = TaskAnnotation(
+            kind=tasks.kind,
+            rates=tasks.rates,
+            traits=tasks.traits,
+            tries=tasks.tries,
+            backend=placement.backend,
+            require=placement.require,
+            rank=placement.rank,
+        )
+        spec = JobSpec(
+            name=(name or tasks.name)[:MAX_NAME_CHARACTERS].encode(errors="replace").decode(),
+            count=count,
+            annotation=annotation,
+            template=upload.store(Template(tasks.make, tasks.problem)),
+            reader=upload.store(reader),
+            retries=tasks.retries,
+            max_fails=tasks.max_fails,
+            max_running=tasks.max_running,
+            expect_s=tasks.expect_s,
+        )
+        head.tell(jobs.CommitJob(upload.job, spec))
+    except BaseException:
+        with contextlib.suppress(GridError):
+            head.tell(jobs.ChangeJob(upload.job, "remove"))
+        raise
+    return upload.job
+
+
+class _Upload:
+    def __init__(self, head: HeadClient, job: int) -> None:
+        self._head, self.job = head, job
+        self._sent: set[str] = set()
+
+    def store(self, value: object) -> Payload:
+        blobs: dict[str, memoryview] = {}
+        frames = dumps(value, blobs)
+        for name, data in blobs.items():
+            self._send(Blob(name, data.nbytes, data))
+        return [[bytes(f) if f.nbytes <= SMALL_BYTES else self._send(Blob.of(f))] for f in frames]
+
+    def add_items(self, items: Iterable[tuple[int, object]]) -> int:
+        """Returns how many there were."""
+        count = size = 0
+        batch: list[tuple[int, Payload]] = []
+        for count, (work, item) in enumerate(items, 1):
+            _check_count(count)
+            batch.append((work, payload := self.store(item)))
+            size += sum(len(part) for (part,) in payload if isinstance(part, bytes))
+            if len(batch) == _BATCH_TASKS or size > _BATCH_BYTES:
+                self._head.tell(jobs.AddTasks(self.job, count - len(batch), batch))
+                batch, size = [], 0
+        self._head.tell(jobs.AddTasks(self.job, count - len(batch), batch))
+        return count
+
+    def _send(self, blob: Blob) -> StoredPart:
+        if blob.name not in self._sent:
+            self._head.upload(self.job, blob)
+            self._sent.add(blob.name)
+        return StoredPart(blob.name, blob.size)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_TASKS:
+        raise InputError(f"the head keeps {MAX_TASKS:,} tasks of one job at most; split the job")

@@ -1,0 +1,124 @@
+"""A job at the head, as its submitter sees it."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from gpugrid.client.jobs.head import HeadClient
+from gpugrid.client.jobs.kept import Fetched, FetchOptions, KeptJob
+from gpugrid.client.jobs.results import KeptResults, poll
+from gpugrid.errors import InputError, JobError
+from gpugrid.options import naming_keywords
+from gpugrid.protocol import jobs
+from gpugrid.protocol.jobs import JobInfo, JobSpec, JobState
+from gpugrid.protocol.messages import to_wire
+from gpugrid.units import parse_time
+
+
+class Job:
+    """A job that the head keeps, from `Grid.submit`, `run`, `job` or `jobs`.
+
+    It asks the head each time, and goes on working after its `Grid` has closed.
+    """
+
+    def __init__(self, head: HeadClient, id: int) -> None:
+        self.id, self._head, self._kept = id, head, KeptResults(head, id)
+
+    def __repr__(self) -> str:
+        return f"<gpugrid.Job {self.id}>"
+
+    @property
+    def state(self) -> JobState:
+        """``waiting``, ``running``, ``done``, ``failed`` or ``cancelled``."""
+        return self._kept.info().state
+
+    @property
+    def name(self) -> str:
+        return self._kept.info().name
+
+    def info(self) -> dict[str, Any]:
+        """What ``gpugrid job show --json`` prints."""
+        return dict(to_wire(self._kept.info()))
+
+    def wait(self, timeout: float | str | None = None) -> JobState:
+        """Wait until the job has ended, and return its state. Raises TimeoutError."""
+        timeout_s = None if timeout is None else parse_time(timeout)
+
+        def ending() -> JobState | None:
+            return info.state if (info := self._kept.info()).ended_at else None
+
+        try:
+            return poll(ending, timeout_s)
+        except TimeoutError:
+            raise TimeoutError(f"job {self.id} has not ended yet") from None
+
+    def logs(self, task: int | None = None) -> str:
+        """What the job's tasks, or that one, have printed so far, in the order of the tasks."""
+        return b"".join(e.data for e in self._kept.log_entries(task)).decode(errors="replace")
+
+    def results(self) -> Iterator[Any]:
+        """The results in order, each as soon as the head has it."""
+        yield from _reader(self._head, self.id).results(self._kept)
+        self._head.tell(jobs.ChangeJob(self.id, "fetched"))
+
+    @naming_keywords
+    def fetch(self, path: str | os.PathLike[str] | None = None, force: bool = False) -> str | None:
+        """Write what an attached run would have, and return where. It does not wait.
+
+        If a task is not done, it writes what there is and raises JobError.
+        """
+        out = None if path is None else os.fspath(path)
+        return fetch_job(self._head, self.id, FetchOptions(out, force)).out
+
+    def cancel(self) -> None:
+        """End the running tasks, and start no more. Finished results stay."""
+        self._head.tell(jobs.ChangeJob(self.id, "cancel"))
+
+    def retry(self) -> int:
+        """Run the tasks that failed or were cancelled again. Returns how many there are."""
+        return self._head.ask(jobs.ChangeJob(self.id, "retry"), int)
+
+    def remove(self) -> None:
+        """Delete an ended job from the head, with its results."""
+        self._head.tell(jobs.ChangeJob(self.id, "remove"))
+
+
+def fetch_job(head: HeadClient, id: int, options: FetchOptions) -> Fetched:
+    kept = KeptResults(head, id)
+    before = kept.info()
+    fetched = _reader(head, id).fetch(kept, options)
+    if before.ended_at:
+        head.tell(jobs.ChangeJob(id, "fetched"))
+    if before.state != "done":
+        raise JobError(f"{fetched.out or 'the output'} is incomplete: {not_done(kept, before)}")
+    return fetched
+
+
+def not_done(kept: KeptResults, info: JobInfo) -> str:
+    """What a job lacks, and what to do about it."""
+    tasks, id = info.tasks, info.id
+    counts = f"{tasks.done:,} of {tasks.total:,} tasks done"
+    if not info.ended_at:
+        return f"job {id} is {info.state}, with {counts}; `gpugrid job wait {id}` waits for it"
+    ending = f"job {id} {'failed' if info.state == 'failed' else 'was cancelled'}, with {counts}"
+    if info.attached:
+        return ending
+    for record in kept.page(0, 1, only_failed=True):
+        ending += f" (task {record.number}: {(record.problem or '').partition(chr(10))[0]})"
+    return f"{ending}; see `gpugrid job show {id}`, then `gpugrid job retry {id}`"
+
+
+def find_job(head: HeadClient, which: int | str) -> JobInfo:
+    """By its id, or ``last`` for the caller's latest."""
+    text = str(which)
+    if text != "last" and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise InputError(f"{which!r} is not a job; give its number, or last")
+    return head.ask(jobs.ShowJob(None if text == "last" else int(text)), JobInfo)
+
+
+def _reader(head: HeadClient, id: int) -> KeptJob:
+    spec = head.ask(jobs.ReadSpec(id), JobSpec)
+    if spec.version != jobs.VERSION:
+        raise JobError(f"job {id} was stored by another release of gpugrid; fetch it with that one")
+    reader: KeptJob = head.load(spec.reader)
+    return reader

@@ -1,0 +1,89 @@
+"""Requests to the head about its jobs. They need no Dask, and work from any Python."""
+
+import getpass
+import os
+import tempfile
+import weakref
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from msgspec import Raw, msgpack
+
+from gpugrid.client.executors import LOCAL
+from gpugrid.config import Settings
+from gpugrid.connect import Connection
+from gpugrid.connect.address import DEFAULT_ADDRESS
+from gpugrid.data.blobs import Blob
+from gpugrid.data.frames import Frames, loads
+from gpugrid.data.store import download, upload
+from gpugrid.data.transfer.client import DataClient, dial
+from gpugrid.errors import InputError
+from gpugrid.protocol.jobs import BOX, JobRequest, Payload, Question, StoredPart, UploadPart
+from gpugrid.protocol.messages import PROTOCOL
+from gpugrid.units import MIB
+
+T = TypeVar("T")
+
+_MOST_IN_MEMORY_BYTES = 256 * MIB
+
+
+class HeadClient:
+    """A connection to the head's job store, which closes when nothing refers to it."""
+
+    def __init__(self, connection: Connection) -> None:
+        with connection:  # so that a wrong address fails at once, with its cause
+            versions = connection.call("gpugrid_hello", protocol=PROTOCOL)
+        self.python: str = versions["scheduler"]["python"]
+        self._data = DataClient(lambda: dial(connection.another()))
+        weakref.finalize(self, self._data.close)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        if settings.scheduler is None or settings.scheduler == LOCAL:
+            raise InputError(
+                "only a grid's head can keep a job. To start one on this machine, run"
+                f" `export GPUGRID_SCHEDULER={DEFAULT_ADDRESS}`,"
+                " then `gpugrid scheduler &` and `gpugrid agent &`"
+            )
+        return cls(Connection(settings.scheduler, settings))
+
+    def ask(self, question: Question, answer: type[T]) -> T:
+        return msgpack.decode(self._post(question)[0], type=answer)
+
+    def tell(self, question: Question) -> None:
+        self._post(question)
+
+    def upload(self, job: int, blob: Blob) -> None:
+        upload(lambda segment: self._post(UploadPart(job), segment), blob)
+
+    def download(self, part: StoredPart) -> memoryview:
+        return download(self._data, Blob(part.name, part.size))
+
+    def load(self, payload: Payload) -> Any:
+        return loads([self._frame(parts) for parts in payload])
+
+    def _frame(self, parts: list[bytes | StoredPart]) -> memoryview:
+        size = sum(len(part) if isinstance(part, bytes) else part.size for part in parts)
+        if size <= _MOST_IN_MEMORY_BYTES:
+            frame = np.empty(size, np.uint8).data
+        else:
+            with tempfile.TemporaryFile() as file:
+                frame = np.memmap(file, np.uint8, "w+", shape=size).data
+        at = 0
+        for part in parts:
+            data = part if isinstance(part, bytes) else self.download(part)
+            frame[at : at + len(data)] = data
+            at += len(data)
+        return frame
+
+    def _post(self, question: Question, more: Frames = ()) -> Frames:
+        request = JobRequest(PROTOCOL, user_name(), Raw(msgpack.encode(question)))
+        return self._data.post(BOX, [memoryview(msgpack.encode(request)), *more])
+
+
+def user_name() -> str:
+    """Who submits, on a grid without certificates."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())

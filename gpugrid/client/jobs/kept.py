@@ -1,0 +1,62 @@
+"""What an operation provides so that the head can keep a job of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gpugrid.client.jobs.results import KeptResults
+from gpugrid.protocol.tasks import Rate, Traits
+from gpugrid.runtime.context import Call
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSet:
+    """All the tasks of a job. `make` and `problem` are pickled, and called on the workers."""
+
+    kind: str
+    rates: tuple[Rate, ...]
+    name: str  # unless the submitter gives one; every member can read it
+    make: Callable[[int, Any], Call]  # from a task's number and its item
+    # The bytes of work in each task, and its item; or a number of tasks whose item is None.
+    items: Iterable[tuple[int, Any]] | int
+    problem: Callable[[Any], str | None] | None = None  # says why a call's value is a failure
+    size: int = 0  # bytes of inputs and results, as far as they are known beforehand
+    traits: Traits = Traits()  # noqa: RUF009 (it is frozen)
+    tries: int | None = None  # how many workers a task may crash
+    retries: int = 0
+    max_fails: int | None = None
+    max_running: int | None = None
+    expect_s: float | None = None
+    sends_code: bool = False  # as byte code, which only the same Python can load
+
+
+class FetchOptions(NamedTuple):
+    """How a job is to be fetched."""
+
+    out: str | None  # None for where the submitter's `-o` pointed
+    force: bool
+    as_json: bool = False  # for what goes to standard output
+
+
+class Fetched(NamedTuple):
+    """What a fetch has done."""
+
+    out: str | None  # None if the results went to standard output
+    exit_status: int = 0
+
+
+class KeptJob(ABC):
+    """Turns a kept job's results into its output.
+
+    It is pickled once its tasks have been sent, and loaded by whoever fetches the job, perhaps
+    under another Python. So it holds plain data and no input, and its class has a module.
+    """
+
+    @abstractmethod
+    def results(self, job: KeptResults) -> Iterator[Any]:
+        """What `Job.results` gives: in order, as the tasks finish."""
+
+    @abstractmethod
+    def fetch(self, job: KeptResults, options: FetchOptions) -> Fetched:
+        """Write what an attached run would have, or as much of it as there is."""

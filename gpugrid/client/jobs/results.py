@@ -1,0 +1,88 @@
+"""Reads what the head has of one job: its tasks, their values, logs and checkpoints."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from gpugrid.client import log
+from gpugrid.client.jobs.head import HeadClient
+from gpugrid.data.transfer.client import TransferFailed
+from gpugrid.errors import JobError
+from gpugrid.protocol import jobs
+from gpugrid.protocol.jobs import JobInfo, LogEntry, TaskRecord
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.5
+
+
+def poll(found: Callable[[], T | None], timeout_s: float | None = None) -> T:
+    """The first true value of `found()`, through any outage of the head. Raises TimeoutError."""
+    began, has_warned = time.monotonic(), False
+    while True:
+        try:
+            if value := found():
+                return value
+        except TransferFailed:
+            if not has_warned:
+                log.warning("the head does not answer; waiting for it")
+            has_warned = True
+        waited_s = time.monotonic() - began
+        if timeout_s is not None and waited_s >= timeout_s:
+            raise TimeoutError
+        time.sleep(min(max(waited_s / 20, _FIRST_PAUSE_S), _LONGEST_PAUSE_S))
+
+
+class KeptResults:
+    """One kept job's records at the head."""
+
+    def __init__(self, head: HeadClient, id: int) -> None:
+        self._head, self.id = head, id
+
+    def info(self) -> JobInfo:
+        return self._head.ask(jobs.ShowJob(self.id), JobInfo)
+
+    def page(self, first: int, count: int = 2000, only_failed: bool = False) -> list[TaskRecord]:
+        return self._head.ask(jobs.ReadTasks(self.id, first, count, only_failed), list[TaskRecord])
+
+    def records(self) -> Iterator[TaskRecord]:
+        """Every task's, in order, as it is now."""
+        first = 0
+        while page := self.page(first):
+            yield from page
+            first = page[-1].number + 1
+
+    def finished(self) -> Iterator[TaskRecord]:
+        """Every task's record, in order, once it is done or has failed."""
+        first, total = 0, self.info().tasks.total
+        while first < total:
+            poll(lambda: self.page(first, 1)[0].state != "waiting")  # noqa: B023
+            for record in self.page(first):
+                if record.state == "waiting":
+                    break
+                if record.state == "cancelled":
+                    raise JobError(
+                        f"job {self.id} ended before its task {record.number} did;"
+                        f" `gpugrid job retry {self.id}` runs the rest"
+                    )
+                yield record
+                first += 1
+
+    def value(self, record: TaskRecord) -> Any:
+        """What the task's call returned, even if that says that it failed; None if it did not."""
+        return self._head.load(record.result) if record.result else None
+
+    def log_entries(self, task: int | None = None) -> Iterator[LogEntry]:
+        """By task, and then in order."""
+        after = None
+        while page := self.log_page(after, task, by_task=True):
+            yield from page
+            after = page[-1]
+
+    def log_page(self, after: LogEntry | None, task: int | None, by_task: bool) -> list[LogEntry]:
+        place = (after.task, after.id) if after else (0, 0)
+        return self._head.ask(jobs.ReadLogs(self.id, place, task, by_task), list[LogEntry])
+
+    def recall(self, piece: str) -> bytes:
+        """A piece of one of the job's checkpoints."""
+        return self._head.ask(jobs.ReadPiece(self.id, piece), bytes)

@@ -1,0 +1,227 @@
+"""What clients and tasks tell the head about the jobs that it keeps."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from gpugrid.protocol.attempts import Checkpoint, LogName
+from gpugrid.protocol.tasks import TaskAnnotation
+
+VERSION = 1  # of a stored job, and of what its payloads hold
+BOX = "jobs"
+MAX_TASKS = 1_000_000
+
+JobState = Literal["waiting", "running", "done", "failed", "cancelled"]  # also a task's
+JobAction = Literal["cancel", "retry", "remove", "fetched"]
+
+
+class StoredPart(Struct, frozen=True):
+    """Bytes in a file of the head's store."""
+
+    name: str
+    size: int
+
+
+# A pickled value, which the head never opens: each of its frames, in parts.
+Payload = list[list[bytes | StoredPart]]
+
+
+class JobSpec(Struct, frozen=True, kw_only=True):
+    """A job as it is submitted, apart from the items of its tasks."""
+
+    name: str
+    count: Annotated[int, Meta(ge=0, le=MAX_TASKS)]
+    annotation: TaskAnnotation
+    template: Payload  # makes each task's call, on its worker
+    reader: Payload  # turns the results into outputs, at the client that fetches them
+    process: bytes = b""  # tells a worker which process runs the calls
+    retries: int = 0
+    max_fails: int | None = None
+    max_running: int | None = None
+    expect_s: float | None = None
+    version: int = VERSION
+
+
+class TaskRecord(Struct, frozen=True):
+    """What has become of one task."""
+
+    number: int
+    state: JobState
+    attempts: int
+    worker: str
+    seconds: float
+    problem: str | None  # why its last attempt failed
+    result: Payload | None
+    checkpoints: tuple[Checkpoint, ...]  # newest first
+
+
+class LogEntry(Struct, frozen=True):
+    """A part of one attempt's output."""
+
+    id: int  # in order of arrival
+    task: int
+    attempt: int
+    name: LogName
+    data: bytes
+
+
+class TaskCounts(Struct, frozen=True):
+    """How many of a job's tasks are in each state."""
+
+    waiting: int = 0
+    running: int = 0
+    done: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.waiting + self.running + self.done + self.failed + self.cancelled
+
+
+class JobInfo(Struct, frozen=True, kw_only=True):
+    """A job as `job show` prints it. Any member may see this much. Times are Unix times."""
+
+    id: int
+    name: str
+    user: str
+    kind: str
+    state: JobState
+    tasks: TaskCounts
+    progress: float | None  # from 0 to 1, if the job's size is known
+    left_s: float | None = None
+    evictions: int = 0
+    lost_s: float = 0.0  # of work, to those evictions
+    hint: str | None = None
+    why: tuple[str, ...] = ()  # it waits
+    attached: bool = False
+    submitted_at: float
+    ended_at: float | None = None
+    fetched: bool = False
+    expires_at: float | None = None
+    stored_bytes: int = 0
+
+
+class AttachedReport(Struct, frozen=True, kw_only=True):
+    """What a client that runs a job itself says of it, each time that it asks `gpugrid_job`."""
+
+    name: str
+    user: str
+    kind: str
+    tasks: TaskCounts
+    progress: float | None = None
+    ended: JobState | None = None
+
+
+# From a task. `Finish` follows the `ResultPiece`s that its result names.
+
+
+class ResultPiece(Struct, frozen=True):
+    """Up to `PIECE_BYTES` of a result. The reply is its `StoredPart`."""
+
+    data: bytes
+
+
+class Finish(Struct, frozen=True):
+    """An attempt's result. The head has it for good once it replies."""
+
+    result: Payload | None
+    problem: str | None
+    seconds: float
+
+
+# From a client.
+
+
+class OpenJob(Struct, frozen=True, tag=True):
+    """Begins a submission that will take about this much room. The reply is the job's id."""
+
+    size: int
+
+
+class _AboutJob(Struct, frozen=True, tag=True):
+    job: int
+
+
+class UploadPart(_AboutJob, frozen=True):
+    """Comes with a segment of a `StoredPart` for an open job."""
+
+
+class AddTasks(_AboutJob, frozen=True):
+    """The next tasks of an open job: the bytes of work in each, and its item."""
+
+    first: int
+    tasks: list[tuple[int, Payload]]
+
+
+class CommitJob(_AboutJob, frozen=True):
+    """Ends a submission. The job is durable, and starts, once the head replies."""
+
+    spec: JobSpec
+
+
+class ListJobs(Struct, frozen=True, tag=True):
+    """The reply is a list of `JobInfo`."""
+
+    everyones: bool
+
+
+class ShowJob(Struct, frozen=True, tag=True):
+    """The reply is a `JobInfo`."""
+
+    job: int | None  # None for the caller's latest
+
+
+class ReadSpec(_AboutJob, frozen=True):
+    """The reply is the `JobSpec`."""
+
+
+class ReadTasks(_AboutJob, frozen=True):
+    """The reply is a list of the next few `TaskRecord`s."""
+
+    first: int
+    count: int  # at most
+    only_failed: bool
+
+
+class ReadLogs(_AboutJob, frozen=True):
+    """The reply is a list of the next few `LogEntry`s: by task, or else in order of arrival."""
+
+    after: tuple[int, int]  # the task and the id of the last entry that was read
+    task: int | None
+    by_task: bool
+
+
+class ReadPiece(_AboutJob, frozen=True):
+    """The reply is the bytes of a checkpoint's piece."""
+
+    name: str
+
+
+class ChangeJob(_AboutJob, frozen=True):
+    """The reply is how many tasks a retry runs again."""
+
+    action: JobAction
+
+
+Question = (
+    OpenJob
+    | UploadPart
+    | AddTasks
+    | CommitJob
+    | ListJobs
+    | ShowJob
+    | ReadSpec
+    | ReadTasks
+    | ReadLogs
+    | ReadPiece
+    | ChangeJob
+)
+
+
+class JobRequest(Struct, frozen=True):
+    """The first frame of each message to the box."""
+
+    protocol: int
+    user: str  # counts only on a grid without certificates
+    question: Raw

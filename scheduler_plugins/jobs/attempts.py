@@ -1,0 +1,194 @@
+"""Records what the attempts of a kept task send: logs, checkpoints, and one result."""
+
+import hashlib
+import io
+import pickle
+import time
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from gpugrid.data.frames import Frames, dumps
+from gpugrid.data.transfer.server import Message
+from gpugrid.errors import JobError
+from gpugrid.protocol import attempts, jobs
+from gpugrid.protocol.attempts import Begin, Begun, Checkpoint, Log, Piece, Recall, Save
+from gpugrid.protocol.jobs import Finish, JobSpec, ResultPiece, StoredPart
+from gpugrid.scheduler_plugins.jobs.database import DiskFull
+from gpugrid.scheduler_plugins.jobs.records import decode_checkpoints
+from gpugrid.scheduler_plugins.jobs.store import JobStore
+from gpugrid.units import MIB
+
+_MOST_LOG_BYTES = 64 * MIB  # of one attempt; a task caps its own logs well below this
+_MOST_PROBLEM_CHARACTERS = 8000
+_FULL_DISK_WAIT_S = 0.5
+_MESSAGES = {
+    (module.__name__, name): kind
+    for module in (attempts, jobs)
+    for name, kind in vars(module).items()
+    if isinstance(kind, type) and issubclass(kind, Struct)
+}
+
+
+class _MessageReader(pickle.Unpickler):
+    """Loads the protocol's messages and plain values, and so can run no one's code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if kind := _MESSAGES.get((module, name)):
+            return kind
+        raise JobError(f"a task sent the head a {name}; install the same gpugrid on both")
+
+
+class KeptTask:
+    """A task of a kept job, from when it is given to Dask until it ends there.
+
+    Dask runs it again after each eviction. Only the latest run is listened to.
+    """
+
+    def __init__(self, store: JobStore, job: int, spec: JobSpec, number: int) -> None:
+        self._store, self._spec, self.job, self.number = store, spec, job, number
+        self.worker: str | None = None  # that holds it now
+        self.is_open = True  # until its result is recorded, or it is withdrawn
+        self.runs_again = True  # until it is done, or has failed for the last time
+        self.saved_at = 0.0  # by time.monotonic
+        self._run: str | None = None
+        self._stale: set[str | None] = set()
+        self._attempt: int | None = None
+        self._has_begun = False
+        self._log_bytes = self._result_bytes = 0
+
+    def move_to(self, worker: str | None) -> None:
+        """Called by the scheduler, before that worker hears of the task."""
+        self._stale.add(self._run)
+        self.worker = worker
+
+    def receive(self, message: Message) -> Frames:
+        """Answer a run's message. While the disk is full, the run is kept waiting."""
+        content = _MessageReader(io.BytesIO(message.frames[0]), buffers=message.frames[1:]).load()
+        while True:
+            try:
+                return dumps(self._answer(content, message.attempt))
+            except DiskFull:
+                time.sleep(_FULL_DISK_WAIT_S)
+
+    def _answer(self, content: object, run: str) -> object:
+        if isinstance(content, Piece | ResultPiece):
+            return self._keep_piece(content, run)
+        with self._store.lock:
+            self._check(run, content.worker if isinstance(content, Begin) else self.worker)
+            match content:
+                case Begin():
+                    # A log may have opened this attempt already.
+                    attempt = self._attempt if self._attempt and not self._has_begun else None
+                    begun = Begun(self.job, attempt or self._begin(), self._checkpoints())
+                    self._has_begun = True
+                    return begun
+                case Log():
+                    self._log(content)
+                case Save():
+                    self._save(content.checkpoint)
+                case Recall() if content.piece in self._store.held(self.job, self.number):
+                    return bytes(self._store.blobs.get(content.piece))
+                case Finish():
+                    self.finish(content)
+                case _:
+                    raise JobError(f"the head cannot answer this {type(content).__name__}")
+        return None
+
+    def _check(self, run: str, worker: str | None) -> None:
+        is_wanted = self.is_open and not self._store.job(self.job).ended
+        if not (is_wanted and self.worker and worker == self.worker) or run in self._stale:
+            raise JobError("this attempt has been superseded")
+        if run != self._run:
+            self._stale.add(self._run)
+            self._run, self._attempt, self._has_begun = run, None, False
+            self._log_bytes = self._result_bytes = 0
+
+    def _begin(self) -> int:
+        with self._store.transaction(flush=False):
+            self._set(attempts=(attempt := self._get("attempts") + 1), worker=self.worker)
+        self._attempt = attempt
+        return int(attempt)
+
+    def _log(self, log: Log) -> None:
+        row = self.job, self.number, self._attempt or self._begin(), log.name, log.data
+        if self._log_bytes < _MOST_LOG_BYTES:
+            with self._store.transaction(flush=False):
+                self._store.query("INSERT INTO logs VALUES (NULL, ?, ?, ?, ?, ?)", *row)
+                self._store.add(self.job, size=len(log.data))
+            self._log_bytes += len(log.data)
+
+    def _keep_piece(self, piece: Piece | ResultPiece, run: str) -> StoredPart | None:
+        store, part = (
+            self._store,
+            StoredPart(hashlib.sha256(piece.data).hexdigest(), len(piece.data)),
+        )
+        with store.lock:
+            self._check(run, self.worker)
+            # A result is taken beyond the quota, so that work which has started is not lost.
+            if isinstance(piece, Piece):
+                if excess := store.over_quota(store.job(self.job).user, part.size):
+                    raise JobError(f"the checkpoint does not fit on the head: {excess}")
+            elif self._result_bytes + part.size > store.quota_bytes:
+                raise JobError("the result is larger than the whole [head] quota; return less")
+            store.hold(self.job, self.number, part.name, part.size)
+        try:
+            store.blobs.put(piece.data)
+        except JobError as error:
+            raise DiskFull(str(error)) from None
+        self._result_bytes += part.size * isinstance(piece, ResultPiece)
+        return part if isinstance(piece, ResultPiece) else None
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        store, kept = self._store, (checkpoint, *self._checkpoints()[:1])
+        if not store.held(self.job, self.number).keys() >= set(checkpoint.pieces):
+            raise JobError("a checkpoint names pieces that the head lacks; run the task again")
+        with store.transaction():
+            self._replace("checkpoints", msgpack.encode(kept))
+            self._replace("result", None)  # of an attempt that failed
+            store.hold_only(self.job, self.number, _pieces(kept))
+        self.saved_at = time.monotonic()
+
+    def finish(self, finish: Finish) -> None:
+        """Record the result, or the failure. A failed task keeps its checkpoints."""
+        store, spec, has_failed = self._store, self._spec, finish.problem is not None
+        parts = (part for frame in finish.result or () for part in frame)
+        needed = {part.name for part in parts if isinstance(part, StoredPart)}
+        with store.transaction():
+            failures = self._get("failures") + has_failed
+            state = "done" if not has_failed else "failed" if failures > spec.retries else "waiting"
+            problem = finish.problem and finish.problem[:_MOST_PROBLEM_CHARACTERS]
+            self._set(state=state, failures=failures, seconds=finish.seconds, problem=problem)
+            if self._attempt is None:
+                self._set(attempts=self._get("attempts") + 1, worker=self.worker or "")
+            self._replace("result", finish.result and msgpack.encode(finish.result))
+            if not has_failed:
+                self._replace("checkpoints", None)
+            store.hold_only(self.job, self.number, needed | _pieces(self._checkpoints()))
+            if state != "waiting":
+                job = store.add(self.job, seconds=finish.seconds, **{state: 1})
+                is_hopeless = spec.max_fails is not None and job.failed > spec.max_fails
+                if is_hopeless or job.done + job.failed == job.count:
+                    store.end(self.job, "failed" if job.failed else "done")
+        self.is_open, self.runs_again = False, state == "waiting"
+
+    def _checkpoints(self) -> tuple[Checkpoint, ...]:
+        return decode_checkpoints(self._get("checkpoints"))
+
+    def _get(self, column: str) -> Any:
+        query = f"SELECT {column} FROM tasks WHERE job = ? AND number = ?"
+        return self._store.query(query, self.job, self.number)[0][0]
+
+    def _set(self, **columns: object) -> None:
+        changes = ", ".join(f"{name} = ?" for name in columns)
+        statement = f"UPDATE tasks SET {changes} WHERE job = ? AND number = ?"
+        self._store.query(statement, *columns.values(), self.job, self.number)
+
+    def _replace(self, column: str, data: Any) -> None:
+        """As `_set`, for a column whose bytes count against the quota."""
+        self._store.add(self.job, size=len(data or b"") - (self._get(f"length({column})") or 0))
+        self._set(**{column: data or None})
+
+
+def _pieces(checkpoints: tuple[Checkpoint, ...]) -> set[str]:
+    return {piece for checkpoint in checkpoints for piece in checkpoint.pieces}

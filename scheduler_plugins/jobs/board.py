@@ -1,0 +1,160 @@
+"""Every job as members see it: the kept ones, and those that attached clients report.
+
+All of this runs on the scheduler's loop, and reads no disk.
+"""
+
+import itertools
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpugrid.protocol.jobs import AttachedReport, JobInfo, JobState, TaskCounts
+from gpugrid.scheduler_plugins.jobs.store import JobStore, StoredJob
+from gpugrid.scheduler_plugins.state import PoolState
+from gpugrid.scheduler_plugins.status import views
+
+_SILENT_S = 10.0  # after which an attached job with no tasks has lost its client
+_REMEMBER_S = 600.0
+_MOST_LINES = 8
+
+
+@dataclass
+class AttachedJob:
+    """A job that its client runs."""
+
+    id: int
+    key: str  # its name in annotations
+    user: str
+    report: AttachedReport
+    submitted_at: float = field(default_factory=time.time)
+    heard_at: float = 0.0
+    ended: JobState | None = None
+    cancelled_by: str | None = None
+
+
+class JobBoard:
+    """Numbers the jobs, and says how each stands."""
+
+    def __init__(self, pool: PoolState, store: JobStore | None, paused: dict[int, str]) -> None:
+        self._pool, self._store, self._paused = pool, store, paused
+        self.ids = itertools.count(store.last_id + 1 if store else 1)
+        self._attached: dict[str, AttachedJob] = {}
+
+    def hear(self, key: str, report: AttachedReport, member: str | None) -> AttachedJob:
+        if not (job := self._attached.get(key)):
+            self._forget_old()
+            job = AttachedJob(next(self.ids), key, member or report.user, report)
+            self._attached[key] = job
+        job.report, job.heard_at = report, time.time()
+        job.ended = "cancelled" if job.cancelled_by else report.ended
+        return job
+
+    def attached(self, id: int) -> AttachedJob | None:
+        return next((job for job in self._attached.copy().values() if job.id == id), None)
+
+    def jobs(self, only: int | None = None, unfinished: bool = False) -> list[JobInfo]:
+        """By id. Only for a single job does `why` go through the devices."""
+        self._forget_old()
+        running = Counter(
+            task.needs.job
+            for worker in self._pool.workers.values()
+            for task in worker.held[: worker.threads]
+        )
+        kept = self._store.jobs.copy().values() if self._store else ()
+        chosen: list[StoredJob | AttachedJob] = [job for job in kept if job.annotation]
+        infos = []
+        for job in sorted([*chosen, *self._attached.values()], key=lambda job: job.id):
+            if only in (None, job.id) and not (unfinished and job.ended):
+                if isinstance(job, StoredJob):
+                    key, info = str(job.id), self._of_kept(job, running[str(job.id)])
+                else:
+                    key, info = job.key, self._of_attached(job, running[job.key])
+                if not job.ended and info.tasks.waiting and not info.why:
+                    info = replace(info, why=self._why(key, info, only is not None))
+                infos.append(info)
+        return infos
+
+    def _of_kept(self, job: StoredJob, running: int) -> JobInfo:
+        assert self._store and job.annotation
+        finished = job.done + job.failed
+        tasks = _counts(job.ended, job.count - finished, running, job.done, job.failed)
+        each_s = job.seconds / finished if finished else job.expect_s
+        left_s = None
+        if each_s is not None and tasks.running:
+            left_s = each_s * (tasks.waiting + tasks.running / 2) / tasks.running
+            # Short tasks spend much of their time on the way, which only their rate shows.
+            workers = (
+                w for w in self._pool.workers.values() if w.last and w.last.job == str(job.id)
+            )
+            if (per_s := sum(worker.tasks_per_s for worker in workers)) > 2 * tasks.running:
+                left_s = tasks.waiting / per_s
+        trouble = self._store.damage or self._paused.get(job.id)
+        return JobInfo(
+            id=job.id,
+            name=job.name,
+            user=job.user,
+            kind=job.annotation.kind or "",
+            state=job.ended or ("running" if tasks.running else "waiting"),
+            tasks=tasks,
+            progress=finished / job.count if job.count else 1.0,
+            left_s=left_s,
+            evictions=job.evictions,
+            lost_s=job.lost_s,
+            hint=None if job.ended == "done" else job.hint,
+            why=(f"paused: {trouble}",) if trouble and not job.ended else (),
+            submitted_at=job.submitted_at,
+            ended_at=job.ended_at,
+            fetched=job.fetched_at is not None,
+            expires_at=self._store.expires_at(job),
+            stored_bytes=job.size,
+        )
+
+    def _of_attached(self, job: AttachedJob, running: int) -> JobInfo:
+        report, recent = job.report, self._pool.jobs.get(job.key)
+        told, share = report.tasks, 1.0 if job.ended == "done" else report.progress
+        tasks = _counts(job.ended, told.waiting, running, told.done, told.failed)
+        elapsed_s = time.time() - job.submitted_at
+        return JobInfo(
+            id=job.id,
+            name=report.name,
+            user=job.user,
+            kind=report.kind,
+            state=job.ended or ("waiting" if tasks.waiting and not tasks.running else "running"),
+            tasks=tasks,
+            progress=share,
+            left_s=elapsed_s * max(1 / share - 1, 0) if share and tasks.running else None,
+            evictions=recent.evictions if recent else 0,
+            lost_s=recent.lost_s if recent else 0.0,
+            hint=recent.hint if recent else None,
+            attached=True,
+            submitted_at=job.submitted_at,
+            ended_at=job.heard_at if job.ended else None,
+        )
+
+    def _why(self, key: str, info: JobInfo, in_detail: bool) -> tuple[str, ...]:
+        if info.tasks.running:
+            return ()
+        if views.progress(self._pool, key).workers:
+            cause = "it waits for its turn"
+        else:
+            cause = "no idle device matches it" if self._pool.workers else "no device is idle"
+        lines = views.why(self._pool, key, time.monotonic()).lines if in_detail else []
+        if (more := len(lines) - _MOST_LINES) > 0:
+            lines[_MOST_LINES:] = [f"and {more} more; see `gpugrid why`"]
+        return cause, *lines
+
+    def _forget_old(self) -> None:
+        now, active = time.time(), self._pool.dispatcher.queues.jobs()
+        for key, job in list(self._attached.items()):
+            if key not in active and now - job.heard_at > _REMEMBER_S:
+                del self._attached[key]
+            elif key not in active and now - job.heard_at > _SILENT_S:
+                job.ended = job.ended or "cancelled"
+
+
+def _counts(ended: object, unfinished: int, running: int, done: int, failed: int) -> TaskCounts:
+    if ended:
+        return TaskCounts(0, 0, done, failed, unfinished)
+    return TaskCounts(max(unfinished - running, 0), min(running, unfinished), done, failed)

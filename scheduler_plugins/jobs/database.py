@@ -1,0 +1,80 @@
+"""The job store's file: its tables, and how it is opened."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+
+from gpugrid.errors import JobError
+
+VERSION = 1
+FILE, BLOBS = "jobs.sqlite", "blobs"
+_SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
+BEGIN;
+-- `record` is a StoredJob and `spec` a JobSpec, in MessagePack, as are the other blobs.
+CREATE TABLE jobs (id INTEGER PRIMARY KEY AUTOINCREMENT, record BLOB, spec BLOB);
+-- `state` is waiting, done or failed. What is running is known only to the scheduler.
+CREATE TABLE tasks (job INTEGER, number INTEGER, state TEXT DEFAULT 'waiting',
+    attempts INTEGER DEFAULT 0, failures INTEGER DEFAULT 0, worker TEXT DEFAULT '',
+    seconds REAL DEFAULT 0, problem TEXT, result BLOB, checkpoints BLOB, PRIMARY KEY (job, number));
+CREATE INDEX tasks_by_state ON tasks (job, state, number);
+CREATE TABLE items (job INTEGER, number INTEGER, work INTEGER, item BLOB,
+    PRIMARY KEY (job, number));
+CREATE TABLE logs (id INTEGER PRIMARY KEY AUTOINCREMENT, job INTEGER, task INTEGER,
+    attempt INTEGER, name TEXT, data BLOB);
+CREATE INDEX logs_by_job ON logs (job, id);
+CREATE INDEX logs_by_task ON logs (job, task, id);
+-- Which task needs which file of the folder `blobs`. Task -1 stands for the job's inputs.
+CREATE TABLE holds (job INTEGER, task INTEGER, name TEXT, size INTEGER,
+    PRIMARY KEY (job, task, name)) WITHOUT ROWID;
+CREATE INDEX holds_by_name ON holds (name);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class DiskFull(JobError):
+    """The head's disk takes no more. What was being written can be written again later."""
+
+
+def damaged(folder: Path, cause: object) -> JobError:
+    return JobError(
+        f"the head's job store is damaged ({cause}), and is left as it is;"
+        f" restore {folder} from a backup, or move it away, and restart the scheduler"
+    )
+
+
+def explain(folder: Path, error: sqlite3.Error) -> JobError:
+    if not isinstance(error, sqlite3.OperationalError):
+        return damaged(folder, error)
+    if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+        return DiskFull(f"the head cannot write its job store ({error}); make room in {folder}")
+    if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+        return JobError(f"another scheduler keeps its jobs in {folder}; give each its own --state")
+    return JobError(f"the head cannot use its job store ({error}); check {folder}")
+
+
+def open_database(folder: Path) -> sqlite3.Connection:
+    """For this process alone. The folder of blobs is made last, so it shows that a store began."""
+    file, began = folder / FILE, (folder / BLOBS).exists()
+    if began and not (file.exists() and file.stat().st_size):
+        raise damaged(folder, f"{FILE} is missing or empty")
+    folder.mkdir(0o700, exist_ok=True)
+    with contextlib.ExitStack() as undo:
+        try:
+            db = sqlite3.connect(file, timeout=2, isolation_level=None, check_same_thread=False)
+            undo.callback(db.close)
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                raise JobError(f"{file} was written by a newer gpugrid; upgrade the head")
+            if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",) or (began and not version):
+                raise damaged(folder, "it fails SQLite's check")
+            if not version:
+                db.executescript(_SCHEMA)
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA journal_size_limit = 16777216")
+        except sqlite3.Error as error:
+            raise explain(folder, error) from None
+        undo.pop_all()
+    return db

@@ -1,0 +1,206 @@
+"""Feeds Dask the tasks of kept jobs, a window at a time. It loads none of their payloads."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from distributed import SchedulerPlugin
+from msgspec import msgpack
+
+from gpugrid.data.frames import dumps
+from gpugrid.data.transfer.home import Home, Shipment
+from gpugrid.errors import GridError
+from gpugrid.protocol.jobs import Finish, JobSpec, Payload
+from gpugrid.protocol.messages import KEY, to_wire
+from gpugrid.runtime.kept import KeptCall, run_kept
+from gpugrid.scheduler_plugins.dask_compat import own_tasks
+from gpugrid.scheduler_plugins.jobs.attempts import KeptTask
+from gpugrid.scheduler_plugins.jobs.store import JobStore, StoredJob
+from gpugrid.scheduler_plugins.placement.model import ReadyTask
+from gpugrid.scheduler_plugins.plugin import PlacementPlugin
+
+logger = logging.getLogger("gpugrid.scheduler")
+
+_TASKS_PER_WORKER = 4
+_REVIEW_S = 1.0
+
+
+@dataclass
+class _Window:
+    """The tasks of one job that Dask has."""
+
+    spec: JobSpec
+    keys: dict[int, str] = field(default_factory=dict)  # by number
+    next_number: int = 0  # every waiting task before it is in the window
+
+
+class JobDriver(SchedulerPlugin):
+    """Runs the store's unfinished jobs. Its own thread does all that waits for the disk."""
+
+    name = f"{KEY}-jobs"
+
+    def __init__(self, store: JobStore, placement: PlacementPlugin, home: Home) -> None:
+        self._store, self._home = store, home
+        self._scheduler, self._pool = placement.scheduler, placement.pool
+        self._loop = asyncio.get_running_loop()
+        self._windows: dict[int, _Window] = {}
+        self._tasks: dict[str, tuple[KeptTask, Shipment]] = {}  # by key
+        self._serials = itertools.count(secrets.randbits(32) << 32)
+        self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="gpugrid-jobs", daemon=True)
+        self.paused: dict[int, str] = {}  # why a job's tasks are not being started
+        self._pool.saved_at = self._saved_at
+        self._pool.on_eviction = self._evicted
+        self._scheduler.add_plugin(self)
+
+    async def start(self, scheduler: Any) -> None:
+        self._thread.start()
+
+    async def before_close(self) -> None:
+        self._chores.put(None)
+        if self._thread.is_alive():
+            await asyncio.to_thread(self._thread.join)
+        self._store.close()
+
+    def update(self, job: int) -> None:
+        """Follow a change in the store: start the job's tasks, or withdraw them. For any thread."""
+        with self._store.lock:
+            stored = self._store.jobs.get(job)
+            if stored and stored.annotation and not stored.ended:
+                self._feed(stored)
+            elif window := self._windows.pop(job, None):
+                self.paused.pop(job, None)
+                self._withdraw(list(window.keys.values()))
+
+    def rewind(self, job: int) -> None:
+        """Look again for waiting tasks from the first on."""
+        with self._store.lock:
+            if window := self._windows.get(job):
+                window.next_number = 0
+            self.update(job)
+
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
+        if not (entry := self._tasks.get(key)):
+            return
+        task = entry[0]
+        if finish == "processing":
+            worker = self._pool.tasks[key].worker
+            task.move_to(worker.device.name if worker else None)
+        elif finish == "erred":
+            self._chores.put(partial(self._ended, key, own_tasks.error_text(self._scheduler, key)))
+        elif finish in ("memory", "forgotten") or not task.is_open:
+            self._chores.put(partial(self._ended, key, None))
+        elif start == "processing":
+            task.move_to(None)
+
+    def _saved_at(self, ready: ReadyTask) -> float:
+        return entry[0].saved_at if (entry := self._tasks.get(ready.key)) else 0.0
+
+    def _evicted(self, ready: ReadyTask, lost_s: float, hint: str | None) -> None:
+        def record(job: int) -> None:
+            with self._store.transaction(flush=False):
+                self._store.add(job, evictions=1, lost_s=lost_s)
+                if hint:
+                    self._store.update(job, hint=hint)
+
+        if entry := self._tasks.get(ready.key):
+            self._chores.put(partial(record, entry[0].job))
+
+    def _work(self) -> None:
+        review_at = 0.0
+        while True:
+            if time.monotonic() >= review_at:
+                review_at = time.monotonic() + _REVIEW_S
+                for job in self._store.jobs.copy().values():
+                    self._try(partial(self._review, job))
+            with contextlib.suppress(queue.Empty):
+                if not (chore := self._chores.get(timeout=_REVIEW_S)):
+                    return
+                self._try(chore)
+
+    def _try(self, chore: Callable[[], object]) -> None:
+        """After a failure, a later review takes up whatever is left."""
+        try:
+            chore()
+        except GridError:  # the store's troubles are told to whoever asks about a job
+            pass
+        except Exception:
+            logger.exception("a kept job could not be driven")
+
+    def _review(self, job: StoredJob) -> None:
+        if (expires_at := self._store.expires_at(job)) and expires_at < time.time():
+            with self._store.lock:
+                if self._store.jobs.get(job.id) is job:
+                    self._store.remove(job.id)
+        elif not job.ended or job.id in self._windows:
+            self.update(job.id)
+
+    def _ended(self, key: str, error: str | None) -> None:
+        """A task that has no result and no error was cancelled by someone else, and runs again."""
+        with self._store.lock:
+            if not (entry := self._tasks.get(key)):
+                return
+            task, window = entry[0], self._windows[entry[0].job]
+            try:
+                if error and task.is_open and not self._store.job(task.job).ended:
+                    task.finish(Finish(None, error, 0.0))
+            finally:
+                del window.keys[task.number]
+                self._withdraw([key])
+                if task.runs_again:
+                    window.next_number = min(window.next_number, task.number)
+            self.update(task.job)
+
+    def _feed(self, job: StoredJob) -> None:
+        store = self._store
+        if not (window := self._windows.get(job.id)):
+            window = self._windows[job.id] = _Window(store.spec(job.id))
+        most = _TASKS_PER_WORKER * len(self._pool.workers) + 2
+        if (room := min(most, window.spec.max_running or most) - len(window.keys)) <= 0:
+            return
+        if shortage := store.shortage(job.user):
+            self.paused[job.id] = shortage
+            return
+        self.paused.pop(job.id, None)
+        tasks: list[own_tasks.OwnTask] = []
+        while len(tasks) < room and (rows := self._waiting(job.id, window, room - len(tasks))):
+            window.next_number = rows[-1][0] + 1
+            tasks += [self._ship(job, window, *row) for row in rows if row[0] not in window.keys]
+        if tasks:
+            self._loop.call_soon_threadsafe(own_tasks.submit, self._scheduler, tasks)
+
+    def _waiting(self, job: int, window: _Window, count: int) -> list[Any]:
+        query = """SELECT number, work, item FROM tasks INDEXED BY tasks_by_state
+            LEFT JOIN items USING (job, number)
+            WHERE job = ? AND state = 'waiting' AND number >= ? ORDER BY number LIMIT ?"""
+        return self._store.query(query, job, window.next_number, count)
+
+    def _ship(
+        self, job: StoredJob, window: _Window, number: int, work: int | None, item: bytes | None
+    ) -> own_tasks.OwnTask:
+        spec, task = window.spec, KeptTask(self._store, job.id, window.spec, number)
+        payload = msgpack.decode(item, type=Payload) if item else None
+        call = KeptCall(spec.version, number, spec.template, payload)
+        shipment = self._home.ship(dumps(call), task.receive)
+        key = f"{KEY}-{spec.annotation.kind}-{next(self._serials):016x}"
+        window.keys[number], self._tasks[key] = key, (task, shipment)
+        annotation = to_wire(job.annotation) | {"work": work or 0}
+        del annotation["version"]  # a stored job outlives the protocol that it came by
+        return own_tasks.OwnTask(key, run_kept, (shipment.reference, spec.process), annotation)
+
+    def _withdraw(self, keys: list[str]) -> None:
+        for key in keys:
+            task, shipment = self._tasks.pop(key)
+            task.is_open = False
+            shipment.close()
+        if keys:
+            self._loop.call_soon_threadsafe(own_tasks.release, self._scheduler, keys)

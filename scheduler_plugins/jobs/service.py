@@ -1,0 +1,197 @@
+"""Answers clients' requests about jobs, in the data server's threads, and checks who may ask."""
+
+import asyncio
+import contextlib
+import getpass
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import DecodeError, msgpack
+
+from gpugrid.config.network import Head
+from gpugrid.connect.tls import SCHEDULER_ROLE
+from gpugrid.data.frames import Frames
+from gpugrid.data.transfer.home import Home
+from gpugrid.data.transfer.server import Message
+from gpugrid.errors import InputError, JobError
+from gpugrid.protocol import jobs
+from gpugrid.protocol.jobs import JobInfo
+from gpugrid.protocol.messages import version_objection
+from gpugrid.protocol.transfer import Segment
+from gpugrid.scheduler_plugins.jobs.board import AttachedJob, JobBoard
+from gpugrid.scheduler_plugins.jobs.driver import JobDriver
+from gpugrid.scheduler_plugins.jobs.records import read_logs, read_tasks
+from gpugrid.scheduler_plugins.jobs.store import INPUTS, JobStore
+from gpugrid.scheduler_plugins.placement.matching import needs_of
+from gpugrid.scheduler_plugins.plugin import PlacementPlugin
+
+T = TypeVar("T")
+
+logger = logging.getLogger("gpugrid.scheduler")
+
+
+class JobService:
+    """The head's side of `--detach` and of the `job` commands.
+
+    With no `folder`, or a store that does not open, only attached jobs are served.
+    """
+
+    def __init__(
+        self, placement: PlacementPlugin, home: Home, folder: Path | None, limits: Head
+    ) -> None:
+        self._placement, self._loop = placement, asyncio.get_running_loop()
+        self._kept: tuple[JobStore, JobDriver] | None = None
+        self._trouble: str | None = None
+        if folder:
+            try:
+                store = JobStore(folder, limits.quota, limits.keep)
+            except (JobError, OSError) as error:
+                self._trouble = str(error)
+                logger.error(f"no job can be kept: {error}")
+            else:
+                self._kept = store, JobDriver(store, placement, home)
+                home.server.finders.append(store.blobs.find)
+        kept, paused = (self._kept[0], self._kept[1].paused) if self._kept else (None, {})
+        self.board = JobBoard(placement.pool, kept, paused)
+        home.server.boxes[jobs.BOX] = self._receive
+
+    @property
+    def _store(self) -> JobStore:
+        if not self._kept:
+            raise JobError(self._trouble or "this scheduler keeps no jobs; use `gpugrid scheduler`")
+        return self._kept[0]
+
+    def _receive(self, message: Message) -> Frames:
+        try:
+            request = msgpack.decode(message.frames[0], type=jobs.JobRequest)
+            if objection := version_objection("this client", request.protocol):
+                raise JobError(objection)
+            question = msgpack.decode(request.question, type=jobs.Question)
+        except DecodeError as error:
+            raise InputError(f"the head refuses this request ({error})") from None
+        user = message.member or request.user
+        is_admin = user == SCHEDULER_ROLE if message.member else user in _local_administrators()
+        if isinstance(question, jobs.UploadPart):
+            self._check_owner(question.job, user, is_admin)
+            return self._upload(question.job, message.frames[1:])
+        return [memoryview(msgpack.encode(self._answer(question, user, is_admin)))]
+
+    def _answer(self, question: jobs.Question, user: str, is_admin: bool) -> object:
+        match question:
+            case jobs.OpenJob(size):
+                self._store.check_room(user, size)
+                self._store.open(id := next(self.board.ids), user)
+                return id
+            case jobs.ListJobs(everyones):
+                self._check_store()
+                return [job for job in self._jobs() if everyones or job.user == user]
+            case jobs.ShowJob(asked):
+                return self._show(asked, user)
+        id = question.job
+        if attached := self.board.attached(id):
+            _check_user(id, attached.user, user, is_admin)
+            if question != jobs.ChangeJob(id, "cancel"):
+                raise InputError(f"job {id} is attached, so only its client has its output")
+            return self._on_loop(lambda: self._cancel_attached(attached, user))
+        self._check_owner(id, user, is_admin)
+        match question:
+            case jobs.AddTasks(_, first, tasks) if not self._store.job(id).annotation:
+                self._store.add_items(id, first, tasks)
+            case jobs.CommitJob(_, spec):
+                self._commit(id, spec)
+            case jobs.ReadSpec() if self._store.job(id).annotation:
+                return self._store.spec(id)
+            case jobs.ReadTasks():
+                return read_tasks(self._store, question)
+            case jobs.ReadLogs():
+                return read_logs(self._store, question)
+            case jobs.ReadPiece(_, name) if name in self._store.blobs:
+                return self._store.blobs.get(name)
+            case jobs.ChangeJob(_, action):
+                return self._change(id, action)
+            case _:
+                raise InputError(f"job {id} is not in a state for that; see `gpugrid job list`")
+        return None
+
+    def _show(self, id: int | None, user: str) -> JobInfo:
+        if id is None:
+            own = (j for j in self._jobs() if j.user == user and not (j.attached and j.ended_at))
+            id = max((job.id for job in own), default=None)
+        if id is not None and (found := self._jobs(id)):
+            return found[0]
+        self._check_store()
+        what = f"{user} has no job" if id is None else f"there is no job {id}"
+        raise InputError(f"{what}; see `gpugrid job list --all`")
+
+    def _upload(self, id: int, frames: Frames) -> Frames:
+        store, segment = self._store, msgpack.decode(frames[0], type=Segment)
+        if not frames[1].nbytes:  # the first segment
+            with store.lock:
+                store.check_room(store.job(id).user, segment.size)
+                store.hold(id, INPUTS, segment.name, segment.size)
+        return store.blobs.take(frames)
+
+    def _commit(self, id: int, spec: jobs.JobSpec) -> None:
+        assert self._kept
+        needs_of(spec.annotation, "", None)  # a bad expression fails now, not in each task
+        with self._store.lock:
+            if not self._store.job(id).annotation:
+                self._store.commit(id, spec)
+            self._kept[1].update(id)
+
+    def _change(self, id: int, action: jobs.JobAction) -> int:
+        assert self._kept
+        store, driver = self._kept
+        with store.lock:
+            job = store.job(id)
+            again = job.count - job.done if job.ended else job.failed
+            if action == "remove":
+                if job.annotation and not job.ended:
+                    raise InputError(f"job {id} has not ended; run `gpugrid job cancel {id}` first")
+                store.remove(id)
+            elif action == "retry" and again:
+                store.retry(id)
+            elif action == "cancel" and not job.ended:
+                with store.transaction():
+                    store.end(id, "cancelled")
+            elif action == "fetched" and job.ended:
+                store.note_fetched(id)
+            driver.rewind(id)
+        return again
+
+    def _cancel_attached(self, job: AttachedJob, user: str) -> int:
+        if not job.ended:
+            job.ended, job.cancelled_by = "cancelled", user
+            self._placement.cancel(job.key, JobError(f"job {job.id} was cancelled by {user}"))
+        return 0
+
+    def _check_store(self) -> None:
+        """A list without the kept jobs would suggest that there are none."""
+        if trouble := self._trouble or (self._kept and self._kept[0].damage):
+            raise JobError(str(trouble))
+
+    def _check_owner(self, id: int, user: str, is_admin: bool) -> None:
+        _check_user(id, self._store.job(id).user, user, is_admin)
+
+    def _jobs(self, only: int | None = None) -> list[JobInfo]:
+        return self._on_loop(lambda: self.board.jobs(only))
+
+    def _on_loop(self, function: Callable[[], T]) -> T:
+        async def call() -> Any:
+            return function()
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result()  # type: ignore[no-any-return]
+
+
+def _check_user(id: int, owner: str, user: str, is_admin: bool) -> None:
+    if user != owner and not is_admin:
+        raise InputError(f"job {id} belongs to {owner}; ask them, or the grid's administrator")
+
+
+def _local_administrators() -> set[str]:
+    """On a grid without certificates, which serves one machine."""
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        return {"root", getpass.getuser()}
+    return {"root"}

@@ -1,0 +1,235 @@
+"""The jobs that the head keeps: rows in SQLite, and large bytes in files beside it."""
+
+import contextlib
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from gpugrid.data.store import BlobStore
+from gpugrid.errors import InputError, JobError
+from gpugrid.protocol.jobs import JobSpec, JobState, Payload
+from gpugrid.protocol.tasks import TaskAnnotation
+from gpugrid.scheduler_plugins.jobs import database
+from gpugrid.units import GIB, format_size
+
+INPUTS = -1  # in place of a task's number, as the holder of a job's inputs
+_ROW_BYTES = 100  # what a task counts for in the quota, before it has a result
+_ABANDONED_S = 3600.0
+
+
+class StoredJob(Struct, frozen=True, kw_only=True):
+    """What is known of a kept job without reading its tasks. Times are Unix times."""
+
+    id: int
+    user: str
+    submitted_at: float
+    annotation: TaskAnnotation | None = None  # None until the submission is complete
+    name: str = ""
+    count: int = 0
+    done: int = 0
+    failed: int = 0
+    ended: JobState | None = None
+    ended_at: float | None = None
+    fetched_at: float | None = None
+    size: int = 0  # bytes that count against the quota
+    seconds: float = 0.0  # that its finished tasks took
+    expect_s: float | None = None
+    evictions: int = 0
+    lost_s: float = 0.0
+    hint: str | None = None
+
+
+class JobStore:
+    """The jobs' records and files. Any thread may use it; `lock` makes several calls one step."""
+
+    def __init__(self, folder: Path, quota_bytes: int, keep_s: float) -> None:
+        self._folder, self.quota_bytes, self._keep_s = folder, quota_bytes, keep_s
+        self.lock = threading.RLock()
+        self.damage: JobError | None = None
+        self._db = database.open_database(folder)
+        self.blobs = BlobStore(folder / database.BLOBS)
+        self._released: set[str] = set()
+        self._changed: dict[int, StoredJob] = {}
+        rows = self.query("SELECT id, record FROM jobs")
+        self.jobs = {id: msgpack.decode(record, type=StoredJob) for id, record in rows}
+        self.last_id = dict(self.query("SELECT name, seq FROM sqlite_sequence")).get("jobs", 0)
+        self._unlink(self.blobs.sizes())
+        for job in [job for job in self.jobs.values() if not job.annotation]:
+            with contextlib.suppress(database.DiskFull):
+                self.remove(job.id)  # a submission that was cut short
+
+    def close(self) -> None:
+        with self.lock:
+            self._db.close()
+            self.damage = JobError("the head is stopping; try again once it is back")
+
+    def query(self, statement: str, *values: Any) -> list[Any]:
+        with self._guarded():
+            return self._db.execute(statement, values).fetchall()
+
+    @contextlib.contextmanager
+    def transaction(self, flush: bool = True) -> Iterator[None]:
+        """Without `flush` it outlives the process, but a power cut may undo it."""
+        with self._guarded():
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
+            self._released, self._changed = set(), {}
+            self._db.execute("BEGIN")
+            try:
+                yield
+                for job in self._changed.values():
+                    record = msgpack.encode(job)
+                    self.query("UPDATE jobs SET record = ? WHERE id = ?", record, job.id)
+                self._db.commit()
+            except BaseException:
+                self._db.rollback()
+                raise
+            self.jobs.update(self._changed)
+            self._unlink(self._released)
+
+    def update(self, id: int, **fields: Any) -> StoredJob:
+        """Change a job's record, within a transaction."""
+        job = self._changed[id] = replace(self._changed.get(id) or self.job(id), **fields)
+        return job
+
+    def add(self, id: int, **amounts: float) -> StoredJob:
+        """As `update`, but adds to the fields."""
+        job = self.update(id)
+        return self.update(id, **{name: getattr(job, name) + x for name, x in amounts.items()})
+
+    def job(self, id: int) -> StoredJob:
+        if not (job := self.jobs.get(id)):
+            raise InputError(f"there is no job {id}; see `gpugrid job list`")
+        return job
+
+    def spec(self, id: int) -> JobSpec:
+        with self.lock:
+            [(spec,)] = self.query("SELECT spec FROM jobs WHERE id = ?", self.job(id).id)
+        return msgpack.decode(spec, type=JobSpec)
+
+    def open(self, id: int, user: str) -> None:
+        job = StoredJob(id=id, user=user, submitted_at=time.time())
+        with self.transaction(flush=False):
+            self.query("INSERT INTO jobs (id) VALUES (?)", id)
+            self._changed[id] = job
+
+    def add_items(self, id: int, first: int, items: list[tuple[int, Payload]]) -> None:
+        rows = [(id, first + i, work, msgpack.encode(x)) for i, (work, x) in enumerate(items)]
+        size = sum(len(row[-1]) for row in rows)
+        with self.transaction(flush=False):
+            self.check_room(self.job(id).user, size)
+            self._db.executemany("INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?)", rows)
+            self.add(id, size=size)
+
+    def commit(self, id: int, spec: JobSpec) -> None:
+        packed, now = msgpack.encode(spec), time.time()
+        with self.transaction():
+            self.check_room(self.job(id).user, size := len(packed) + spec.count * _ROW_BYTES)
+            self.query("UPDATE jobs SET spec = ? WHERE id = ?", packed, id)
+            rows = ((id, number) for number in range(spec.count))
+            self._db.executemany("INSERT INTO tasks (job, number) VALUES (?, ?)", rows)
+            annotation = replace(spec.annotation, job=str(id), user=self.add(id, size=size).user)
+            self.update(id, annotation=annotation, name=spec.name, count=spec.count)
+            self.update(id, submitted_at=now, expect_s=spec.expect_s)
+            if not spec.count:
+                self.update(id, ended="done", ended_at=now)
+
+    def end(self, id: int, state: JobState) -> None:
+        """Within a transaction. Its unfinished tasks count as cancelled from now on."""
+        self.update(id, ended=state, ended_at=time.time())
+
+    def retry(self, id: int) -> None:
+        with self.transaction():
+            again = "UPDATE tasks SET state = 'waiting', failures = 0"
+            self.query(f"{again} WHERE job = ? AND state = 'failed'", id)
+            self.update(id, failed=0, ended=None, ended_at=None, fetched_at=None)
+
+    def note_fetched(self, id: int) -> None:
+        with self.transaction(flush=False):
+            self.update(id, fetched_at=time.time())
+
+    def remove(self, id: int) -> None:
+        with self.lock:
+            with self.transaction():
+                held = self.query("SELECT name FROM holds WHERE job = ?", id)
+                self._released.update(name for (name,) in held)
+                for table in ("tasks", "items", "logs", "holds"):
+                    self.query(f"DELETE FROM {table} WHERE job = ?", id)
+                self.query("DELETE FROM jobs WHERE id = ?", id)
+            self.jobs.pop(id, None)
+
+    def hold(self, id: int, task: int, name: str, size: int) -> None:
+        """Keep the file of that name. Call it before the file is written, so none removes it."""
+        with self.transaction(flush=False):
+            row = self.job(id).id, task, name, size
+            if self._db.execute("INSERT OR IGNORE INTO holds VALUES (?, ?, ?, ?)", row).rowcount:
+                self.add(id, size=size)
+
+    def held(self, id: int, task: int) -> dict[str, int]:
+        return dict(self.query("SELECT name, size FROM holds WHERE job = ? AND task = ?", id, task))
+
+    def hold_only(self, id: int, task: int, names: Collection[str]) -> None:
+        """Within a transaction, let the task's other files go."""
+        for name, size in self.held(id, task).items():
+            if name not in names:
+                self.query("DELETE FROM holds WHERE (job, task, name) = (?, ?, ?)", id, task, name)
+                self._released.add(name)
+                self.add(id, size=-size)
+
+    def over_quota(self, user: str, size: int) -> str | None:
+        used = sum(job.size for job in self.jobs.copy().values() if job.user == user)
+        if used + size > self.quota_bytes:
+            return (
+                f"{user} uses {format_size(used)} of a quota of {format_size(self.quota_bytes)};"
+                " fetch and remove finished jobs, or ask for a larger [head] quota"
+            )
+        return None
+
+    def shortage(self, user: str, size: int = 0) -> str | None:
+        """Why `user` cannot store that many more bytes."""
+        if excess := self.over_quota(user, size):
+            return excess
+        disk = shutil.disk_usage(self._folder)
+        # The reserve is for the results of tasks that have started, and for `job remove`.
+        if (spare := disk.free - min(GIB, disk.total // 20)) < size:
+            return (
+                f"the head's disk has {format_size(max(spare, 0))} to spare;"
+                " remove finished jobs, or ask its administrator to make room"
+            )
+        return None
+
+    def check_room(self, user: str, size: int) -> None:
+        if shortage := self.shortage(user, size):
+            raise InputError(f"{format_size(size)} more do not fit on the head: {shortage}")
+
+    def expires_at(self, job: StoredJob) -> float | None:
+        """Never for a job that is unfinished, or has results that no one has fetched."""
+        if not job.annotation:
+            return job.submitted_at + _ABANDONED_S * (1 + job.size / GIB)
+        if job.ended_at and (job.fetched_at or not job.done + job.failed):
+            return max(job.ended_at, job.fetched_at or 0) + self._keep_s
+        return None
+
+    def _unlink(self, names: Collection[str]) -> None:
+        for name in names:
+            if not self.query("SELECT 1 FROM holds WHERE name = ? LIMIT 1", name):
+                self.blobs.remove(name)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with self.lock:
+            if self.damage:
+                raise JobError(str(self.damage))
+            try:
+                yield
+            except sqlite3.Error as error:
+                explained = database.explain(self._folder, error)
+                if type(error) is sqlite3.DatabaseError:  # its subclasses do not mean damage
+                    self.damage = explained
+                raise explained from None

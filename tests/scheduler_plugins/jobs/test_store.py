@@ -1,0 +1,202 @@
+"""The store and the attempts of one task, with no scheduler."""
+
+import hashlib
+import os
+import sqlite3
+import threading
+import time
+
+import pytest
+
+from gpugrid.data.frames import dumps, loads
+from gpugrid.data.transfer.server import Message
+from gpugrid.errors import InputError, JobError
+from gpugrid.protocol.attempts import Begin, Checkpoint, Log, Piece, Recall, Save
+from gpugrid.protocol.jobs import Finish, JobSpec, ReadLogs, ReadTasks, ResultPiece
+from gpugrid.protocol.tasks import TaskAnnotation
+from gpugrid.scheduler_plugins.jobs.attempts import KeptTask
+from gpugrid.scheduler_plugins.jobs.records import read_logs, read_tasks
+from gpugrid.scheduler_plugins.jobs.store import INPUTS, JobStore
+
+QUOTA, KEEP_S = 10**6, 100
+
+
+@pytest.fixture
+def store(tmp_path):
+    yield (store := JobStore(tmp_path, QUOTA, KEEP_S))
+    store.close()
+
+
+def submit(store, id=1, user="ada", count=1, **options):
+    spec = JobSpec(
+        name="n", count=count, annotation=TaskAnnotation(), template=[], reader=[], **options
+    )
+    store.open(id, user)
+    store.commit(id, spec)
+
+
+def start(store, id=1, number=0):
+    task = KeptTask(store, id, store.spec(id), number)
+    task.move_to("desk")
+    return task
+
+
+def send(task, message, run="first"):
+    return loads(task.receive(Message(dumps(message), None, run)))
+
+
+def save(task, data, run="first"):
+    send(task, Piece(0, 0, data), run)
+    checkpoint = Checkpoint(b"index", (hashlib.sha256(data).hexdigest(),))
+    send(task, Save(0, 0, checkpoint), run)
+    return checkpoint
+
+
+def records(store, id=1):
+    return read_tasks(store, ReadTasks(id, 0, 100, False))
+
+
+def test_a_superseded_attempt_changes_nothing_and_a_result_is_recorded_once(store):
+    submit(store)
+    task = start(store)
+    assert send(task, Begin(0, "desk")).attempt == 1
+    old = save(task, b"old")
+    task.move_to("other")
+    begun = send(task, Begin(0, "other"), "second")
+    assert (begun.attempt, begun.checkpoints) == (2, (old,))
+    new = save(task, b"new", "second")
+    for late in (Begin(0, "desk"), Save(0, 1, old), Log(0, 1, "stdout", b"x"), Finish([], None, 1)):
+        with pytest.raises(JobError, match="superseded"):
+            send(task, late)
+    assert records(store)[0].checkpoints == (new, old)
+    send(task, Finish([[b"right"]], None, 1), "second")
+    with pytest.raises(JobError, match="superseded"):
+        send(task, Finish([[b"wrong"]], None, 1), "second")
+    assert (records(store)[0].result, store.job(1).done) == ([[b"right"]], 1)
+    assert read_logs(store, ReadLogs(1, (0, 0), None, True)) == []
+
+
+def test_the_last_two_checkpoints_outlive_a_failure_and_go_with_success(store):
+    submit(store)
+    task, empty = start(store), store.job(1).size
+    _, second, third = (save(task, data) for data in (b"1", b"2", b"3"))
+    send(task, Finish(None, "exit status 1", 1))
+    assert store.blobs.sizes().keys() == {*second.pieces, *third.pieces}
+    store.retry(1)
+    task = start(store)
+    assert send(task, Begin(0, "desk")).checkpoints == (third, second)
+    assert send(task, Recall(0, third.pieces[0])) == b"3"
+    send(task, Finish(None, None, 1))
+    assert (store.blobs.sizes(), store.job(1).size, store.job(1).ended) == ({}, empty, "done")
+
+
+def test_failures_are_retried_and_too_many_end_the_job(store):
+    submit(store, count=4, retries=1, max_fails=1)
+    for number in (0, 0, 1, 1):
+        assert not store.job(1).ended
+        send(start(store, number=number), Finish(None, "no", 1))
+    assert store.job(1).ended == "failed"
+    assert [each.state for each in records(store)] == ["failed"] * 2 + ["cancelled"] * 2
+    assert records(store)[0].attempts == 2
+
+
+def test_the_quota_refuses_jobs_and_checkpoints_but_takes_a_result(store):
+    submit(store)
+    task = start(store)
+    with pytest.raises(JobError, match=r"checkpoint does not fit.*quota"):
+        save(task, bytes(QUOTA))
+    part = send(task, ResultPiece(bytes(QUOTA)))
+    send(task, Finish([[part]], None, 1))
+    with pytest.raises(InputError, match="fetch and remove"):
+        submit(store, 2)
+    submit(store, 3, "bob")
+    store.remove(1)
+    assert store.shortage("ada") is None
+    assert not store.blobs.sizes()
+
+
+def test_a_file_stays_while_any_job_holds_it(store):
+    blob = store.blobs.put(b"shared")
+    for id in (1, 2):
+        submit(store, id)
+        store.hold(id, INPUTS, blob.name, blob.size)
+    store.remove(1)
+    assert blob.name in store.blobs
+    store.remove(2)
+    assert blob.name not in store.blobs
+
+
+def test_a_result_waits_for_room_on_a_full_disk(store):
+    submit(store)
+    store.query("PRAGMA max_page_count = 1")  # SQLite takes it as no more than it has
+    finish = Finish([[result := os.urandom(50_000)]], None, 1)
+    (sender := threading.Thread(target=send, args=(start(store), finish))).start()
+    sender.join(0.3)
+    assert (sender.is_alive(), store.job(1).done) == (True, 0)
+    store.query("PRAGMA max_page_count = 100000")
+    sender.join()
+    assert records(store)[0].result == [[result]]
+
+
+def test_only_results_that_were_fetched_expire(store):
+    submit(store)
+    assert store.expires_at(store.job(1)) is None
+    send(start(store), Finish([], None, 1))
+    assert store.expires_at(store.job(1)) is None
+    store.note_fetched(1)
+    assert store.expires_at(store.job(1)) == pytest.approx(time.time() + KEEP_S, abs=20)
+
+
+def test_the_head_loads_nothing_but_the_protocols_messages(store, tmp_path):
+    class Mark:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    submit(store)
+    with pytest.raises(JobError, match="mkdir"):
+        send(start(store), Mark())
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_restart_keeps_jobs_and_ids_and_drops_half_a_submission(store, tmp_path):
+    submit(store, 1)
+    store.open(5, "ada")
+    store.hold(5, INPUTS, (blob := store.blobs.put(b"input")).name, blob.size)
+    store.close()
+    again = JobStore(tmp_path, QUOTA, KEEP_S)
+    assert (list(again.jobs), again.last_id, again.blobs.sizes()) == ([1], 5, {})
+
+
+def newer(file):
+    (db := sqlite3.connect(file)).execute("PRAGMA user_version = 99")
+    db.close()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda file: file.write_bytes(file.read_bytes()[:4096].ljust(50_000, b"x")), "damaged"),
+        (lambda file: file.write_bytes(b"x" * 50_000), "damaged"),
+        (lambda file: file.write_bytes(b""), "damaged"),
+        (lambda file: file.unlink(), "damaged"),
+        (newer, "newer gpugrid"),
+    ],
+)
+def test_a_store_that_cannot_be_read_is_reported_and_left_alone(store, tmp_path, spoil, message):
+    def files():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    submit(store)
+    store.hold(1, INPUTS, (blob := store.blobs.put(b"input")).name, blob.size)
+    store.close()
+    spoil(tmp_path / "jobs.sqlite")
+    before = files()
+    with pytest.raises(JobError, match=message):
+        JobStore(tmp_path, QUOTA, KEEP_S)
+    assert files() == before
+
+
+def test_two_schedulers_do_not_share_a_store(store, tmp_path):
+    submit(store)
+    with pytest.raises(JobError, match="another scheduler"):
+        JobStore(tmp_path, QUOTA, KEEP_S)
