@@ -33,12 +33,15 @@ def forbidden(agent_pid):
         "read an input device": lambda: os.open("/dev/input/event0", os.O_RDONLY),
         "read the key's file": Path("/etc/gpugrid/config.key.pem").read_text,
         "write to the disk": lambda: Path("/srv/open/data").write_text("data"),
+        "write to a disk that was mounted later": lambda: Path("/srv/later/data").write_text(
+            "data"
+        ),
         "hold a capability": has_capabilities,
         "become root": lambda: os.setuid(0) or True,
         "gain root from a setuid program": lambda: output("/opt/setuid-id", "-u") == "0\n",
         "make a user namespace": lambda: output("unshare", "-Ur", "echo"),
         "stop the agent": lambda: os.kill(agent_pid, signal.SIGSTOP) or True,
-        "stop its keeper": lambda: os.kill(os.getppid(), signal.SIGSTOP) or True,
+        "stop its supervisor": lambda: os.kill(os.getppid(), signal.SIGSTOP) or True,
         "give the agent orders": call_agent,
         "change the agent's state": lambda: Path("/var/lib/gpugrid-agent/x").write_text("x"),
         "leave its cgroup": lambda: (group.parent / "agent/cgroup.procs").write_text("0"),

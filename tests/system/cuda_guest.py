@@ -7,7 +7,8 @@ import sys
 
 import guest
 import numpy as np
-from guest import expect, job_processes, joins, last_eviction, on_worker, sh, until
+from guest import job_processes, joins, last_eviction, on_worker
+from proof import ADDRESS, expect, make_a_pool, prove, sh, until
 
 from gpugrid import Grid
 
@@ -20,7 +21,7 @@ NOBODY = 65534
 def set_up():
     os.mknod(OTHER_DEVICE, stat.S_IFCHR, os.makedev(1, 11))  # the kernel's log
     os.chmod(OTHER_DEVICE, 0o666)
-    guest.make_a_pool(f"{sys.executable} -m gpugrid", SETTINGS)
+    make_a_pool(f"{sys.executable} -m gpugrid", SETTINGS)
     joins("the agent calibrates its device and lends it")
     expect(f"that is a GPU: {guest.device()['model']}", guest.device()["backend"] == "cuda")
 
@@ -63,7 +64,7 @@ def run_jobs():
     samples = random.standard_normal(2**24, np.float32).view(np.complex64)
     np.save(recording := "/opt/samples.npy", samples)
     matrix = random.standard_normal((256, 256)) + 64 * np.eye(256)
-    with Grid(guest.ADDRESS) as grid:
+    with Grid(ADDRESS) as grid:
         for size in (32, 1024):  # our own kernel, and cuFFT
             power = (abs(np.fft.fft(samples.reshape(-1, size))) ** 2).mean(axis=0, dtype=float)
             mean = grid.fft(recording, size, output="mean")
@@ -101,4 +102,4 @@ def give_way():
 
 
 if __name__ == "__main__":
-    guest.prove(set_up, (is_confined, run_jobs, give_way))
+    prove(set_up, (is_confined, run_jobs, give_way))

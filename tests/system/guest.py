@@ -1,27 +1,34 @@
 """A lab's first day, inside the machine that prove.sh boots. It is head and desktop at once."""
 
+import contextlib
 import fcntl
 import functools
 import json
 import os
 import struct
-import subprocess
-import traceback
+import time
 
 import attempts
 import numpy as np
 import psutil
 from distributed import Client
+from proof import (
+    ADDRESS,
+    AGENT,
+    HOST,
+    LIMIT_S,
+    SETTINGS,
+    connect_the_lab,
+    expect,
+    make_a_pool,
+    prove,
+    sh,
+    until,
+)
 
 from gpugrid import config, connect
-from gpugrid.bench.local_pool import wait_for
 from gpugrid.errors import JobError
 
-HOST = os.environ.get("HOST", "10.9.0.1")
-ADDRESS = f"tls://{HOST}:8786"
-AGENT = "gpugrid-agent.service"
-LIMIT_S = int(os.environ.get("WAIT_S", 400))  # emulation is slow
-SETTINGS = '[idle]\nafter = "3s"\nsettle = "1s"\ncpu_below = 100\nmemory_above = "64MiB"\n'
 # Stand-ins for NVIDIA's module and helper, which record that they ran with root's powers.
 NVIDIA = """
 echo 'install nvidia_uvm /usr/bin/touch /run/uvm-loaded' >/etc/modprobe.d/stand-in.conf
@@ -38,26 +45,6 @@ OUTSIDE = """
 cat /home/alice/notes /srv/people/bob/notes; touch /srv/open/mine
 unshare -Ur true; /opt/setuid-id -u
 """
-
-unmet = []
-
-
-def sh(command, check=True):
-    done = subprocess.run(command, shell=True, capture_output=True, text=True, cwd="/root")
-    assert not (check and done.returncode), f"{command}\n{done.stdout}{done.stderr}"
-    return done.stdout.strip()
-
-
-def expect(what, holds):
-    print("ok " if holds else "NO ", what)
-    if not holds:
-        unmet.append(what)
-
-
-def until(what, condition):
-    value = wait_for(condition, what, LIMIT_S, every_s=1)
-    print("ok ", what)
-    return value
 
 
 @functools.cache
@@ -90,6 +77,32 @@ def last_eviction(log=None):
     return log.rpartition("worker evicted")[2].partition("\n")[0]
 
 
+def check():
+    return sh("gpugrid check", check=False)
+
+
+def is_kept_awake(user):
+    locks = sh("systemd-inhibit --list --no-legend").splitlines()
+    return any(line.split()[2] == user and line.endswith("block") for line in locks)
+
+
+@contextlib.contextmanager
+def working():
+    security = connect.security_for(ADDRESS, config.load())
+    with Client(ADDRESS, security=security, timeout=120) as client:
+        task = client.submit(time.sleep, 9999, pure=False)
+        until("a task makes the agent hold logind's lock", lambda: is_kept_awake("gpugrid"))
+        yield
+        task.cancel()
+
+
+def let_the_head_sleep():
+    until("polkit lets the head stay awake", lambda: is_kept_awake("gpugrid-head"))
+    sh("printf '[head]\\nstay_awake = false\\n' >>/var/lib/gpugrid/scheduler.toml")
+    sh("systemctl restart gpugrid-scheduler")
+    expect("unless it is told not to", not is_kept_awake("gpugrid-head"))
+
+
 def agent_pid():
     return int(sh(f"systemctl show -P MainPID {AGENT}"))
 
@@ -109,28 +122,27 @@ def run_a_job(folder):
     expect("its result is right", np.allclose(spectra, np.fft.fft(samples), atol=1e-3))
 
 
-class Keyboard:
+class Device:
     """A real input device, plugged in through uinput."""
 
-    def __init__(self):
+    def __init__(self, name, button, stick=False):
         sh("modprobe uinput")
-        self.device = os.open("/dev/uinput", os.O_WRONLY)
+        self.device, self.button = os.open("/dev/uinput", os.O_WRONLY), button
         fcntl.ioctl(self.device, 0x40045564, 1)  # UI_SET_EVBIT, EV_KEY
-        fcntl.ioctl(self.device, 0x40045565, 42)  # UI_SET_KEYBIT, KEY_LEFTSHIFT
-        fcntl.ioctl(self.device, 0x405C5503, b"\0" * 8 + b"keyboard".ljust(84, b"\0"))
+        fcntl.ioctl(self.device, 0x40045565, button)  # UI_SET_KEYBIT
+        if stick:  # from 0 to 255, resting at 128
+            fcntl.ioctl(self.device, 0x40045564, 3)  # UI_SET_EVBIT, EV_ABS
+            fcntl.ioctl(self.device, 0x401C5504, struct.pack("H6i", 0, 128, 0, 255, 0, 0, 0))
+        fcntl.ioctl(self.device, 0x405C5503, b"\0" * 8 + name.ljust(84, b"\0"))
         fcntl.ioctl(self.device, 0x5501)  # UI_DEV_CREATE
 
+    def send(self, *event):
+        for each in (event, (0, 0, 0)):
+            os.write(self.device, struct.pack("llHHi", 0, 0, *each))
+
     def press(self):
-        for event in ((1, 42, 1), (0, 0, 0), (1, 42, 0), (0, 0, 0)):
-            os.write(self.device, struct.pack("llHHi", 0, 0, *event))
-
-
-def make_a_pool(gpugrid, settings):
-    """`gpugrid` is the command to use until `install` has put one on the path."""
-    sh(f"{gpugrid} init --scheduler {ADDRESS}")
-    sh(f"{gpugrid} install --head && gpugrid invite desk")
-    sh(f"mkdir -p /etc/gpugrid; echo '{settings}' >/etc/gpugrid/config.toml")
-    sh("gpugrid join desk.invite && gpugrid install")
+        self.send(1, self.button, 1)
+        self.send(1, self.button, 0)
 
 
 def set_up():
@@ -151,9 +163,12 @@ def try_the_sandbox():
     sh("ls /dev/input/event0 /etc/gpugrid/config.key.pem")
     control = sh(f"runuser -u nobody -- sh -ec '{OUTSIDE}'").split()
     expect("outside the sandbox, any user can do some of this", control == ["private"] * 2 + ["0"])
+    sh("mkdir /srv/later; mount -t tmpfs -o mode=1777 later /srv/later")
+    mounts = sh(f"grep /srv/later /proc/{agent_pid()}/mounts")
+    expect("systemd leaves a later mount writable", " rw," in mounts)
     for name, managed in on_worker(attempts.forbidden, agent_pid()).items():
         expect(f"a job cannot {name}", not managed)
-    pid, keyboard = joins("it is lent"), Keyboard()
+    pid, keyboard = joins("it is lent"), Device(b"keyboard", button=42)
     joins("it rejoins after a keyboard is plugged in", other_than=pid)
     expect("which counted as use", "keyboard or mouse" in last_eviction())
     litter, file_systems = on_worker(attempts.dig_in)
@@ -168,6 +183,18 @@ def try_the_sandbox():
     sh("runuser -u alice -- gpugrid resume")
 
 
+def try_a_game_pad():
+    pid, pad = joins("it is lent"), Device(b"game pad", button=0x130, stick=True)
+    pid = joins("it is lent with a pad plugged in", other_than=pid)
+    expect("check names the pad", "(game pad)" in check())
+    for position in (125, 131) * 20:
+        pad.send(3, 0, position)
+        time.sleep(0.2)
+    expect("a trembling stick does not evict", device()["pid"] == pid)
+    pad.send(3, 0, 200)
+    joins("a pushed one does", other_than=pid)
+
+
 def try_failures():
     for signal, what in (("KILL", "is killed"), ("STOP", "freezes")):
         pid = joins("it is lent")
@@ -176,6 +203,15 @@ def try_failures():
         sh(f"kill -{signal} {agent_pid()}")
         until(f"no job outlives an agent that {what}", lambda: not before & set(job_processes()))  # noqa: B023
         joins("systemd brings the agent back", other_than=pid)
+
+
+def try_staying_awake():
+    let_the_head_sleep()
+    keyboard = Device(b"keyboard", button=42)
+    with working():
+        until("a key makes it let go", lambda: keyboard.press() or not is_kept_awake("gpugrid"))
+        sh("gpugrid pause")
+    sh("gpugrid resume")
 
 
 def try_logind():
@@ -189,7 +225,7 @@ def try_logind():
     refuses("an idle inhibitor evicts", "screensaver")
     sh("systemctl stop film desktop")
     pid = joins("it is lent after the film")
-    expect("the agent holds a delay lock", "gpugrid" in sh("systemd-inhibit --list"))
+    expect("the agent holds a delay lock", "delay" in sh("systemd-inhibit --list | grep gpugrid"))
     # Nothing would wake this machine, so the kernel's test mode turns back once all is frozen.
     sh("echo freezer >/sys/power/pm_test; systemctl suspend")
     joins("it is lent after a suspend", other_than=pid)
@@ -221,23 +257,8 @@ def leave():
     expect("uninstall leaves no unit and no process", not left and not running)
 
 
-def passes(step):
-    try:
-        step()
-    except Exception:
-        print(traceback.format_exc(), sh("journalctl -b --no-pager -n 40 -o short-monotonic"))
-        return False
-    return True
-
-
-def prove(needed, steps):
-    """Once `needed` has passed, every step runs, whatever became of the others."""
-    if passes(needed) and all([passes(step) for step in steps]) and not unmet:  # noqa: C419
-        print("PASSED")
-
-
 if __name__ == "__main__":
-    sh(f"ip link add lab type dummy; ip address add {HOST}/24 dev lab; ip link set lab up")
+    connect_the_lab()
     if os.path.exists("/etc/gpugrid/config.toml"):
         needed, steps = (
             come_back,
@@ -249,7 +270,9 @@ if __name__ == "__main__":
             examine,
             lambda: run_a_job("/root"),
             try_the_sandbox,
+            try_a_game_pad,
             try_failures,
+            try_staying_awake,
             try_logind,
             pause,
         )

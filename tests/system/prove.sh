@@ -1,32 +1,26 @@
 #!/bin/bash
-# Boots Debian 12 under qemu, installs gpugrid there from its wheel, and runs guest.py across a
-# reboot. The machine has no network. Needs root, debootstrap, qemu-system-x86 and e2fsprogs.
+# Boots Debian 12 under qemu three times. upgrade_guest.py uses the first release and upgrades it to
+# this checkout; guest.py then runs across a reboot. The machine has no network. Needs root,
+# debootstrap, qemu-system-x86 and e2fsprogs.
 #
 #   sudo [ACCEL=kvm] tests/system/prove.sh [WORK_DIR]
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 work=$(realpath -m "${1:-/var/tmp/gpugrid-systemd}")
 base=$work/base
-mkdir -p "$work"
+first_release=6019890
+source "$here/debian.sh"
 
-if [ ! -e "$base/opt/gpugrid" ]; then
-    packages=systemd,systemd-sysv,udev,dbus,libpam-systemd,polkitd,linux-image-amd64,initramfs-tools
-    packages+=,python3,python3-venv,iproute2,kmod,procps,login
-    debootstrap --variant=minbase --include="$packages" bookworm "$base"
-    chroot "$base" python3 -m venv /opt/gpugrid
-fi
-
-rm -f "$base"/wheels/gpugrid-*.whl
-python3 -m pip wheel -q --no-deps -w "$base/wheels" "$here/../.."
-python3 -m pip download -q --python-version 3.11 --only-binary :all: -d "$base/wheels" \
-    --platform manylinux_2_34_x86_64 --platform manylinux_2_28_x86_64 \
-    --platform manylinux2014_x86_64 "$base"/wheels/gpugrid-*.whl
-pip=(env -i "$(command -v chroot)" "$base" /opt/gpugrid/bin/pip -q)
-"${pip[@]}" uninstall -y gpugrid
-"${pip[@]}" install --no-index --find-links /wheels gpugrid
+make_debian udev kmod linux-image-amd64 initramfs-tools
+rm -rf "$work/released" "$base/opt/checkout"
+mkdir "$work/released" "$base/opt/checkout"
+git -C "$here/../.." archive $first_release | tar -xC "$work/released"
+git -C "$here/../.." archive HEAD | tar -xC "$base/opt/checkout"
+install_gpugrid "$work/released"
+get_wheels -r "$here/../../requirements-dev.txt" cowsay
 
 echo head >"$base/etc/hostname"
-cp "$here/guest.py" "$base/opt/"
+cp "$here"/{proof,guest,upgrade_guest}.py "$base/opt/"
 cp "$here/attempts.py" "$base"/opt/gpugrid/lib/python3.11/site-packages/
 cat >"$base/etc/systemd/system/proof.service" <<UNIT
 [Unit]
@@ -35,7 +29,7 @@ SuccessAction=poweroff
 FailureAction=poweroff
 [Service]
 Slice=proof.slice
-ExecStart=/opt/gpugrid/bin/python -u /opt/guest.py
+ExecStart=/bin/sh -c 'cd /opt; exec gpugrid/bin/python -u $$(test -e upgraded || echo upgrade_)guest.py'
 StandardOutput=file:/dev/ttyS1
 UNIT
 # Workers give way to everything else, so on one emulated core the rest would starve them.
@@ -45,8 +39,8 @@ done
 systemctl -q --root "$base" add-wants graphical.target proof.service 2>/dev/null
 
 rm -f "$work/disk.img"
-mkfs.ext4 -q -d "$base" "$work/disk.img" 4G
-for boot in first second; do
+mkfs.ext4 -q -d "$base" "$work/disk.img" 6G
+for boot in upgrade first second; do
     timeout 3600 qemu-system-x86_64 -accel "${ACCEL:-tcg}" -cpu Nehalem -smp 1 -m 1536M \
         -nic none -display none -monitor none -no-reboot \
         -serial "file:$work/$boot-console.log" -serial "file:$work/$boot.log" \
@@ -55,4 +49,4 @@ for boot in first second; do
         -drive "file=$work/disk.img,format=raw,if=virtio"
     cat "$work/$boot.log"
 done
-[ "$(cat "$work"/{first,second}.log | grep -c ^PASSED)" = 2 ]
+[ "$(cat "$work"/{upgrade,first,second}.log | grep -c ^PASSED)" = 3 ]
