@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-BIN = VENV / ("Scripts" if sys.platform == "win32" else "bin")
+BIN = VENV / "bin"
 PINS = ROOT / "requirements-dev.txt"
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
@@ -76,7 +76,7 @@ def install(extra: str | None, tools: bool) -> None:
         wanted.append("--no-compile")  # that takes a minute, and most of it is never imported
     say(f"installing into {VENV}" + (f", with CuPy ({extra})" if extra else ""))
     pip = [str(BIN / "python"), "-m", "pip"]
-    if not any(BIN.glob("pip*")) and not succeeds(sys.executable, "-m", "venv", str(VENV)):
+    if not (BIN / "pip").exists() and not succeeds(sys.executable, "-m", "venv", str(VENV)):
         # Debian's Python leaves out ensurepip, but its own pip can fill the environment.
         pip = [sys.executable, "-m", "pip", "--python", str(BIN / "python")]
         if not succeeds(*pip, "--version"):
@@ -121,8 +121,6 @@ def main(words: list[str]) -> int:
             ["lint-imports", "--no-logo"],
         )
     if words[0] != "test":
-        if sys.platform == "win32":  # where exec returns to the shell at once
-            return run_all(["gpugrid", *words])
         os.execv(BIN / "gpugrid", ["gpugrid", *words])
     if words[1:]:
         return run_all(["pytest", *words[1:]])

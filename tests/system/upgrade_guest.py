@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from proof import AGENT, SETTINGS, connect_the_lab, expect, make_a_pool, prove, sh, until
 
-KEPT = "/etc/gpugrid/config.{toml,*.pem} /var/lib/gpugrid/*.{toml,pem,key} /var/lib/gpugrid-agent/*.json"
+KEPT = "/etc/gpugrid/config.{toml,*.pem} /var/lib/{gpugrid/*.{toml,pem,key},gpugrid-agent/*.json}"
 ALICE = "runuser -u alice -- env -C /home/alice"
 
 

@@ -1,0 +1,23 @@
+#!/bin/bash
+# Runs Windows' Python under Wine as a submitter, alone and against a pool on this machine. Needs
+# Wine, micromamba, and a checkout in which `python3 bootstrap.py test` has run.
+#
+#   [PYTHON=.venv/bin/python] tests/system/prove_windows.sh [WORK_DIR [PYTEST_ARGS...]]
+set -euo pipefail
+work=$(realpath -m "${1:-/var/tmp/gpugrid-wine}")
+cd "$(dirname "$(realpath "$0")")/../.."
+python=${PYTHON:-.venv/bin/python}
+version=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+
+# NumPy needs Microsoft's C library, which comes with this Python, in place of Wine's.
+export WINEPREFIX=$work/prefix WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml='
+export WINEPATH=Z:$work/python/Library/bin WINDOWS_PYTHON=$work/python/python.exe
+[ -e "$WINDOWS_PYTHON" ] || CONDA_OVERRIDE_WIN=10 micromamba create -qy -p "$work/python" \
+    --platform win-64 -c conda-forge "python=$version"
+[ -e "$WINEPREFIX" ] || wine winecfg -v win10
+
+site=(--python "$python" --target "$work/python/Lib/site-packages" -q)
+"$python" -m uv pip install "${site[@]}" --python-platform windows --only-binary :all: \
+    -r pyproject.toml -c requirements-dev.txt
+"$python" -m uv pip install "${site[@]}" --no-deps --reinstall .
+exec "$python" -m pytest tests/system/windows_client.py "${@:2}"
