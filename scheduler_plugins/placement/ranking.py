@@ -14,6 +14,7 @@ PATIENCE_S = 1.0
 # A task is sent ahead to a worker with no free thread only if it will be done this soon.
 PREFETCH_S = 0.25
 _NETWORK_BYTES_PER_S = 100e6
+_PREFETCH_TRANSFERS = 8  # its own and those of the tasks before it, both ways
 _SHARING_COST = 0.5
 
 
@@ -66,6 +67,11 @@ def forecast(
     return Forecast(lanes, own)
 
 
+def prefetch_s(task: ReadyTask) -> float:
+    """Longer for a large task: the worker fetches its data meanwhile, and the link stays busy."""
+    return PREFETCH_S + _PREFETCH_TRANSFERS * task.work / _NETWORK_BYTES_PER_S
+
+
 def best(
     task: ReadyTask,
     offers: Iterable[LentWorker],
@@ -79,7 +85,7 @@ def best(
         outlook = forecast(task, worker, worker.held, rates, now)
         finish = cost = outlook.finish
         if len(worker.held) >= worker.threads:
-            if finish - now > PREFETCH_S:
+            if finish - now > prefetch_s(task):
                 continue
         elif not task.work:
             cost += _SHARING_COST * len(worker.held) * outlook.seconds

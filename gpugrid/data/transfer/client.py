@@ -168,7 +168,8 @@ def _in_pieces(
 ) -> Iterator[int]:
     """No thread touches the frames once this has ended."""
     total, ended = sum(sizes_of(frames)), threading.Event()
-    step = min(max(-(-total // STREAMS), MIB), PIECE_BYTES)
+    pieces = max(1, min(total // MIB, STREAMS), round(total / PIECE_BYTES))
+    step = max(1, -(-total // pieces))
 
     def one(offset: int) -> int:
         move(offset, section(frames, offset, step), lambda: ended.is_set() or cancelled())
