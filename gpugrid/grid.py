@@ -24,6 +24,9 @@ class Grid(FftMethods, SearchMethods, MapMethods, JobMethods):
     configured. `device` insists on ``"gpu"`` or ``"cpu"``. `require` and `rank` are expressions
     over a worker's facts, and `wait` bounds how long a job waits without a worker. With
     `isolate`, this machine's own grid runs tasks in a child process, where a crash is survived.
+
+    `progress` turns the bar on or off; by default it shows on a terminal and in a notebook.
+    `code_limit` is the most that your own modules may take when they travel to a pool.
     """
 
     @naming_keywords
@@ -37,6 +40,8 @@ class Grid(FftMethods, SearchMethods, MapMethods, JobMethods):
         wait: str | float | None = None,
         config_file: str | os.PathLike[str] | None = None,
         isolate: bool = False,
+        progress: bool | None = None,
+        code_limit: int | str | None = None,
     ) -> None:
         client = scheduler if hasattr(scheduler, "scheduler_info") else None
         settings = config.load(
@@ -46,8 +51,9 @@ class Grid(FftMethods, SearchMethods, MapMethods, JobMethods):
             require=require,
             rank=rank,
             wait=wait,
+            code_limit=code_limit,
         )
-        super().__init__(settings, isolate, client)  # type: ignore[arg-type]
+        super().__init__(settings, isolate, client, progress)  # type: ignore[arg-type]
 
 
 def _name_keywords(record: logging.LogRecord) -> bool:

@@ -87,9 +87,10 @@ if sys.platform == "win32":
     def reader_has_gone(fd: int) -> bool:
         return False
 
-    def passing(sock: socket.socket) -> dict[str, Any]:
-        sock.set_inheritable(True)
-        handles = {"handle_list": [sock.fileno()]}
+    def passing(*sockets: socket.socket) -> dict[str, Any]:
+        for sock in sockets:
+            sock.set_inheritable(True)
+        handles = {"handle_list": [sock.fileno() for sock in sockets]}
         return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList=handles)}
 
 else:
@@ -129,6 +130,6 @@ else:
         poll.register(fd, select.POLLERR | select.POLLHUP)
         return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
 
-    def passing(sock: socket.socket) -> dict[str, Any]:
+    def passing(*sockets: socket.socket) -> dict[str, Any]:
         """Options for `Popen` with which the child can open `socket(fileno=sock.fileno())`."""
-        return {"pass_fds": [sock.fileno()]}
+        return {"pass_fds": [sock.fileno() for sock in sockets]}

@@ -22,6 +22,7 @@ from gpugrid.scheduler_plugins.history.database import HistoryDatabase
 from gpugrid.scheduler_plugins.history.writer import HistoryWriter
 from gpugrid.scheduler_plugins.jobs.service import JobService
 from gpugrid.scheduler_plugins.plugin import TICK_S, PlacementPlugin
+from gpugrid.scheduler_plugins.script_modules import ScriptModules
 from gpugrid.scheduler_plugins.status.metrics import PoolCollector
 from gpugrid.scheduler_plugins.status.page import add_page
 from gpugrid.scheduler_plugins.status.queries import answer_queries
@@ -64,6 +65,7 @@ class HeadServices(SchedulerPlugin):
         self._timers = {
             f"{KEY}-leases": PeriodicCallback(admission.check_workers, CHECK_S * 1000),
             f"{KEY}-history": PeriodicCallback(self._writer.flush, TICK_S * 1000),
+            f"{KEY}-modules": PeriodicCallback(ScriptModules(scheduler).drop_unused, 5000),
             f"{KEY}-pace": PeriodicCallback(self._pace, TICK_S * 1000),
         }
         scheduler.periodic_callbacks.update(self._timers)

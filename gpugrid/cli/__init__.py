@@ -1,5 +1,6 @@
 """The command line: parse, call, print."""
 
+import os
 import sys
 
 from gpugrid.errors import GridError, InputError, printable
@@ -37,6 +38,14 @@ def main() -> None:
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+    except Exception as error:  # Python's own status, 1, would mean that the answer is no
+        if os.environ.get("GPUGRID_TRACEBACK"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        problem = printable(f"{type(error).__name__}: {error}")[:500]
+        print(
+            f"gpugrid: unexpected {problem}; set GPUGRID_TRACEBACK=1 to see where", file=sys.stderr
+        )
+        sys.exit(GridError.exit_status)
 
 
 def _pause_if_plain(args: list[str]) -> bool:

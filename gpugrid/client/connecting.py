@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from distributed import Client
 
 from gpugrid import config, connect
 from gpugrid.client.executors import LOCAL
+from gpugrid.client.script_client import ScriptClient
 from gpugrid.config import Settings
 from gpugrid.errors import InputError, JobError
 from gpugrid.protocol.messages import PROTOCOL
@@ -24,12 +27,13 @@ def dask_client(
 ) -> Client:
     """A plain Dask client of `scheduler` or the configured grid, with your certificate.
 
-    `options` go to `distributed.Client`.
+    Your own modules travel with the tasks that need them. `options` go to `distributed.Client`.
     """
     settings = config.load(Path(config_file) if config_file else None, scheduler=scheduler)
     if settings.scheduler is None or settings.scheduler == LOCAL:
         raise InputError("no scheduler is set; pass its address, or run `gpugrid join`")
-    return connect_client(settings.scheduler, settings, **options)
+    make = partial(ScriptClient, code_limit_bytes=settings.code_limit, **options)
+    return connect_client(settings.scheduler, settings, make)
 
 
 def _reach(address: str, settings: Settings) -> None:
@@ -46,10 +50,10 @@ def _reach(address: str, settings: Settings) -> None:
         time.sleep(0.1)
 
 
-def connect_client(target: str, settings: Settings, **options: Any) -> Client:
+def connect_client(target: str, settings: Settings, make: Callable[..., Client]) -> Client:
     address = str(connect.parse_address(target))
     _reach(address, settings)
     try:
-        return Client(address, security=connect.security_for(address, settings), **options)
+        return make(address, security=connect.security_for(address, settings))
     except (ImportError, OSError) as error:  # the first is how Dask passes on a refusal
         raise JobError(str(error)) from None

@@ -26,6 +26,8 @@ def spawn(client: Client, work: Coroutine[Any, Any, T]) -> Future[T]:
 
 async def ask(client: Client, op: str, **args: object) -> Any:
     """The answer of one of the plugin's handlers; None from a scheduler without it."""
+    if client.scheduler is None:  # it is between two connections
+        raise ConnectionError
     async with asyncio.timeout(5):
         return await getattr(client.scheduler, op)(**args)
 

@@ -13,13 +13,14 @@ from typing import Any, Generic, NamedTuple
 from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup
 from gpugrid.client.operation import Operation, Result, Route, T, Task
 from gpugrid.data.files import NotVisible
-from gpugrid.errors import GridError
+from gpugrid.errors import GridError, JobError
 from gpugrid.runtime.context import Outcome
 from gpugrid.units import KIB, MIB
 
 WINDOW_BYTES = 192 * MIB
 _TASKS_PER_WORKER = 4
 _LEAST_RESULT_BYTES = KIB  # what any waiting result is taken to hold
+_LONG_TASK_S = 0.5
 _LONGEST_WAIT_S = 0.1  # so that Ctrl-C is noticed on every system
 
 
@@ -93,7 +94,9 @@ class JobRunner(Generic[T]):
         if operation.is_starved(len(running), workers, self._waiting_bytes):
             return True
         held = self._waiting_bytes + sum(each.task.held_bytes for each in running)
-        tasks = len(running) + self._waiting_tasks
+        # Behind a long task the others go on, for as long as their results fit.
+        is_held_up = time.monotonic() - (running[0].awaited_since or math.inf) > _LONG_TASK_S
+        tasks = len(running) + (0 if is_held_up else self._waiting_tasks)
         most = _TASKS_PER_WORKER * (1 + workers)
         return tasks < most and held + self._task_bytes <= WINDOW_BYTES
 
@@ -109,6 +112,8 @@ class JobRunner(Generic[T]):
         """Take in one finished task; or wait until a task ends or input comes."""
         if finished := next((each for each in self._running if each.outcome.done()), None):
             self._running.remove(finished)
+            if finished.outcome.cancelled():
+                raise JobError("the grid was closed during the job")
             return self._receive(finished.task, finished.outcome.result())
         now = time.monotonic()
         if self._running:
@@ -121,6 +126,8 @@ class JobRunner(Generic[T]):
 
     def _receive(self, task: Task, outcome: Outcome) -> None:
         operation = self._operation
+        for source in operation.sources:
+            source.check_unchanged()
         if isinstance(outcome.error, NotVisible):
             operation.route = Route(task.route - 1)
             for each in [task, *self._cancel_all()]:

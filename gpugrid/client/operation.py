@@ -2,14 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from gpugrid.client.summary import Summary
+from gpugrid.data.buffers import Source
 from gpugrid.errors import GridError
-from gpugrid.protocol.tasks import Rate, Traits
+from gpugrid.protocol.tasks import ProcessKey, Rate, Traits
 from gpugrid.runtime.context import Call, Outcome, Send, ignore
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+ANY_ORDER = -1  # the position of a result that waits for no other
 REPEATABLE = Traits(may_race=True, movable=True)
 
 
@@ -41,6 +43,7 @@ class Task:
     traits: Traits = REPEATABLE
     tries: int | None = None  # how many workers it may crash, if fewer than the scheduler allows
     require: str | None = None  # of its worker, beyond what the job requires
+    process: ProcessKey | None = None  # for a call that must run in a submitter's process
     on_message: Send = ignore  # answers the call's `context.send`, on any thread
 
     @property
@@ -51,7 +54,7 @@ class Task:
 class Result(NamedTuple):
     """A finished part of a job, which waits for the parts before it."""
 
-    position: int
+    position: int  # or ANY_ORDER
     value: Any
     chunks: int = 0
     bytes_in: int = 0
@@ -69,6 +72,8 @@ class Operation(ABC, Generic[T]):
 
     plan: Any  # what was asked for, as plain data: all but the input and a user's function
     total_bytes: int | None = None  # of the input that is left, if that is known
+    total_chunks: int | None = None  # to show progress in chunks instead; 0 if unknown
+    sources: Sequence[Source] = ()  # the job fails if one of these is rewritten under it
     route = Route.READ
     due_at = math.inf  # when `cut` may have a task with no call of `wake`, by time.monotonic
 

@@ -36,16 +36,31 @@ class Watch:
         self.is_answering = True
         self.failure: JobError | None = None
         self._said: list[str] = []
+        self._awake_s = 0.0
         self._said_at = -_REPEAT_S
 
     async def run(self) -> None:
-        answered = served = time.monotonic()
+        ticking = asyncio.create_task(self._tick())
+        try:
+            await self._poll()
+        finally:
+            ticking.cancel()
+
+    async def _tick(self) -> None:
+        """Keeps a clock that stands still while this process is stopped or its machine sleeps."""
+        while True:
+            began = time.monotonic()
+            await asyncio.sleep(_POLL_S)
+            self._awake_s += min(time.monotonic() - began, 2 * _POLL_S)
+
+    async def _poll(self) -> None:
+        answered = served = 0.0
         while not self.failure:
             await asyncio.sleep(_POLL_S)
             try:
                 state = convert(await ask(self._client, "gpugrid_job", job=self._job), JobProgress)
                 self.workers, self.running = state.workers, state.running
-                answered, self.is_answering = time.monotonic(), True
+                answered, self.is_answering = self._awake_s, True
                 if self.workers or not self.unfinished:
                     served = answered
                 else:
@@ -53,9 +68,10 @@ class Watch:
                     await self._explain(answered - served)
             except (OSError, RuntimeError):  # the second from a client that has closed
                 self.is_answering = False
-                self._say(["lost the scheduler; trying again"])
+                if (silent_s := self._awake_s - answered) > _QUIET_S:
+                    self._say(["lost the scheduler; trying again"])
                 patience_s = RECONNECT_S if self._wait_s is None else min(self._wait_s, RECONNECT_S)
-                if time.monotonic() - answered > patience_s:
+                if silent_s > max(patience_s, _QUIET_S):
                     self.failure = unreachable()
             if self._client.status == "closed":
                 self.failure = unreachable()

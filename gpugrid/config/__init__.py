@@ -15,7 +15,7 @@ from gpugrid.config.lending import Idle, Lend
 from gpugrid.config.network import Head, Tls
 from gpugrid.config.schema import one_of, path, setting, text
 from gpugrid.errors import InputError, suggestion
-from gpugrid.units import MIB, parse_time
+from gpugrid.units import MIB, parse_size, parse_time
 
 SYSTEM_FILE = Path("/etc/gpugrid/config.toml")
 
@@ -33,6 +33,7 @@ class Settings:
     rank: str | None = setting(None, text)
     wait: float | None = setting(None, parse_time)
     index: str | None = setting(None, text)
+    code_limit: int = setting(64 * MIB, parse_size)
     idle: Idle = field(default_factory=Idle)
     lend: Lend = field(default_factory=Lend)
     tls: Tls = field(default_factory=Tls)
@@ -95,7 +96,7 @@ def _build(
             continue
         variable = f"GPUGRID_{prefix}{name}".replace(".", "_").upper()
         for origin, value, base in (
-            (f"--{name}", flags.get(name), None),
+            (f"--{name}".replace("_", "-"), flags.get(name), None),
             (variable, os.environ.get(variable) or None, None),
             (f"{file}: {prefix}{name}", table.get(name), file),
         ):

@@ -23,6 +23,9 @@ class Source:
     def attach(self) -> None:
         """Get ready to read in another process. A source that wraps another passes this on."""
 
+    def check_unchanged(self) -> None:
+        """Raise JobError if the bytes have been rewritten. A wrapper passes this on too."""
+
     def read_into(self, offset: int, out: Bytes) -> None:
         """Fill all of `out`, or raise."""
         raise NotImplementedError

@@ -63,4 +63,6 @@ def write_all(fd: int, data: Bytes, offset: int | None = None) -> None:
 
 
 def write_error(name: str, error: OSError) -> JobError:
+    if isinstance(error, FileNotFoundError):
+        return JobError(f"{name}, or its folder, was removed during the job; run again")
     return JobError(f"{name}: {error.strerror}; make room or choose another output")

@@ -1,10 +1,14 @@
 """Files as sources that a worker can open for itself, if it sees the very same file."""
 
+import contextlib
+import copy
 import hashlib
 import os
 import stat
+import time
 import weakref
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 from gpugrid.data.buffers import Bytes, Region, Source
 from gpugrid.errors import InputError, JobError
@@ -17,6 +21,14 @@ class NotVisible(Exception):
     """This process cannot see the file that the client means."""
 
 
+class _Status(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+    entry: tuple[int, ...]  # its mode, and the rest that can change with no write
+
+
 class FileSource(Source):
     """A regular file or block device. It pickles as its path and fingerprint."""
 
@@ -27,6 +39,7 @@ class FileSource(Source):
         try:
             self._fd = self._open()
             self.size = os.lseek(self._fd, 0, os.SEEK_END)
+            self._status, self._samples = _status(self._fd), _sampled(self._fd, self.size)
             self.fingerprint = _fingerprint(self._fd, self.size)
         except OSError as error:
             fix = (
@@ -59,6 +72,43 @@ class FileSource(Source):
             raise NotVisible(self.path)
         self._fd = fd
 
+    def reopened(self) -> Self:
+        """An open copy, in the process that made this one. The file may have grown."""
+        file = copy.copy(self)
+        with contextlib.suppress(OSError):
+            file._fd = file._open()
+        if file._fd is None or _status(file._fd).inode != self._status.inode:
+            raise self._changed()
+        return file
+
+    def check_unchanged(self) -> None:
+        """A file that has only grown, or been moved, linked or removed, counts as unchanged."""
+        if not stat.S_ISREG((before := self._status).entry[0]):
+            return
+        try:
+            now = _status(self.path if self._fd is None else self._fd)
+        except OSError:
+            return
+        if now == before or now.inode != before.inode:
+            return
+        fd = (file := self.reopened() if self._fd is None else self)._fd
+        assert fd is not None
+        if now.size == before.size:  # an append sets the time before the size
+            time.sleep(0.05)
+            now = _status(fd)
+        is_same_entry = now.entry == before.entry and os.path.exists(file.path)
+        is_written = now.modified_ns > before.modified_ns or (
+            now.modified_ns == before.modified_ns and is_same_entry  # and the time was put back
+        )
+        if now.size < before.size:
+            raise JobError(f"{self.name} shrank while it was read; run again once it is whole")
+        if (is_written and now.size == before.size) or _sampled(fd, self.size) != self._samples:
+            raise self._changed()
+        self._status = now
+
+    def _changed(self) -> JobError:
+        return JobError(f"{self.name} changed during the job; run again once nothing writes to it")
+
     def region(self, offset: int, size: int) -> Region:
         assert self._fd is not None, "attach() comes first"
         return Region(self._fd, offset)
@@ -82,10 +132,27 @@ def _fingerprint(fd: int, size: int) -> str:
     digest = hashlib.sha256(
         repr((size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)).encode()
     )
-    sample = memoryview(bytearray(_SAMPLE_BYTES))
-    for offset in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
-        try:
-            digest.update(sample[: read_at(fd, sample, offset)])
-        except OSError as error:  # a bad sector is for the job to report
-            digest.update(str(error.errno).encode())
+    for sample in _samples(fd, size, (0, size // 2, max(0, size - _SAMPLE_BYTES))):
+        digest.update(sample)
     return digest.hexdigest()
+
+
+def _sampled(fd: int, size: int) -> bytes:
+    """A hash of places spread over the first `size` bytes."""
+    offsets = [*range(0, size, max(size // 16, 16 * _SAMPLE_BYTES)), max(0, size - _SAMPLE_BYTES)]
+    return hashlib.sha256(b"".join(_samples(fd, size, offsets))).digest()
+
+
+def _samples(fd: int, size: int, offsets: Iterable[int]) -> Iterator[bytes]:
+    for offset in offsets:
+        sample = memoryview(bytearray(min(_SAMPLE_BYTES, size - offset)))
+        try:
+            yield bytes(sample[: read_at(fd, sample, offset)])
+        except OSError as error:  # a bad sector is for the job to report
+            yield str(error.errno).encode()
+
+
+def _status(file: str | int) -> _Status:
+    it = os.stat(file)
+    entry = it.st_mode, it.st_nlink, it.st_uid, it.st_gid
+    return _Status(it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns, entry)

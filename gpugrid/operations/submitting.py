@@ -6,7 +6,7 @@ import gc
 import inspect
 import json
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict, TypeVar
 
@@ -69,13 +69,14 @@ def submit(
     from gpugrid.client.executors import open_executor
     from gpugrid.client.executors.base import Placement
     from gpugrid.client.job import JobRunner
+    from gpugrid.client.progress import progress_bar
 
     placement = Placement.of(settings)
     with contextlib.closing(open_executor(settings, isolate)) as executor:
         # A full collection over all that Dask and CuPy have loaded would stall a live stream.
         gc.freeze()
         sys.setswitchinterval(0.001)
-        with _progress(operation) as on_progress:
+        with progress_bar(operation, None) as on_progress:
             yield from JobRunner(operation, executor, placement, on_progress).run()
 
 
@@ -90,27 +91,3 @@ def report(operation: "Operation[Any]", as_json: bool, stdout_is_taken: bool = F
         say(json.dumps(summary))
     else:
         print_json(summary)
-
-
-@contextlib.contextmanager
-def _progress(operation: "Operation[Any]") -> Iterator[Callable[[], object]]:
-    if not sys.stderr.isatty():
-        yield bool
-        return
-    from rich import progress
-    from rich.console import Console
-
-    total_bytes = operation.total_bytes
-    with progress.Progress(
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn() if total_bytes else progress.TimeElapsedColumn(),
-        progress.TextColumn("left" if total_bytes else ""),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=5,
-    ) as bar:
-        task = bar.add_task("", total=total_bytes)
-        yield lambda: bar.update(task, completed=operation.summary.bytes_in)

@@ -91,8 +91,8 @@ class CpuDevice:
     def forget_plans(self, keep_bytes: int) -> None:
         pass
 
-    def join_default_stream(self) -> None:
-        pass
+    def default_stream(self) -> CpuStream:
+        return self.stream()
 
     def fault(self) -> str | None:
         return None

@@ -161,8 +161,8 @@ class CudaEvent:
 class CudaStream:
     """A Stream on the GPU, not ordered against CUDA's default stream."""
 
-    def __init__(self, cupy: Any) -> None:
-        self.stream = cupy.cuda.Stream(non_blocking=True)
+    def __init__(self, cupy: Any, stream: Any = None) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True) if stream is None else stream
         self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
         self.handle: int = self.stream.ptr
         self._driver = _driver()
@@ -267,8 +267,8 @@ class CudaDevice:
             if plans.get_curr_memsize() >= keep_bytes:
                 plans.clear()
 
-    def join_default_stream(self) -> None:
-        self.xp.cuda.Stream.null.synchronize()
+    def default_stream(self) -> CudaStream:
+        return CudaStream(self.xp, self.xp.cuda.Stream.null)
 
     def fault(self) -> str | None:
         return fault()

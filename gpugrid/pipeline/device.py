@@ -80,8 +80,8 @@ class Device(Protocol):
     def forget_plans(self, keep_bytes: int) -> None:
         """Drop this thread's cached FFT plans, if they hold more than `keep_bytes`."""
 
-    def join_default_stream(self) -> None:
-        """Wait for the work of code that named no stream."""
+    def default_stream(self) -> Stream:
+        """The one that every library uses unless told otherwise. Ours never wait for it."""
 
     def fault(self) -> str | None:
         """The error that has made the device useless to this process for good, if any."""

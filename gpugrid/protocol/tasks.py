@@ -32,6 +32,13 @@ class Traits(Struct, frozen=True):
     alone: bool = False  # it needs a device to itself
 
 
+class ProcessKey(Struct, frozen=True):
+    """Says that a task runs a user's code. Only tasks with equal keys share a process."""
+
+    owner: str = ""  # a Dask client's id, or the name of a job that the head keeps
+    code: str = ""  # stands for the user's modules
+
+
 class TaskAnnotation(Struct, frozen=True, kw_only=True):
     """Where a task may run, and how to rank and count it."""
 

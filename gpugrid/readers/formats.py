@@ -68,5 +68,5 @@ def format_of_dtype(dtype: np.dtype[Any] | type | str) -> SampleFormat:
             f"elements of type {dtype} are not samples; "
             "convert them to integers, float32, float64, complex64 or complex128"
         )
-    kind = "float" if is_complex else _KINDS[dtype.kind]
+    kind: Any = "float" if is_complex else _KINDS[dtype.kind]
     return SampleFormat(kind, width, is_complex, big_endian=dtype.str[0] == ">")

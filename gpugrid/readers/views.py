@@ -28,6 +28,9 @@ class Extents(Source):
     def attach(self) -> None:
         self.whole.attach()
 
+    def check_unchanged(self) -> None:
+        self.whole.check_unchanged()
+
     def region(self, offset: int, size: int) -> Region | None:
         index = bisect.bisect_right(self._ends, offset)
         if (left := self._ends[index] - offset) < size:
@@ -93,6 +96,9 @@ class ColumnMajor(_Rows):
 
     def attach(self) -> None:
         self.whole.attach()
+
+    def check_unchanged(self) -> None:
+        self.whole.check_unchanged()
 
     def _fill(self, row: int, column: int, out: NDArray[Any]) -> None:
         rows, columns = out.shape

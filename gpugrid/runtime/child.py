@@ -1,141 +1,176 @@
-"""Runs an embedded grid's tasks in a child process, which is replaced when it crashes.
-
-The two share one socket pair, so there is nothing for another user to connect to.
-"""
+"""One process for a submitter's code, as its parent sees it."""
 
 import contextlib
 import json
+import os
 import pickle
-import select
+import shutil
 import socket
 import subprocess
 import sys
-import threading
+import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gpugrid.errors import JobError, WorkerCrashed, describe_exit
-from gpugrid.runtime.child_main import LocalDevice
-from gpugrid.runtime.context import Call, Outcome
+import psutil
 
-_POLL_S = 0.05
-_GRACE_S = 1.0  # for a cancelled task to end, which is cheaper than a new process
-# The caller's import path, but never its script.
+from gpugrid import portable
+from gpugrid.data.frames import Frames, dumps
+from gpugrid.data.wire import Wire
+from gpugrid.errors import GridError, JobError
+from gpugrid.pipeline.engine import EngineOptions
+from gpugrid.protocol.attempts import Log
+from gpugrid.protocol.tasks import ProcessKey
+from gpugrid.runtime.child_main import Kind
+from gpugrid.runtime.context import Fetch, Outcome, own_bytes
+from gpugrid.runtime.output import Listener, OutputReader
+from gpugrid.scratch import PROCESS_PREFIX
+from gpugrid.units import MIB
+
+_EXIT_S = 5.0  # the driver takes its time to release a large context
+# The parent's import path, but never its script.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
-    " from gpugrid.runtime.child_main import main; main()"
+    " from gpugrid.runtime.reaper import main; main()"
 )
 
 
-class Child:
-    """A child process that runs one task at a time, so that a crash is that task's doing."""
+@dataclass(eq=False)
+class ChildTask:
+    """A pickled call, with its way back to the job's home."""
 
-    def __init__(self, device: str) -> None:
-        self._process = _Process(device)
-        self.device = self._process.device()
-        self._turn, self._changing = threading.Lock(), threading.Lock()
-        self._closed = False
+    call: Frames
+    worker: str
+    cancelled: Callable[[], bool] = bool
+    send: Callable[[Frames], Frames] = lambda message: dumps(None)
+    fetch: Fetch = own_bytes
+    is_alone: bool = False  # no other task may share its process
+    has_shared: bool = False  # another did, so a crash may be that one's
+    cancelled_at: float | None = None
 
-    def perform(self, call: Call, worker: str, cancelled: Callable[[], bool]) -> Outcome:
-        with self._turn:
-            try:
-                outcome: Outcome = self._living(cancelled).ask((call, worker), cancelled)
-            except JobError as error:
-                return Outcome(None, error, worker)
-            if isinstance(outcome.error, WorkerCrashed):
-                self._process.end()
-            return outcome
 
-    def _living(self, cancelled: Callable[[], bool]) -> "_Process":
-        with self._changing:
-            if self._closed or cancelled():
-                raise JobError("the job was cancelled")
-            if not self._process.has_ended():
-                return self._process
-            self._process.end()
-            self._process = _Process("gpu" if self.device.backend == "cuda" else "cpu")
-        self._process.device()
-        return self._process
+class SubmitterProcess:
+    """It starts clean, runs `width` tasks at a time, and takes all its children when it ends.
+
+    On a lender it works in a folder of its own, and what it prints goes to the submitter.
+    """
+
+    def __init__(self, width: int, is_lent: bool) -> None:
+        self.key: ProcessKey | None = None  # None until it has run a user's code
+        self.tasks: dict[int, ChildTask] = {}  # by socket
+        self.used_at = time.monotonic()
+        self.was_stopped = False
+        pairs = [socket.socketpair() for _ in range(width)]
+        for end in (end for pair in pairs for end in pair):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
+        self._wires, theirs = [Wire(ours) for ours, _ in pairs], [pair[1] for pair in pairs]
+        self._folder = tempfile.mkdtemp(prefix=PROCESS_PREFIX)
+        variables = {"PYTHONUNBUFFERED": "1"}
+        options: dict[str, Any] = portable.passing(*theirs)
+        if sys.platform != "win32":
+            options["process_group"] = 0  # Ctrl-C is for the caller to handle
+        if is_lent:
+            variables["TMPDIR"] = variables["PWD"] = self._folder
+            options |= {"cwd": self._folder, "stderr": subprocess.PIPE}
+        orders = json.dumps([[each.fileno() for each in theirs], self._folder, is_lent])
+        path = json.dumps([os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)])
+        try:
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, orders, path],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                env=os.environ | variables,
+                **options,
+            )
+        except OSError as error:
+            shutil.rmtree(self._folder)
+            raise JobError(f"a process for the job did not start: {error}") from None
+        finally:
+            for each in theirs:
+                each.close()
+        self._output = self._popen.stderr and OutputReader(self._popen.stderr)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.was_stopped or self._popen.poll() is not None
+
+    def has_room(self, task: ChildTask) -> bool:
+        is_taken = any(task.is_alone or other.is_alone for other in self.tasks.values())
+        return len(self.tasks) < len(self._wires) and not (is_taken or self.has_ended)
+
+    def take(self, task: ChildTask) -> int:
+        """Reserve a socket for `task`."""
+        line = min(set(range(len(self._wires))) - self.tasks.keys())
+        self.tasks[line] = task
+        for each in self.tasks.values():
+            each.has_shared |= len(self.tasks) > 1
+        return line
+
+    def perform(self, line: int, options: EngineOptions) -> Outcome:
+        """The outcome, whose value is still frames. Raises OSError if the process ends first."""
+        task, wire, output = self.tasks[line], self._wires[line], self._output
+        listener = Listener(lambda lines: task.send(dumps(Log(0, 0, "stderr", lines))))
+        if output:
+            output.listeners[line] = listener
+        try:
+            wire.send_frames([memoryview(pickle.dumps((options, task.worker))), *task.call])
+            while (message := wire.receive_frames())[0][0] != Kind.DONE:
+                wire.send_frames(_answer(task, message))
+            outcome: Outcome = pickle.loads(message[1])
+            return replace(outcome, value=message[2:])
+        finally:
+            if output:
+                if not output.has_ended:
+                    listener.has_ended.wait(1.0)
+                del output.listeners[line]
+
+    def stop(self) -> None:
+        """Start to end it. From any thread, and at once."""
+        self.was_stopped = True
+        assert self._popen.stdin
+        if sys.platform != "linux":
+            self._kill_tree()
+        with contextlib.suppress(OSError, ValueError):
+            self._popen.stdin.write(b".")
+        self.cut()
+
+    def cut(self) -> None:
+        """Fail its tasks, although a process that it started may hold their sockets open."""
+        for wire in self._wires:
+            wire.cut()
+
+    def wait(self) -> int:
+        """Its exit status, once nothing of it is left."""
+        try:
+            status = self._popen.wait(_EXIT_S)
+        except subprocess.TimeoutExpired:  # its code has stopped the reaper, or closed its socket
+            self._kill_tree()
+            status = self._popen.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return status
 
     def close(self) -> None:
-        with self._changing:
-            self._closed = True
-            self._process.end()
+        assert self._popen.stdin
+        self._popen.stdin.close()
+        for wire in self._wires:
+            wire.close()
 
-
-class _Process:
-    def __init__(self, device: str) -> None:
-        self._socket, theirs = socket.socketpair()
-        started: Future[subprocess.Popen[bytes]] = Future()
-        with theirs:
-            name, arguments = "gpugrid-child", (device, theirs.fileno(), started)
-            threading.Thread(target=_keep, args=arguments, name=name, daemon=True).start()
-            self._popen = started.result()
-
-    def device(self) -> LocalDevice:
-        try:
-            answer = self._receive(bool)
-        except WorkerCrashed as error:
-            raise JobError(f"the worker did not start: {error}") from None
-        if isinstance(answer, Exception):
-            self.end()
-            raise answer
-        assert isinstance(answer, LocalDevice)
-        return answer
-
-    def ask(self, request: object, cancelled: Callable[[], bool]) -> Any:
-        with contextlib.suppress(OSError), self._socket.makefile("wb") as stream:
-            pickle.dump(request, stream, protocol=5)
-        return self._receive(cancelled)
-
-    def _receive(self, cancelled: Callable[[], bool]) -> Any:
-        wanted_at = time.monotonic()
-        try:
-            with contextlib.suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
-                poller = select.poll()
-                poller.register(self._socket, select.POLLIN)
-                while not poller.poll(1e3 * _POLL_S):
-                    if self.has_ended():  # a process that it forked may hold the socket open
-                        raise EOFError
-                    if not cancelled():
-                        wanted_at = time.monotonic()
-                    elif time.monotonic() - wanted_at > _GRACE_S:
-                        raise JobError("the job was cancelled")
-                with self._socket.makefile("rb") as stream:
-                    return pickle.load(stream)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._popen.wait(_GRACE_S)
-        except BaseException:
-            self.end()
-            raise
-        raise WorkerCrashed(
-            f"it crashed its worker ({describe_exit(self.end())});"
-            " look for a fault in its code, or for too much memory use"
-        )
-
-    def has_ended(self) -> bool:
-        return self._popen.poll() is not None
-
-    def end(self) -> int:
+    def _kill_tree(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            if self._popen.poll() is None:
+                for each in psutil.Process(self._popen.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        each.kill()
         self._popen.kill()
-        self._socket.close()
-        return self._popen.wait()
 
 
-def _keep(device: str, channel: int, started: Future[subprocess.Popen[bytes]]) -> None:
-    """The child dies with the thread that started it, so this one stays as long as it does."""
-    path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
+def _answer(task: ChildTask, message: Frames) -> Frames:
     try:
-        popen = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, device, str(channel), path],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[channel],
-            process_group=0,  # Ctrl-C is for the caller to handle
-        )
-    except OSError as error:
-        started.set_exception(JobError(f"the worker did not start: {error}"))
-    else:
-        started.set_result(popen)
-        popen.wait()
+        if message[0][0] == Kind.SEND:
+            return [Kind.REPLY.frame, *task.send(message[1:])]
+        return [Kind.REPLY.frame, task.fetch(pickle.loads(message[1]))]
+    except (GridError, CancelledError) as error:
+        return [Kind.FAILED.frame, *dumps(error.with_traceback(None))]

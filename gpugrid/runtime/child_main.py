@@ -1,88 +1,120 @@
-"""The child process of an embedded grid. It does not load Dask."""
+"""The process that a submitter's code runs in. It loads neither Dask nor, until needed, CUDA.
+
+Each of its sockets carries one task at a time. While that runs, the task's messages and fetches
+go up the same socket.
+"""
 
 import contextlib
+import functools
 import os
 import pickle
-import resource
 import signal
 import socket
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
+from enum import IntEnum
+from typing import Any
 
-from gpugrid.errors import InputError, JobError
-from gpugrid.pipeline.cuda import NoGpu, hush_destructors
-from gpugrid.pipeline.engine import Engine, EngineOptions
-from gpugrid.protocol.messages import Backend
+from gpugrid.data.blobs import Blob
+from gpugrid.data.frames import Frames, dumps, loads
+from gpugrid.data.wire import Wire
+from gpugrid.errors import JobError
+from gpugrid.pipeline.cuda import hush_destructors
+from gpugrid.runtime import output
 from gpugrid.runtime.context import Context, Outcome
 from gpugrid.runtime.perform import perform
+from gpugrid.runtime.worker import Runtime
 
 
-@dataclass(frozen=True)
-class LocalDevice:
-    """The device that an embedded grid has found."""
+class Kind(IntEnum):
+    """The first frame of a message between this process and its parent."""
 
-    backend: Backend
-    model: str
-    no_gpu: str | None  # why it uses the CPU, if it was not told to
-    vram_bytes: int = 0
-    compute_capability: float | None = None
+    SEND, FETCH, DONE, REPLY, FAILED = range(5)
 
-
-def choose(
-    device: str, open_engine: Callable[[EngineOptions], Engine]
-) -> tuple[Engine, LocalDevice]:
-    """An engine for `device`: gpu, cpu or auto."""
-    engine = no_gpu = None
-    if device != "cpu":
-        try:
-            engine = open_engine(EngineOptions("cuda"))
-        except NoGpu as error:
-            if device == "gpu":
-                raise InputError(f"found no GPU: {error}; or pass --device cpu") from None
-            no_gpu = str(error)
-    engine = engine or open_engine(EngineOptions("cpu"))
-    found = engine.device
-    return engine, LocalDevice(found.backend, found.model, no_gpu, **found.facts())
+    @property
+    def frame(self) -> memoryview:
+        return memoryview(bytes([self]))
 
 
-def main() -> None:
-    if sys.platform == "linux":  # elsewhere, and before this, the socket's end tells it
-        from gpugrid.processes import die_with_parent
+def main(sockets: list[int], scratch: str, is_lent: bool) -> None:
+    if sys.platform != "win32":
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it may print from outside the foreground
+    os.dup2(2, 1)  # a caller's standard output is for results
+    lines = [_Line(number, Wire(socket.socket(fileno=fd))) for number, fd in enumerate(sockets)]
+    for line in lines[1:]:
+        threading.Thread(target=line.serve, args=(scratch, is_lent), daemon=True).start()
+    lines[0].serve(scratch, is_lent)  # on the main thread, where a function may set signals
 
-        die_with_parent()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it may print from outside the foreground
-    os.dup2(2, 1)  # the caller's standard output is for results
-    sys.stdout = sys.stderr
-    device, number = sys.argv[1:]
-    channel = socket.socket(fileno=int(number))
-    channel.set_inheritable(False)
-    with contextlib.suppress(EOFError, OSError):
-        try:
-            engine, found = choose(device, Engine)
-        except InputError as error:
-            _send(channel, error)
-        else:
-            _send(channel, found)
+
+class _Line:
+    def __init__(self, number: int, wire: Wire) -> None:
+        wire.socket.set_inheritable(False)
+        self._number, self._wire, self._turn = number, wire, threading.Lock()
+        self._task: object = None
+
+    def serve(self, scratch: str, is_lent: bool) -> None:
+        pid = os.getpid()
+        with contextlib.suppress(OSError):
             while True:
-                _serve_one(channel, engine)
-    os._exit(0)
+                header, *call = self._wire.receive_frames()
+                outcome, value = self._perform(header, call, scratch, is_lent)
+                del call
+                if os.getpid() != pid:  # a fork of the function has returned
+                    break
+                with self._turn:
+                    self._task = None
+                    self._wire.send_frames([Kind.DONE.frame, _pickled(outcome), *value])
+                del value
+        os._exit(0)
+
+    def _perform(
+        self, header: memoryview, call: Frames, scratch: str, is_lent: bool
+    ) -> tuple[Outcome, Frames]:
+        options, worker = pickle.loads(header)
+        self._task = task = object()
+        os.environ["GPUGRID_WORKER"] = worker
+        labels = output.Labels(self._number, is_on=is_lent)
+
+        def send(message: object) -> Any:
+            return loads(self._ask(task, Kind.SEND, dumps(message)))
+
+        def fetch(blob: Blob) -> memoryview:
+            if blob.data is not None:
+                return blob.data
+            return self._ask(task, Kind.FETCH, [_pickled(blob)])[0]
+
+        context = Context(
+            _runtime(options).engine,
+            send=send,
+            fetch=fetch,
+            worker=worker,
+            backend=options.backend,
+            scratch=scratch,
+            label=labels.set,
+        )
+        with labels:
+            try:
+                outcome = perform(loads(call), context, lambda fault: hush_destructors())
+                return replace(outcome, value=None), dumps(outcome.value)
+            except Exception as error:
+                traceback.print_exc()
+                return Outcome(None, JobError(f"a task failed with {error!r}"), worker), dumps(None)
+
+    def _ask(self, task: object, kind: Kind, frames: Frames) -> Frames:
+        with self._turn:
+            if self._task is not task:
+                raise JobError("the task has ended")
+            self._wire.send_frames([kind.frame, *frames])
+            answer, *reply = self._wire.receive_frames()
+        if answer[0] == Kind.FAILED:
+            raise loads(reply)
+        return reply
 
 
-def _serve_one(channel: socket.socket, engine: Engine) -> None:
-    with channel.makefile("rb") as stream:
-        call, worker = pickle.load(stream)
-    try:
-        outcome = perform(call, Context(engine), worker, lambda fault: hush_destructors())
-    except Exception as error:
-        traceback.print_exc()
-        failure = JobError(f"a task failed with {error!r}")
-        outcome = Outcome(None, failure, worker)
-    _send(channel, outcome)
+_runtime = functools.cache(Runtime)
 
 
-def _send(channel: socket.socket, message: object) -> None:
-    with channel.makefile("wb") as stream:
-        pickle.dump(message, stream, protocol=5)
+def _pickled(value: object) -> memoryview:
+    return memoryview(pickle.dumps(value))

@@ -32,11 +32,19 @@ def own_bytes(blob: Blob) -> memoryview:
 class Context:
     """The one argument of every task: the engine, and the way to the job's home."""
 
-    engine: Engine
+    source: Engine | Callable[[], Engine]  # the engine, or what makes it at first use
     cancelled: Callable[[], bool] = bool  # true once no one wants the result
     send: Send = ignore  # hands a message to the task's `on_message`, once, and gives the reply
     fetch: Fetch = own_bytes  # gives a blob's bytes, read-only
+    worker: str = ""  # its name
+    backend: Backend = "cpu"
+    scratch: str | None = None  # in a submitter's process, a folder that goes with the process
+    label: Callable[[str], None] = ignore  # says what the output from now on belongs to
     _spans: list[tuple[float, float, float]] = field(default_factory=list)
+
+    @property
+    def engine(self) -> Engine:
+        return self.source if isinstance(self.source, Engine) else self.source()
 
     def run(
         self,

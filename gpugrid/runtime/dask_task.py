@@ -1,5 +1,6 @@
 """What the scheduler runs on a worker for each of our tasks."""
 
+import asyncio
 import contextlib
 import os
 import threading
@@ -8,7 +9,7 @@ from concurrent.futures import CancelledError
 from dataclasses import replace
 from typing import Any
 
-from distributed import Worker, get_worker
+from distributed import Status, Worker, get_worker
 from distributed.utils import thread_state
 
 from gpugrid.data.frames import dumps, loads
@@ -17,27 +18,30 @@ from gpugrid.data.transfer.client import TransferFailed
 from gpugrid.data.transfer.plain_dask import PlainAttempt
 from gpugrid.data.transfer.worker import EXTENSION, WorkerData
 from gpugrid.errors import JobError
-from gpugrid.pipeline.cuda import best_backend
+from gpugrid.pipeline.cuda import NoGpu, best_backend
 from gpugrid.pipeline.engine import EngineOptions
 from gpugrid.protocol.messages import KEY
+from gpugrid.protocol.tasks import ProcessKey
 from gpugrid.protocol.transfer import TaskReference
+from gpugrid.runtime.child import ChildTask
+from gpugrid.runtime.children import SubmitterProcesses
 from gpugrid.runtime.context import Call, Outcome
 from gpugrid.runtime.worker import Runtime
 
+_PROCESSES = f"{KEY}-processes"
+_ASK_S = 0.5
+_CLOSING = (Status.closing, Status.closed)
 _lock = threading.Lock()
 
 
-def run_task(task: TaskReference | Call) -> Outcome:
+def run_task(task: TaskReference | Call, process: ProcessKey | None = None) -> Outcome:
     """For a reference, the outcome's value is the receipt that `Shipment.result` takes."""
     worker = get_worker()
-    runtime, name, state = (
-        _runtime(worker),
-        str(worker.name),
-        worker.state.tasks.get(thread_state.key),
-    )
+    runtime, name = _runtime(worker), str(worker.name)
+    state = worker.state.tasks.get(thread_state.key)
 
     def cancelled() -> bool:
-        return state is not None and state.state == "cancelled"
+        return state is not None and (state.state == "cancelled" or worker.status in _CLOSING)
 
     if not isinstance(task, TaskReference):
         return runtime.perform(task, name, cancelled)
@@ -47,8 +51,16 @@ def run_task(task: TaskReference | Call) -> Outcome:
             def send(message: object) -> Any:
                 return loads(attempt.send(dumps(message)))
 
-            outcome = runtime.perform(_load_call(attempt), name, cancelled, send, attempt.fetch)
-            return replace(outcome, value=attempt.deliver(dumps(outcome.value)))
+            if process:
+                child = ChildTask(attempt.call(), name, cancelled, attempt.send, attempt.fetch)
+                processes: SubmitterProcesses = worker.extensions[_PROCESSES]
+                outcome = processes.perform(child, process)
+                if isinstance(outcome.error, NoGpu):
+                    runtime.engine()  # a worker that cannot use its GPU either leaves the grid
+            else:
+                outcome = runtime.perform(_load_call(attempt), name, cancelled, send, attempt.fetch)
+                outcome = replace(outcome, value=dumps(outcome.value))
+            return replace(outcome, value=None if outcome.error else attempt.deliver(outcome.value))
     except TransferFailed as error:
         return Outcome(error=error.with_traceback(None), worker=name)
     except CancelledError:
@@ -62,7 +74,22 @@ def _runtime(worker: Worker) -> Runtime:
             if worker.nanny:
                 worker.extensions[KEY].on_fault = lambda fault: os._exit(1)
         runtime: Runtime = worker.extensions[KEY]
+        if _PROCESSES not in worker.extensions:
+            processes = SubmitterProcesses(runtime.options, True, runtime.keep_warm_s)
+            worker.extensions[_PROCESSES] = processes
+            worker.loop.add_callback(_end_abandoned, worker, processes)
         return runtime
+
+
+async def _end_abandoned(worker: Worker, processes: SubmitterProcesses) -> None:
+    """End the warm processes of the clients that have left. Only our plugin says which have."""
+    while worker.status not in _CLOSING:
+        await asyncio.sleep(_ASK_S)
+        if clients := [owner for owner in processes.owners() if owner.startswith("Client-")]:
+            with contextlib.suppress(OSError):
+                if (gone := await worker.scheduler.gpugrid_departed(clients=clients)) is None:
+                    return
+                processes.end_unused(lambda each: bool(each.key and each.key.owner in gone))
 
 
 def _attempt(

@@ -9,8 +9,8 @@ from gpugrid.errors import GridError, JobError, WorkerCrashed
 from gpugrid.runtime.context import Call, Context, Outcome
 
 
-def perform(call: Call, context: Context, worker: str, on_fault: Callable[[str], None]) -> Outcome:
-    device = context.engine.device
+def perform(call: Call, context: Context, on_fault: Callable[[str], None]) -> Outcome:
+    worker = context.worker
     value = error = None
     start = time.perf_counter()
     try:
@@ -25,9 +25,9 @@ def perform(call: Call, context: Context, worker: str, on_fault: Callable[[str],
     except CancelledError:
         error = JobError("the job was cancelled")
     except Exception:
-        if not (fault := device.fault()):
+        if not (fault := context.engine.device.fault()):
             raise
         on_fault(fault)
         error = WorkerCrashed(f"a kernel broke the CUDA context on {worker} ({fault}); run again")
     seconds = time.perf_counter() - start
-    return Outcome(value, error, worker, device.backend, seconds, *context.shares())
+    return Outcome(value, error, worker, context.backend, seconds, *context.shares())

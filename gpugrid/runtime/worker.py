@@ -1,11 +1,12 @@
 """Gives a worker its engine, and runs our tasks on it."""
 
 import importlib
+import os
 import threading
 from collections.abc import Callable
 
 from gpugrid.pipeline.cuda import load_cupy
-from gpugrid.pipeline.engine import Engine, EngineOptions
+from gpugrid.pipeline.engine import Engine, EngineOptions, usable_cores
 from gpugrid.runtime.context import Call, Context, Fetch, Outcome, Send, ignore, own_bytes
 from gpugrid.runtime.perform import perform
 
@@ -15,6 +16,14 @@ TASK_THREADS = 2
 # Workers in one process share an engine, so that its pinned memory stays bounded.
 _lock = threading.Lock()
 _engines: dict[EngineOptions, tuple[Engine, set["Runtime"]]] = {}
+if hasattr(os, "register_at_fork"):  # a forked child has none of an engine's threads
+    os.register_at_fork(after_in_child=_engines.clear)
+
+
+def task_threads(options: EngineOptions) -> int:
+    """How many tasks a worker runs at a time. A CPU has one for each core, for users' code."""
+    cores = (options.threads or usable_cores()) if options.backend == "cpu" else 0
+    return max(cores, TASK_THREADS)
 
 
 class Runtime:
@@ -24,6 +33,7 @@ class Runtime:
         self.options = options
         # Told why the CUDA context broke. Where something will replace this process, it ends it.
         self.on_fault: Callable[[str], None] = lambda fault: None
+        self.keep_warm_s = 30.0  # a submitter's process, after its last task
         self._closed = False
 
     def engine(self) -> Engine:
@@ -45,7 +55,8 @@ class Runtime:
         send: Send = ignore,
         fetch: Fetch = own_bytes,
     ) -> Outcome:
-        return perform(call, Context(self.engine(), cancelled, send, fetch), worker, self.on_fault)
+        context = Context(self.engine(), cancelled, send, fetch, worker, self.options.backend)
+        return perform(call, context, self.on_fault)
 
     def warm(self) -> None:
         """Do the slow imports, which hold no VRAM, before the first task."""

@@ -9,7 +9,7 @@ import logging
 import math
 import pickle
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -202,11 +202,19 @@ def advertise(scheduler: Scheduler, host: str) -> None:
     wrap(scheduler, "listen", lambda listen, *args, **kw: listen(*args, default_host=host, **kw))
 
 
-def tell_workers(scheduler: Scheduler, plugin: Any) -> None:
-    """Install a worker plugin on present and future workers, waiting for none of them."""
+def tell_workers(scheduler: Scheduler, plugin: Any) -> Awaitable[object]:
+    """Install a worker plugin on present and future workers. Waiting for them is optional."""
     scheduler.worker_plugins[plugin.name] = pickled = pickle.dumps(plugin)
-    message = {"op": "plugin-add", "plugin": pickled, "name": plugin.name}
-    scheduler.loop.add_callback(scheduler.broadcast, msg=message, on_error="ignore")
+    return _broadcast(scheduler, op="plugin-add", plugin=pickled, name=plugin.name)
+
+
+def withdraw_plugin(scheduler: Scheduler, name: str) -> None:
+    del scheduler.worker_plugins[name]
+    _broadcast(scheduler, op="plugin-remove", name=name)
+
+
+def _broadcast(scheduler: Scheduler, **message: object) -> Awaitable[object]:
+    return asyncio.ensure_future(scheduler.broadcast(msg=message, on_error="ignore"))
 
 
 def http_address(scheduler: Scheduler) -> tuple[str, int] | None:

@@ -43,12 +43,15 @@ def answer_queries(placement: PlacementPlugin, board: JobBoard) -> None:
         lenders = {worker.device.name: worker.packages for worker in pool.workers.values()}
         return {**lenders, "scheduler": _packages()}
 
+    def departed(clients: list[str]) -> list[str]:
+        return [client for client in clients if client not in scheduler.clients]
+
     async def probe(comm: Comm, port: int | None = None) -> dict[str, Any]:
         """With `port`, also whether the scheduler can connect back to the caller on it."""
         reached = await _reaches(get_address_host(comm.peer_address), port) if port else None
         return {"time": time.time(), "versions": _packages(), "reached": reached}
 
-    for handler in (status, why, job, hello, probe):
+    for handler in (status, why, job, hello, departed, probe):
         scheduler.handlers[f"{KEY}_{handler.__name__}"] = handler
     scheduler.handlers[f"{KEY}_versions"] = hello  # the first call in version 1 of the protocol
 

@@ -13,6 +13,7 @@ import dask
 from distributed import Client, Scheduler, Worker, get_worker
 
 from gpugrid import config, connect
+from gpugrid.data.transfer.worker import WorkerData
 from gpugrid.protocol.messages import (
     KEY,
     DeviceReport,
@@ -67,6 +68,8 @@ class Desk:
         self.beat()
         information = {KEY: lambda _, lease=self.lease: ticket(lease)}
         self.worker = self.lab.worker(self.name, startup_information=information, **self._options)
+        head = connect.Connection(self.lab.scheduler.address, None)
+        self.lab.run(WorkerData, self.worker, head, 0)
         wait_for(lambda: self.worker.address in self.lab.pool.dispatcher.workers, "admission")
         return self
 

@@ -15,8 +15,8 @@ import time
 import msgspec
 
 from gpugrid import processes
+from gpugrid.scratch import clean_up
 from gpugrid.workers.process.channel import Channel, Message, to_parent
-from gpugrid.workers.process.cleanup import clean_up
 
 SILENCE_S = 10.0
 

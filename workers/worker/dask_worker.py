@@ -13,7 +13,7 @@ from gpugrid.connect import Connection, is_loopback, parse_address
 from gpugrid.data.transfer.worker import WorkerData
 from gpugrid.pipeline.engine import EngineOptions
 from gpugrid.protocol.messages import KEY, ticket
-from gpugrid.runtime.worker import TASK_THREADS, Runtime
+from gpugrid.runtime.worker import Runtime, task_threads
 from gpugrid.workers.worker.dask_compat import GridWorker
 
 _DASK_CONFIG = {
@@ -49,7 +49,7 @@ async def start_worker(
         worker = GridWorker(
             address,
             name=name,
-            nthreads=TASK_THREADS,
+            nthreads=task_threads(options),
             resources=resources | (dask.config.get("distributed.worker.resources") or {}),
             host=f"[{ip}]" if ":" in ip else ip,
             public_host=public_host,

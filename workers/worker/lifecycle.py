@@ -57,6 +57,7 @@ async def serve(agent: Channel[Order], order: WorkerOrder, options: EngineOption
     for name, file in files.items():
         file.write_text(order.tls[name])
     runtime = _LentRuntime(options, agent)
+    runtime.keep_warm_s = order.release_after_s
     worker = await start_worker(
         order.scheduler,
         name=order.name,

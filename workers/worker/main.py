@@ -14,8 +14,8 @@ import psutil
 from gpugrid.errors import GridError, JobError
 from gpugrid.landlock import allow_writes_only_in
 from gpugrid.processes import die_with_parent
+from gpugrid.scratch import record_shared_memory
 from gpugrid.workers.process.channel import Channel, to_parent
-from gpugrid.workers.process.cleanup import record_shared_memory
 from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage, WorkerOrder
 
 if TYPE_CHECKING:

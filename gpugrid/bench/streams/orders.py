@@ -61,7 +61,7 @@ class _Rig:
         return float(np.sum(stages)), float(max(through_kernels, uploads.sum(), downloads.sum()))
 
     def ordered(self, loads: list[Load], order: str, checks: bool = False) -> float:
-        inputs = [to_input(pack(*each, None, False), False, None) for each in enumerate(loads)]
+        inputs = [to_input(pack(*each, None, False), False) for each in enumerate(loads)]
         task = MapTask("orders", make_program(work, {}), inputs, order, allocate=self.allocate)
         self._used, began = 0, time.perf_counter()
         answer: Any = task(Context(self.engine))

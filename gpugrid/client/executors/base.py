@@ -84,6 +84,8 @@ class Executor(ABC):
     """Somewhere to run tasks: a pool, the caller's own process, or a child of it."""
 
     limits: TaskLimits
+    backend: Backend | None = None  # of all its workers, if that is known
+    code_limit_bytes: int | None = None  # of a user's modules, if they must travel
     is_remote = False  # data leaves this machine
     shares_memory = False  # tasks are not pickled, and may use the caller's arrays
 
@@ -101,9 +103,9 @@ class Executor(ABC):
         """The executor for new tasks: another one, if this has broken."""
         return self
 
-    def store(self, value: object) -> str | None:
-        """Keep `value` where workers can fetch it, until `release`. Gives its key, or None."""
-        return None
+    def parallel_calls(self) -> int:
+        """How many batches of calls to a user's function can run at once."""
+        return 1
 
-    def release(self, value: object, clean_up: Call) -> None:  # noqa: B027
-        """Drop what `store` kept, and run `clean_up` on the workers that are the caller's own."""
+    def release(self, clean_up: Call) -> None:  # noqa: B027
+        """Run `clean_up` in the caller's own process, if tasks have run there."""

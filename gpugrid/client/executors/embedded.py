@@ -6,22 +6,24 @@ It has one worker and evicts no one, so it needs no scheduler and opens no port.
 import contextlib
 import socket
 import threading
-from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpugrid.client import log
 from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup, TaskLimits
-from gpugrid.client.operation import Operation, Task
-from gpugrid.errors import JobError
+from gpugrid.client.operation import Operation, Route, Task
+from gpugrid.data.frames import dumps, loads
+from gpugrid.errors import InputError, JobError
 from gpugrid.expressions import check_require, unmet
-from gpugrid.pipeline.cuda import fault, hush_destructors
-from gpugrid.pipeline.engine import Engine, EngineOptions
-from gpugrid.runtime.child import Child
-from gpugrid.runtime.child_main import LocalDevice, choose
-from gpugrid.runtime.context import Call, Outcome, Send, ignore
-from gpugrid.runtime.worker import TASK_THREADS, Runtime
+from gpugrid.pipeline.cuda import NoGpu, driver_major, fault, hush_destructors
+from gpugrid.pipeline.engine import EngineOptions
+from gpugrid.protocol.messages import Backend
+from gpugrid.runtime.child import ChildTask
+from gpugrid.runtime.children import SubmitterProcesses
+from gpugrid.runtime.context import Call, Context, Outcome
+from gpugrid.runtime.worker import TASK_THREADS, Runtime, task_threads
 from gpugrid.units import GIB, MIB
 
 NAME = socket.gethostname()
@@ -34,20 +36,54 @@ def open_local(device: str, isolate: bool) -> Executor:
     return EmbeddedExecutor(device)
 
 
+@dataclass(frozen=True)
+class LocalDevice:
+    """The device that an embedded grid has found."""
+
+    backend: Backend
+    model: str
+    vram_bytes: int = 0
+    compute_capability: float | None = None
+
+
+def _describe(context: Context) -> LocalDevice:
+    device = context.engine.device
+    return LocalDevice(device.backend, device.model, **device.facts())
+
+
 class _LocalExecutor(Executor):
-    def __init__(self, device: LocalDevice) -> None:
-        if device.no_gpu:
-            log.warning("found no GPU (%s); using the CPU", device.no_gpu)
-        self.device, self.threads = device, ThreadPoolExecutor(TASK_THREADS, "gpugrid-task")
-        batch = min(max(device.vram_bytes // 16, 512 * MIB), 4 * GIB)
+    def __init__(self, device: str) -> None:
+        try:
+            self.device = self._start(EngineOptions("cpu" if device == "cpu" else "cuda"))
+        except NoGpu as error:
+            if device == "gpu":
+                raise InputError(f"found no GPU: {error}; or pass --device cpu") from None
+            log.warning("found no GPU (%s); using the CPU", error)
+            self._processes.close()
+            self.device = self._start(EngineOptions("cpu"))
+        self.backend = self.device.backend
+        threads = TASK_THREADS if self.shares_memory else task_threads(self._processes.options)
+        self.threads = ThreadPoolExecutor(threads, "gpugrid-task")
+        batch = min(max(self.device.vram_bytes // 16, 512 * MIB), 4 * GIB)
         # Each task holds the GIL for a moment, in which a GPU gets through many MiB.
-        input_bytes = GIB if device.backend == "cuda" else 64 * MIB
+        input_bytes = GIB if self.backend == "cuda" else 64 * MIB
         self.limits = TaskLimits(4, input_bytes, 48 * MIB, batch, batch, batch)
 
-    @abstractmethod
-    def perform(
-        self, call: Call, cancelled: Callable[[], bool], send: Send = ignore
-    ) -> Outcome: ...
+    def _start(self, options: EngineOptions) -> LocalDevice:
+        self._processes = SubmitterProcesses(options, is_lent=False)
+        if options.backend == "cuda" and driver_major() is None:
+            raise NoGpu("no NVIDIA driver is installed")
+        outcome = self.perform(Task(_describe, 0, Route.SENT, 0), bool)
+        if outcome.error:
+            raise outcome.error
+        found: LocalDevice = outcome.value
+        return found
+
+    def perform(self, task: Task, cancelled: Callable[[], bool]) -> Outcome:
+        child = ChildTask(dumps(task.call), NAME, cancelled, is_alone=task.traits.alone)
+        child.send = lambda message: dumps(task.on_message(loads(message)))
+        outcome = self._processes.perform(child, task.process)
+        return outcome if outcome.error else replace(outcome, value=loads(outcome.value))
 
     def open(self, operation: Operation[Any], placement: Placement) -> TaskGroup:
         facts = {"name": NAME, "labels": (), "idle": 0.0, "vram": self.device.vram_bytes}
@@ -58,15 +94,15 @@ class _LocalExecutor(Executor):
         operation.summary.backends.setdefault(self.device.backend, 0)
         return _LocalGroup(self)
 
+    def __str__(self) -> str:
+        return f"on this machine's {self.device.model}" + ", isolated" * (not self.shares_memory)
+
     def vram_bytes(self) -> dict[str, int]:
         return {NAME: self.device.vram_bytes}
 
-    def release(self, value: object, clean_up: Call) -> None:
-        with contextlib.suppress(RuntimeError):  # it has closed, which frees everything
-            self.threads.submit(self.perform, clean_up, bool)
-
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
+        self._processes.close()
 
 
 class _LocalGroup(TaskGroup):
@@ -77,7 +113,7 @@ class _LocalGroup(TaskGroup):
         pending, executor = PendingTask(task), self._executor
         try:
             pending.outcome = executor.threads.submit(
-                executor.perform, task.call, lambda: pending.is_cancelled, task.on_message
+                executor.perform, task, lambda: pending.is_cancelled
             )
         except RuntimeError:
             raise JobError("the grid was closed during the job") from None
@@ -85,18 +121,10 @@ class _LocalGroup(TaskGroup):
 
 
 class SubprocessExecutor(_LocalExecutor):
-    """Runs tasks in a child process, so that the caller survives their crashes."""
+    """Runs tasks in child processes, so that the caller survives their crashes."""
 
-    def __init__(self, device: str) -> None:
-        self._child = Child(device)
-        super().__init__(self._child.device)
-
-    def perform(self, call: Call, cancelled: Callable[[], bool], send: Send = ignore) -> Outcome:
-        return self._child.perform(call, NAME, cancelled)
-
-    def close(self) -> None:
-        super().close()
-        self._child.close()
+    def parallel_calls(self) -> int:
+        return 1 if self.backend == "cuda" else task_threads(self._processes.options)
 
 
 class EmbeddedExecutor(_LocalExecutor):
@@ -105,17 +133,23 @@ class EmbeddedExecutor(_LocalExecutor):
     shares_memory = True
 
     def __init__(self, device: str) -> None:
-        super().__init__(choose(device, self._open_engine)[1])
         self._replacing = threading.Lock()
         self._replacement: Executor | None = None
+        super().__init__(device)
 
-    def _open_engine(self, options: EngineOptions) -> Engine:
+    def _start(self, options: EngineOptions) -> LocalDevice:
         self._runtime = Runtime(options)
         self._runtime.on_fault = self._replace
-        return self._runtime.engine()
+        return super()._start(options)
 
-    def perform(self, call: Call, cancelled: Callable[[], bool], send: Send = ignore) -> Outcome:
-        return self._runtime.perform(call, NAME, cancelled, send)
+    def perform(self, task: Task, cancelled: Callable[[], bool]) -> Outcome:
+        if task.process:
+            return super().perform(task, cancelled)
+        return self._runtime.perform(task.call, NAME, cancelled, task.on_message)
+
+    def release(self, clean_up: Call) -> None:
+        with contextlib.suppress(RuntimeError):  # it has closed, which frees everything
+            self._runtime.perform(clean_up, NAME, bool)
 
     def current(self) -> Executor:
         return self._replacement or self

@@ -39,7 +39,7 @@ from gpugrid.protocol.answers import JobProgress, PoolStatus
 from gpugrid.protocol.messages import KEY, PROTOCOL
 from gpugrid.protocol.tasks import TaskAnnotation
 from gpugrid.protocol.transfer import TaskReference
-from gpugrid.runtime.context import Call, Outcome
+from gpugrid.runtime.context import Outcome
 from gpugrid.runtime.dask_task import run_task
 from gpugrid.units import GIB, MIB
 
@@ -57,33 +57,55 @@ class RemoteExecutor(Executor):
     def __init__(self, settings: Settings, client: Client | None) -> None:
         if client and client.asynchronous:
             raise InputError("Grid needs a blocking Dask client; leave out asynchronous=True")
-        self._owns_client = client is None
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", VersionMismatchWarning)  # each job says what matters
-            self.client = client or connect_client(
-                str(settings.scheduler), settings, timeout=RECONNECT_S, set_as_default=False
-            )
-        self._backend = Placement.of(settings).backend
+        self._settings, self._owns_client = settings, client is None
+        self.client = client or self._connect()
+        self._address = getattr(self.client.scheduler, "address", "a closed Dask client")
+        self.backend, self.code_limit_bytes = Placement.of(settings).backend, settings.code_limit
         self._said: set[str] = set()
         self._home: Home | None = None
         self._founding = threading.Lock()
-        self._stored: dict[int, DaskFuture[Any] | None] = {}
+
+    def __str__(self) -> str:
+        return f"at {self._address}"
+
+    def _connect(self) -> Client:
+        make = partial(Client, timeout=RECONNECT_S, set_as_default=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", VersionMismatchWarning)  # each job says what matters
+            return connect_client(str(self._settings.scheduler), self._settings, make)
+
+    def _reconnect(self) -> None:
+        """Dask tries for half a minute after it has lost the scheduler, and then closes."""
+        with self._founding:
+            while self.client.status == "connecting":
+                time.sleep(0.05)
+            if self.client.status != "running":
+                if not self._owns_client:
+                    raise JobError("the Dask client has closed; give Grid a new one")
+                closed, self.client = self.client, self._connect()
+                closed.close(timeout=3)
 
     def ask(self, op: str, **args: object) -> Any:
         """The answer of one of the plugin's handlers; None from a scheduler without it."""
+        if self.client.status != "running":
+            raise ConnectionError
         return dask_compat.spawn(self.client, dask_compat.ask(self.client, op, **args)).result()
 
     def open(self, operation: Operation[Any], placement: Placement) -> TaskGroup:
-        try:
-            versions = self.ask("gpugrid_hello", protocol=PROTOCOL)
-        except OSError:
-            raise unreachable() from None
+        versions = self._hello()
         if versions is None and (placement.require or placement.rank):
             raise InputError("require and rank need gpugrid's plugin; use `gpugrid scheduler`")
         for line in set(mismatches(versions or {})) - self._said:
             self._said.add(line)
             log.warning("%s", line)
         return _DaskGroup(self, operation, placement, has_plugin=versions is not None)
+
+    def _hello(self) -> Any:
+        for _ in range(2):  # the first may fall into the moment of a restart
+            self._reconnect()
+            with contextlib.suppress(OSError):
+                return self.ask("gpugrid_hello", protocol=PROTOCOL)
+        raise unreachable()
 
     def home(self, has_plugin: bool) -> Home:
         """Where our tasks' data waits. Only with the plugin can it go straight to the workers."""
@@ -102,21 +124,16 @@ class RemoteExecutor(Executor):
         return {
             device.worker: device.vram_bytes
             for device in msgspec.convert(status, PoolStatus).devices
-            if device.state != "offline" and self._backend in (None, device.backend)
+            if device.state != "offline" and self.backend in (None, device.backend)
         }
 
-    def store(self, value: object) -> str | None:
-        if (stored := self._stored.get(id(value))) and stored.status != "finished":
-            del self._stored[id(value)]  # the scheduler restarted
-        if id(value) not in self._stored:
-            self._stored[id(value)] = stored = None
-            with contextlib.suppress(Exception):  # whatever the cause, riding in each task works
-                [stored] = self.client.scatter([value], hash=False, direct=False)
-                self._stored[id(value)] = stored
-        return str(stored.key) if stored else None
-
-    def release(self, value: object, clean_up: Call) -> None:
-        self._stored.pop(id(value), None)
+    def parallel_calls(self) -> int:
+        """One for each GPU, and one for each thread of a CPU."""
+        with contextlib.suppress(OSError):
+            workers = self.ask("identity", n_workers=-1)["workers"].values()
+            calls = sum(1 if "GPU" in each["resources"] else each["nthreads"] for each in workers)
+            return max(int(calls), len(self.vram_bytes()), 1)
+        return 1
 
     def close(self) -> None:
         if self._home:
@@ -275,19 +292,20 @@ class _DaskGroup(TaskGroup):
         attempt.key = f"gpugrid-{self._annotation.kind}-{self._id}{next(self._numbers):08x}"
         annotation = msgspec.structs.replace(
             self._annotation,
-            work=task.bytes_in,
+            work=task.bytes_in if task.traits.movable else 0,
             avoid=frozenset(attempt.avoid),
             traits=task.traits,
             tries=task.tries,
         )
         reference = attempt.reference
+        process = task.process and msgspec.structs.replace(task.process, owner=self._client.id)
         dask_compat.send_at_once(self._client)  # each reconnection brings a new stream
         with (
             dask.annotate(**{KEY: msgspec.to_builtins(annotation)}),
             dask_compat.allowing_large_graphs(sum(reference.sizes) if reference.frames else 0),
         ):
             future: DaskFuture[Outcome] = self._client.submit(
-                partial(run_task, reference), key=attempt.key, priority=attempt.priority
+                partial(run_task, reference, process), key=attempt.key, priority=attempt.priority
             )
         return future
 

@@ -71,7 +71,7 @@ class StoredFft(Fft):
         self._recording, self._direct = recording, None if plan.spec.reduction else direct
         self._samples, spec = plan.samples or 0, plan.spec
         self._uncut = [(assembly.frames, plan.frames)] if assembly.frames < plan.frames else []
-        self.route = Route.WRITTEN
+        self.route, self.sources = Route.WRITTEN, [recording.source]
         self.total_bytes = max(0, self._samples - assembly.frames * spec.hop) * spec.stride_bytes
         if assembly.frames:
             self.summary.details["resumed_frames"] = assembly.frames

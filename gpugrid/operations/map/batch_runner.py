@@ -1,11 +1,10 @@
 """Takes a batch of inputs through upload, the user's function and download, in a given order.
 
-The lanes make the copies. On a GPU the function is called from the task's own thread, on one
-stream, so its kernels keep their order and it need not be safe for threads. A download is issued
-only once its kernels have run, so it never holds up an upload.
+The lanes make the copies. The function is called from the task's own thread, on the default
+stream, as in a plain loop. A download is issued only once its kernels have run, so it never holds
+up an upload.
 """
 
-import contextvars
 import queue
 import threading
 import time
@@ -16,13 +15,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpugrid.operations.map.array_tree import DEVICE_TYPES, ArrayTree, put_together, take_apart
+from gpugrid.operations.map.array_tree import ArrayTree, put_together
 from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.program import LoadedProgram
+from gpugrid.operations.map.results import take_result
 from gpugrid.operations.map.worker_cache import POLL_S, WorkerCache
 from gpugrid.pipeline.copies import BUNDLE_BYTES, Allocate, Piece, plan_download, plan_upload
 from gpugrid.pipeline.device import Event, Stream
 from gpugrid.pipeline.lane import Lane
+from gpugrid.runtime.context import Context
 
 _CALLS_AHEAD = 3  # of the GPU: enough to keep it busy, and few enough to stop soon
 
@@ -73,9 +74,13 @@ class BatchRules:
 
     is_wanted: Callable[[FunctionCall], bool]  # asked just before each call
     called: Callable[[FunctionCall, float], None]  # told of each call, and when it began
-    cancelled: Callable[[], bool]
+    context: Context
     allocate: Allocate
     spans: list[TraceSpan] | None
+    side_by_side: bool  # the lanes make the calls
+    is_alone: bool  # no call follows until this batch's results are on the host
+    leaves_process: bool  # the results do
+    patience_s: float  # for its turn, after which the batch makes no call
 
 
 class BatchRunner:
@@ -83,7 +88,7 @@ class BatchRunner:
 
     def __init__(self, cache: WorkerCache, program: LoadedProgram, rules: BatchRules) -> None:
         self._cache, self._program, self._rules = cache, program, rules
-        self._engine, self._stream = cache.engine, cache.kernel_stream()
+        self._engine, self._stream = cache.engine, cache.kernel_stream
         self._waiting: deque[_Group] = deque()  # for room on the device
         self._changed = threading.Condition()
         self._input_bytes = self._result_bytes = 0  # on the device
@@ -100,36 +105,48 @@ class BatchRunner:
     def run(self, calls: Sequence[FunctionCall]) -> None:
         groups = deque(_groups(calls))
         self._waiting.extend(groups)
-        turn = threading.Event()
+        turn, has_turn = threading.Event(), False
         watcher = threading.Thread(target=self._watch, name="gpugrid-watcher", daemon=True)
         try:
             with self._program.joining:
                 earlier, self._program.last_turn = self._program.last_turn, turn
                 self._admit()
             watcher.start()
-            while not (self._engine.device.is_host or earlier.wait(POLL_S)):
-                self._check()
-            with self._stream.using():
-                while groups:
-                    self._feed(groups.popleft(), is_last=not groups)
+            if has_turn := self._rules.side_by_side or self._await(earlier):
+                with self._stream.using():
+                    while groups:
+                        self._feed(groups.popleft(), is_last=not groups)
+            self._is_abandoned |= not has_turn
         except BaseException:
             self._is_abandoned = True
             raise
         finally:
             self._called.put(None)
             try:  # nothing may still be using the memory that is about to be freed
-                self._stream.mark().wait()
+                if has_turn:
+                    self._stream.mark().wait()
                 if self._has_queued and self._is_abandoned:
                     self._cache.input_stream.wait()
             finally:
+                with self._program.joining:
+                    if not has_turn and self._program.last_turn is turn:
+                        self._program.last_turn = earlier
                 turn.set()
                 if watcher.is_alive():
                     watcher.join()
                 wait(self._pending)
         self._check()
 
+    def _await(self, earlier: threading.Event) -> bool:
+        deadline = time.monotonic() + self._rules.patience_s
+        while not earlier.wait(POLL_S):
+            self._check()
+            if time.monotonic() > deadline:
+                return False
+        return True
+
     def _check(self) -> None:
-        if self._rules.cancelled():
+        if self._rules.context.cancelled():
             raise CancelledError
         if self._error:
             raise self._error
@@ -203,10 +220,9 @@ class BatchRunner:
         self._hand_over(called, called_bytes, group, is_last)
 
     def _start(self, call: FunctionCall, arrays: list[Any]) -> None:
-        if self._engine.device.is_host:  # where the lanes are the device
-            run = contextvars.copy_context().run  # so that Dask's get_worker() works there too
+        if self._rules.side_by_side:
             call.on_lane = self._engine.submit(
-                lambda lane: run(self._call, call, arrays, lane.stream, f"lane {lane.index}")
+                lambda lane: self._call(call, arrays, lane.stream, f"lane {lane.index}")
             )
             self._pending.append(call.on_lane)
             return
@@ -217,12 +233,17 @@ class BatchRunner:
             self._ahead.append(call.marks[-1])
 
     def _call(self, call: FunctionCall, arrays: list[Any], stream: Stream, name: str) -> None:
-        if self._is_abandoned or self._rules.cancelled() or not self._rules.is_wanted(call):
+        if self._is_abandoned or self._rules.context.cancelled() or not self._rules.is_wanted(call):
             return
         began_at, began = time.perf_counter(), stream.mark()
         try:
-            value = self._program(put_together(call.input.frame, arrays))
-            call.result = take_apart(value, self._as_result)
+            self._rules.context.label(f"input {call.index}")
+            call.result = take_result(
+                partial(self._program, put_together(call.input, arrays)),
+                self._engine,
+                self._rules.is_alone,
+                self._rules.leaves_process,
+            )
             call.result_bytes = call.result.nbytes
         except BaseException as error:
             self._check_device()
@@ -231,11 +252,6 @@ class BatchRunner:
             arrays.clear()
         call.marks = name, began, stream.mark()
         self._rules.called(call, began_at)
-
-    def _as_result(self, value: Any) -> tuple[bool, Any]:
-        if type(value) is not self._engine.xp.ndarray or value.dtype.char not in DEVICE_TYPES:
-            return False, value
-        return True, value if value.flags.c_contiguous else value.copy("C")
 
     def _hand_over(
         self, calls: list[FunctionCall], size: int, spent: _Group | None, is_last: bool
@@ -277,9 +293,9 @@ class BatchRunner:
         hosts, pieces = plan_download(self._engine, arrays, self._rules.allocate)
         filled = iter(hosts)
         for call, result in made:
-            call.result = ArrayTree(result.frame, [next(filled) for _ in result.arrays])
+            call.result = result._replace(arrays=[next(filled) for _ in result.arrays])
         # Nothing hides the last download, so its lane does the waiting, which saves two wake-ups.
-        after = self._stream if is_last and len(pieces) == 1 else None
+        after = ended if is_last and len(pieces) == 1 else None
         if ended and not after:
             ended.wait()
         transfer = self._program.downloads.add(self._own("download", pieces, calls, after))
@@ -313,7 +329,7 @@ class BatchRunner:
         stage: str,
         pieces: list[Piece],
         calls: list[FunctionCall],
-        after: Stream | None = None,
+        after: Event | None = None,
     ) -> list[Piece]:
         """The same pieces, which are now traced, and skipped once the batch is given up."""
         inputs, spans = tuple(call.index for call in calls), self._rules.spans

@@ -19,7 +19,7 @@ class BatchSizes:
         self.workers = 0
         self._total = total
         self._done = self._by_time = 0
-        self._input_s = self.each_result_bytes = 0.0
+        self.input_s = self.each_result_bytes = 0.0
 
     @property
     def inputs(self) -> int:
@@ -39,6 +39,6 @@ class BatchSizes:
             )
             weight = 0.5 if self._done else 1.0
             self._done += count
-            self._input_s += weight * (answer.busy_s / count - self._input_s)
+            self.input_s += weight * (answer.busy_s / count - self.input_s)
             self.each_result_bytes += weight * (result_bytes / count - self.each_result_bytes)
-            self._by_time = max(answer.width, int(_TASK_S / max(self._input_s, 1e-6)))
+            self._by_time = max(answer.width, int(_TASK_S / max(self.input_s, 1e-6)))

@@ -2,8 +2,7 @@
 
 import ast
 import contextlib
-import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 import typer
@@ -14,6 +13,7 @@ from gpugrid.operations.map.options import MapOptions, MapPlan
 from gpugrid.operations.submitting import SubmitOptions, load_settings, report, submit, with_flags
 
 if TYPE_CHECKING:
+    from gpugrid.data.files import FileSource
     from gpugrid.operations.map.folder import Folder
 
 _MOST_TRACEBACKS = 3
@@ -38,7 +38,7 @@ def command(
         bool, typer.Option("--keep-going", help="Go on after an input fails.")
     ] = False,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Skip the inputs that have a result.")
+        bool, typer.Option("--resume", help="Keep the results that still hold.")
     ] = False,
     **options: Unpack[_Flags],
 ) -> None:
@@ -46,23 +46,25 @@ def command(
     from gpugrid.operations.map.folder import Folder
     from gpugrid.operations.map.operation import Map
     from gpugrid.operations.map.packing import NpyPath, check_npy, make_program
-    from gpugrid.operations.map.read_script import read_script
+    from gpugrid.operations.map.record import origin_of
+    from gpugrid.operations.map.script import Script
     from gpugrid.operations.map.trace import Trace
 
-    settings, plan = load_settings(options), MapPlan(options["order"], "return")
-    script = read_script(function)
-    program = make_program(script, dict(map(_argument, shared or ())))
-    sizes = [check_npy(path, tolerant=keep_going) for path in inputs]
-    folder, trace = Folder(out, inputs, options["force"], resume), None
+    settings, script = load_settings(options), Script.named(function)
+    plan = MapPlan(options["order"], "return" if keep_going else "raise", is_ordered=False)
+    program = make_program(script, dict(sorted(dict(map(_argument, shared or ())).items())))
+    files, sizes = zip(*(check_npy(path, tolerant=keep_going) for path in inputs), strict=True)
+    origin = origin_of(script, program.shared)
+    origins = [f"{origin}-{file.fingerprint}" if file else "" for file in files]
+    folder, trace = Folder(out, inputs, origins, options["force"], resume), None
     if options["trace"] is not None:
         folder.protect(str(options["trace"]))
         trace = Trace(options["trace"], options["force"] or resume)
-    sys.path.append(script.folder)  # the embedded worker finds the script's packages there
     operation = Map(plan, program, [NpyPath(inputs[at]) for at in folder.wanted], trace=trace)
     operation.total_bytes = sum(sizes[at] for at in folder.wanted)
     with trace or contextlib.nullcontext():
         folder.create()
-        failed = _save(submit(operation, settings, isolate=True), inputs, folder, keep_going)
+        failed = _save(submit(operation, settings, isolate=True), files, inputs, folder, keep_going)
     operation.summary.details["failed"] = failed
     report(operation, options["json"])
     if failed:
@@ -72,20 +74,22 @@ def command(
 
 
 def _save(
-    results: Generator[Any, None, None], inputs: list[str], folder: "Folder", keep_going: bool
+    results: Generator[Any, None, None],
+    files: "Sequence[FileSource | None]",
+    inputs: list[str],
+    folder: "Folder",
+    keep_going: bool,
 ) -> int:
     """Returns how many inputs failed, or without `keep_going` raises at the first."""
-    from gpugrid.operations.map.task_error import TaskError
-
     failed = 0
     with contextlib.closing(results):
-        for number, result in enumerate(results):
+        for number, result, error in results:
             position = folder.wanted[number]
-            if isinstance(result, TaskError):
-                problem = str(result).replace(f"input {number}", f"input {position}", 1)
-                for line in result.traceback.splitlines() if failed < _MOST_TRACEBACKS else ():
+            if error is not None:
+                problem = str(error).replace(f"input {number}", f"input {position}", 1)
+                for line in error.traceback.splitlines() if failed < _MOST_TRACEBACKS else ():
                     say(line)
-            elif problem := folder.save(position, result):
+            elif problem := _change_in(files[position]) or folder.save(position, result):
                 problem = f"input {position} ({inputs[position]}): {problem}"
             else:
                 continue
@@ -94,6 +98,16 @@ def _save(
             failed += 1
             say(problem)
     return failed
+
+
+def _change_in(file: "FileSource | None") -> str:
+    """How the file differs from what it was when the job began, if it does."""
+    try:
+        if file:
+            file.check_unchanged()
+    except JobError as error:
+        return str(error)
+    return ""
 
 
 def _argument(text: str) -> tuple[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugrid.operations.map.packing import Item, pack
+from gpugrid.operations.map.packing import Item, pack, pickle_item
 from gpugrid.units import MIB
 
 _AHEAD_BYTES = 64 * MIB
@@ -21,6 +21,7 @@ class InputReader:
     def __init__(self, inputs: Iterable[Any], hints: Callable[[Any], Any] | None) -> None:
         self.total: int | None = None
         self.error: BaseException | None = None  # that the iterator raised
+        self.dumps: Callable[[Any], bytes] | None = None  # for inputs that leave this process
         self.ahead = 1  # how many inputs are wanted at a time
         self._inputs, self._hints = enumerate(inputs), hints
         self._ready: deque[Item] = deque()
@@ -104,7 +105,8 @@ class _IteratorReader(InputReader):
         while not self._is_exhausted:
             item = None
             try:
-                item = self._read(copies=True)
+                if (item := self._read(copies=True)) and self.dumps:
+                    pickle_item(item, self.dumps)  # before the iterator can change it
             except BaseException as error:
                 self.error, self._is_exhausted = error, True
             with self._changed:

@@ -1,4 +1,4 @@
-"""`Grid`'s method for a map."""
+"""`Grid`'s methods for a map."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from gpugrid.options import keywords
 
 
 class MapMethods(Submitter):
-    """`Grid.map`."""
+    """`Grid.map` and `map_unordered`."""
 
     @keywords
     def map(
@@ -36,14 +36,50 @@ class MapMethods(Submitter):
         and the bytes of its result. A failed input raises TaskError, which ``errors="return"``
         gives in the result's place.
         """
-        plan, shared = MapPlan(options["order"], errors), {} if shared is None else shared
+        operation, trace = self._map(function, inputs, shared, hints, errors, True, options)
+        return self._results(operation, trace, lambda index, result: result)
+
+    @keywords
+    def map_unordered(
+        self,
+        function: Callable[..., Any],
+        inputs: Iterable[Any],
+        *,
+        shared: Mapping[str, Any] | None = None,
+        hints: Callable[[Any], float | tuple[float, float]] | None = None,
+        errors: str = "raise",
+        **options: Unpack[MapOptions],
+    ) -> Iterator[tuple[int, Any]]:
+        """As map(), but gives ``(index, result)`` for each input as soon as it is finished."""
+        operation, trace = self._map(function, inputs, shared, hints, errors, False, options)
+        return self._results(operation, trace, lambda index, result: (index, result))
+
+    def _map(
+        self,
+        function: Callable[..., Any],
+        inputs: Iterable[Any],
+        shared: Mapping[str, Any] | None,
+        hints: Callable[[Any], Any] | None,
+        errors: str,
+        is_ordered: bool,
+        options: MapOptions,
+    ) -> tuple[Map, Trace | None]:
+        plan, shared = (
+            MapPlan(options["order"], errors, is_ordered),
+            {} if shared is None else shared,
+        )
         check_arguments(inputs, shared, hints)
         self._check_open()
         trace = Trace(options["trace"], force=True) if options["trace"] else None
         operation = Map(plan, make_program(function, shared), inputs, hints, trace)
         operation.prepare(self._executor.current())
-        return self._traced(operation, trace)
+        return operation, trace
 
-    def _traced(self, operation: Map, trace: Trace | None) -> Iterator[Any]:
-        with trace or contextlib.nullcontext():
-            yield from self._run(operation)
+    def _results(
+        self, operation: Map, trace: Trace | None, give: Callable[[int, Any], Any]
+    ) -> Iterator[Any]:
+        with trace or contextlib.nullcontext(), contextlib.closing(self._run(operation)) as items:
+            for index, result, error in items:
+                if error is not None and operation.plan.errors == "raise":
+                    raise error
+                yield give(index, result if error is None else error)

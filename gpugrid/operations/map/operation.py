@@ -4,28 +4,37 @@ import contextlib
 import heapq
 import math
 import re
+import sys
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from gpugrid.client import log
 from gpugrid.client.executors.base import Executor
-from gpugrid.client.operation import Operation, Result, Route, Task
-from gpugrid.errors import GridError, InputError, JobError, WorkerCrashed
+from gpugrid.client.operation import ANY_ORDER, Operation, Result, Route, Task
+from gpugrid.errors import GridError, JobError, WorkerCrashed, printable
 from gpugrid.operations.map import worker_cache
 from gpugrid.operations.map.array_tree import ArrayTree, put_together
 from gpugrid.operations.map.batching import MOST_FILES, BatchSizes
-from gpugrid.operations.map.broadcast import Broadcast
 from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.inputs import InputReader
 from gpugrid.operations.map.options import MapPlan
-from gpugrid.operations.map.packing import Item, to_input
+from gpugrid.operations.map.packing import Item, pickle_item, to_input
 from gpugrid.operations.map.program import Program
+from gpugrid.operations.map.seeding import may_seed
+from gpugrid.operations.map.shipment import ProgramShipper
 from gpugrid.operations.map.task import Answer, MapTask
-from gpugrid.operations.map.task_error import task_error
+from gpugrid.operations.map.task_error import TaskError, task_error
 from gpugrid.operations.map.trace import Trace
+from gpugrid.protocol.attempts import Log
+from gpugrid.protocol.tasks import Traits
 from gpugrid.runtime.context import Outcome
+from gpugrid.runtime.output import Allowance
+from gpugrid.units import MIB
+
+_LONG_CALL_S = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +43,8 @@ class _Batch(Task):
     executor: Executor
 
 
-class Map(Operation[Any]):
-    """A user's function over inputs. For a failed one it raises or gives a TaskError."""
+class Map(Operation[tuple[int, Any, TaskError | None]]):
+    """A user's function over inputs. It gives each one's index, result and error."""
 
     kind, rates = "map", ("duplex_gbps", "single_gflops")
     plan: MapPlan
@@ -52,18 +61,30 @@ class Map(Operation[Any]):
         self.plan, self._program, self._trace = plan, program, trace
         self._name = uuid.uuid4().hex
         self._inputs = InputReader.of(inputs, hints, lambda: self.wake())
-        self._broadcasts: dict[Executor, Broadcast] = {}
+        self._shippers: dict[Executor, ProgramShipper | None] = {}
+        self._side_by_side = self._has_long_calls = False
+        self._output = Allowance(MIB)
+        self.total_chunks = self._inputs.total or 0
         self._sizes = BatchSizes(self._inputs.total)
         self._again: list[tuple[int, Item]] = []  # a heap
         self._last_wanted = math.inf  # the input whose failure will end the job
         self.summary.details.update(failed=0, planning_s=0.0)
 
-    def prepare(self, executor: Executor) -> Broadcast:
-        """Raises InputError if the function cannot get to that executor's workers."""
-        if executor not in self._broadcasts:
-            self._broadcasts[executor] = Broadcast(executor, self._program)
-            self._sizes.limits = executor.limits
-        return self._broadcasts[executor]
+    def prepare(self, executor: Executor) -> ProgramShipper | None:
+        """None where the program stays as it is. Raises InputError if it cannot be sent."""
+        if executor not in self._shippers:
+            self._sizes.limits, self._shippers[executor] = executor.limits, None
+            if not executor.shares_memory:
+                shipper = ProgramShipper(self._program, executor.code_limit_bytes)
+                self._shippers[executor], self._inputs.dumps = shipper, shipper.dumps
+            elif executor.backend == "cpu":
+                self._side_by_side = not may_seed(self._program.function)
+                if not self._side_by_side:
+                    log.warning(
+                        "the function may seed a global random generator, which all calls in this"
+                        " process share, so they run one at a time; isolate=True uses every core"
+                    )
+        return self._shippers[executor]
 
     @property
     def position(self) -> float:
@@ -73,33 +94,37 @@ class Map(Operation[Any]):
 
     def is_starved(self, running: int, workers: int, waiting_bytes: int) -> bool:
         """However large the inputs, each worker has a task, and one more is on its way."""
-        return running <= workers and waiting_bytes <= 2 * self._sizes.limits.batch_result_bytes
+        is_short = running <= max(workers, self._sizes.workers)
+        return is_short and waiting_bytes <= 2 * self._sizes.limits.batch_result_bytes
 
     def cut(self, executor: Executor) -> Task | Result | None:
-        broadcast = self.prepare(executor)
-        self._sizes.workers = self._sizes.workers or max(len(executor.vram_bytes()), 1)
+        shipper = self.prepare(executor)
+        self._sizes.workers = self._sizes.workers or executor.parallel_calls()
         self._inputs.ahead = self._sizes.inputs
-        items, inputs = self._next_batch(), []
+        items, inputs = self._next_batch(shipper), []
         for item in items:
             try:
                 if not item.failure:
-                    inputs.append(to_input(item, self.route is Route.SENT, broadcast.pickler))
-            except (InputError, JobError) as error:
+                    inputs.append(to_input(item, self.route is Route.SENT))
+            except JobError as error:
                 item.failure = CallFailure.of(error)
         if not inputs:
             self._send_again(items[1:])
             return self._result(items[0], items[0].failure) if items else None
         self._send_again([item for item in items if item.failure])
         items = [item for item in items if not item.failure]
+        program, process = shipper.current() if shipper else (self._program, None)
+        is_alone = self._has_long_calls or items[0].wants_device
         call = MapTask(
             self._name,
-            broadcast.for_next_task(),
+            program,
             inputs,
             self.plan.order,
             stops_on_error=self.plan.errors == "raise",
             most_result_bytes=executor.limits.batch_result_bytes,
             traces=self._trace is not None,
-            pickles=broadcast.pickler is not None,
+            side_by_side=self._side_by_side and not shipper,
+            may_hand_back=self._sizes.workers > 1,
         )
         return _Batch(
             call,
@@ -108,16 +133,26 @@ class Map(Operation[Any]):
             bytes_in=sum(item.size for item in items),
             sent_bytes=sum(map(self._sent_bytes, items)),
             result_bytes=int(len(items) * self._sizes.each_result_bytes),
+            traits=Traits(alone=is_alone),
+            process=process,
+            on_message=self._hear,
             tries=1 if len(items) > 1 else 2,  # a batch that crashes is split at once
             require=f"vram > {items[0].too_small[0]}" if items[0].too_small else None,
             items=items,
             executor=executor,
         )
 
-    def _next_batch(self) -> list[Item]:
+    def _hear(self, message: Log) -> None:
+        text = b"".join(map(self._output.admit, message.data.splitlines(keepends=True)))
+        for line in text.decode(errors="replace").splitlines():
+            sys.stderr.write(printable(line.expandtabs()) + "\n")
+
+    def _next_batch(self, shipper: ProgramShipper | None) -> list[Item]:
         limits, items = self._sizes.limits, list[Item]()
         most, read, sent, files = self._sizes.inputs, 0, 0, 0
         while len(items) < most and (item := self._peek()):
+            if shipper and not item.failure:
+                pickle_item(item, shipper.dumps)
             read, files = read + item.size, files + len(item.files)
             sent += self._sent_bytes(item)
             is_large = read > limits.batch_input_bytes or sent > limits.batch_held_bytes
@@ -149,8 +184,9 @@ class Map(Operation[Any]):
         answer: Answer = outcome.value
         self.summary.details["planning_s"] += answer.planning_s
         self._sizes.learn(answer)
-        if answer.lacks_program:
-            self.prepare(task.executor).was_missed()
+        if answer.results and outcome.backend == "cuda" and self._sizes.workers > 1:
+            # A GPU makes one call at a time, so a second task would only wait behind the first.
+            self._has_long_calls = self._sizes.input_s > _LONG_CALL_S
         if self._trace:
             self._trace.add(outcome.worker, answer.spans)
         results = []
@@ -158,8 +194,9 @@ class Map(Operation[Any]):
             value = answer.results.get(item.index)
             if isinstance(value, CallFailure) and value.is_out_of_memory:
                 value = self._move_up(item, value, outcome.worker, task.executor)
+            item.wants_device = not answer.results
             if value:
-                results.append(self._result(item, value))
+                results.append(self._result(item, _change_in(item) or value))
             else:
                 self._send_again([item])
         return results
@@ -200,27 +237,38 @@ class Map(Operation[Any]):
             self._last_wanted = min(self._last_wanted, item.index)
             self._again = sorted(each for each in self._again if each[0] < self._last_wanted)
         held_bytes = value.nbytes if isinstance(value, ArrayTree) else 0
-        return Result(item.index, (item.index, item.files, value), 1, item.size, held_bytes)
+        waits = self.plan.is_ordered or item.index == self._last_wanted
+        position = item.index if waits else ANY_ORDER
+        return Result(position, (item.index, item.files, value), 1, item.size, held_bytes)
 
     def combine(self, values: Iterator[Any]) -> Generator[Any, None, None]:
         with contextlib.closing(self):
             for index, files, value in values:
-                yield self._unpack(index, files, value)
+                yield index, *self._unpack(index, files, value)
         if self._inputs.error:
             raise self._inputs.error
 
-    def _unpack(self, index: int, files: tuple[str, ...], value: ArrayTree | CallFailure) -> Any:
+    def _unpack(
+        self, index: int, files: tuple[str, ...], value: ArrayTree | CallFailure
+    ) -> tuple[Any, TaskError | None]:
         if isinstance(value, ArrayTree):
             try:
-                return put_together(value.frame, [x if x.ndim else x[()] for x in value.arrays])
+                return put_together(value, [x if x.ndim else x[()] for x in value.arrays]), None
             except Exception as error:
                 value = CallFailure(f"its result does not load here ({error}); return plain values")
         self.summary.details["failed"] += 1
-        if self.plan.errors == "raise":
-            raise task_error(index, files, value)
-        return task_error(index, files, value)
+        return None, task_error(index, files, value)
 
     def close(self) -> None:
         self._inputs.close()
-        for executor, broadcast in self._broadcasts.items():
-            executor.release(broadcast.program, partial(worker_cache.forget, self._name))
+        for executor in self._shippers:
+            executor.release(partial(worker_cache.forget, self._name))
+
+
+def _change_in(item: Item) -> CallFailure | None:
+    try:
+        for source in item.sources:
+            source.check_unchanged()
+    except JobError as error:
+        return CallFailure.of(error)
+    return None

@@ -31,6 +31,7 @@ class MapPlan:
 
     order: str
     errors: str
+    is_ordered: bool = True
 
     def __post_init__(self) -> None:
         from gpugrid.pipeline.ordering import ORDERS  # late: --help loads no NumPy

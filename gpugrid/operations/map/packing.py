@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.data.buffers import Memory
-from gpugrid.data.files import FileSource, NotVisible
+from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError
-from gpugrid.operations.map.array_tree import DEVICE_TYPES, SCALARS, ArrayTree, Pickled, take_apart
+from gpugrid.operations.map import guests
+from gpugrid.operations.map.array_tree import DEVICE_TYPES, SCALARS, ArrayTree, Taken, take_apart
 from gpugrid.operations.map.failure import CallFailure
-from gpugrid.operations.map.pickling import Pickler
 from gpugrid.operations.map.planning import Hint
 from gpugrid.operations.map.program import Program
 from gpugrid.operations.map.script import Script
@@ -27,7 +27,8 @@ from gpugrid.pipeline.copies import Stored
 from gpugrid.readers import npy
 from gpugrid.readers.streams import SourceCursor
 
-_NOTHING = ArrayTree(None, [])
+_NOTHING = ArrayTree(None, [], [None])
+_NEGLIGIBLE_BYTES = 4096  # of pickled values, which then do not count as input
 
 
 class NpyPath(str):
@@ -45,6 +46,8 @@ class Item:
     size: int = 0
     file_bytes: int = 0  # the part of `size` that a worker may read for itself
     files: tuple[str, ...] = ()
+    sources: tuple[FileSource, ...] = ()
+    wants_device: bool = False  # it was handed back from behind a long call
     failure: CallFailure | None = None  # if it cannot be sent
     is_suspect: bool = False  # it was in a batch that crashed its worker
     too_small: tuple[int, CallFailure] | None = None  # the VRAM that it has run out of, and how
@@ -58,20 +61,26 @@ def pack(index: int, value: Any, hints: Callable[[Any], Any] | None, copies: boo
     """With `copies`, the item does not change when the caller refills its arrays."""
     item, scalars = Item(index), []
 
-    def convert(leaf: Any) -> tuple[bool, Any]:
+    def convert(leaf: Any) -> Any:
         if _is_npy_path(leaf):
             item.files += (str(leaf),)
-            if isinstance(leaf := _open_npy(leaf), Stored):
+            file, leaf = _open_npy(leaf)
+            item.sources += (file,)
+            if isinstance(leaf, Stored):
                 item.file_bytes += leaf.nbytes
-                return True, leaf
+                return Taken(leaf)
         elif isinstance(leaf, SCALARS):
             scalars.append(leaf)
-            return False, leaf
+            return leaf
+        elif guests.is_tensor(leaf):
+            return guests.own_copy(leaf)
+        elif copies and isinstance(leaf, bytearray | np.ma.MaskedArray):
+            return leaf.copy()
         return _convert(leaf, copies)
 
     try:
         item.tree = take_apart(value, convert)
-        item.size = item.tree.nbytes
+        item.size = item.tree.nbytes - len(item.tree.frame or b"")
         item.likeness = hash((*scalars, *((x.shape, x.dtype) for x in item.tree.arrays)))
         item.hint = _hint(hints(value)) if hints else None
     except Exception as error:
@@ -79,15 +88,20 @@ def pack(index: int, value: Any, hints: Callable[[Any], Any] | None, copies: boo
     return item
 
 
-def to_input(item: Item, by_value: bool, pickler: Pickler | None) -> Input:
-    """`pickler` is for an input that leaves this process."""
+def pickle_item(item: Item, dumps: Callable[[Any], bytes]) -> None:
+    """For an input that leaves this process."""
+    try:
+        before, item.tree = item.tree.nbytes, item.tree.pickled_with(dumps)
+    except Exception as error:
+        item.failure = CallFailure(f"it cannot be sent ({error}); give arrays and plain values")
+    else:
+        item.size += grown if (grown := item.tree.nbytes - before) > _NEGLIGIBLE_BYTES else 0
+
+
+def to_input(item: Item, by_value: bool) -> Input:
     tree = item.tree
     if by_value and item.file_bytes:
-        tree = ArrayTree(tree.frame, [_read(array) for array in tree.arrays])
-    try:
-        tree = tree.pickled_with(pickler.dumps) if pickler else tree
-    except Exception as error:
-        raise InputError(f"it cannot be sent ({error}); give arrays and plain values") from None
+        tree = tree._replace(arrays=[_read(array) for array in tree.arrays])
     return Input(item.index, tree, item.likeness, item.hint)
 
 
@@ -101,33 +115,22 @@ def make_program(function: Callable[..., Any] | Script, shared: Mapping[str, Any
             raise InputError(f"a {type(function).__name__} is not a function; pass one first")
         _check_keywords(function, before, shared)
 
-    def convert(leaf: Any) -> tuple[bool, Any]:
-        if _is_npy_path(leaf) and isinstance(leaf := _open_npy(leaf), Stored):
-            return True, _read(leaf)
+    def convert(leaf: Any) -> Any:
+        if _is_npy_path(leaf) and isinstance(leaf := _open_npy(leaf)[1], Stored):
+            return Taken(_read(leaf))
         return _convert(leaf, copies=False)
 
     return Program(function, take_apart((before, dict(shared)), convert))
 
 
-def pickled_program(program: Program, pickler: Pickler) -> Program:
-    function = program.function
+def check_npy(path: str, tolerant: bool) -> tuple[FileSource | None, int]:
+    """The file, closed, and the bytes of its array. With `tolerant`, a bad one fails later."""
     try:
-        function = function if isinstance(function, Script) else Pickled(pickler.dumps(function))
-        return Program(function, program.shared.pickled_with(pickler.dumps))
-    except Exception as error:
-        raise InputError(
-            f"the function, or something that it refers to, cannot be sent ({error});"
-            " make that inside the function"
-        ) from None
-
-
-def check_npy(path: str, tolerant: bool) -> int:
-    """The bytes of its array. A bad file is refused now, unless it is to fail in its turn."""
-    try:
-        return _open_header(path)[1].size
+        file, header = _open_header(path)
+        return copy.copy(file), header.size
     except InputError:
         if tolerant:
-            return 0
+            return None, 0
         raise
 
 
@@ -143,14 +146,14 @@ def _open_header(path: str | os.PathLike[str]) -> tuple[FileSource, npy.NpyHeade
     return file, header
 
 
-def _open_npy(path: str | os.PathLike[str]) -> Stored | NDArray[Any]:
-    """Where the file's elements lie; or, if a GPU cannot take them as they are, the array."""
+def _open_npy(path: str | os.PathLike[str]) -> tuple[FileSource, Stored | NDArray[Any]]:
+    """The file, and where its elements lie; or the array, if a GPU cannot take them so."""
     file, header = _open_header(path)
+    closed = copy.copy(file)  # thousands may be waiting
     if header.dtype.isnative and header.dtype.char in DEVICE_TYPES and not header.column_major:
-        closed = copy.copy(file)  # thousands may be waiting
-        return Stored(closed, header.start, header.shape, header.dtype, header.size)
-    data = file.read(header.start, header.size)
-    return np.ndarray(header.shape, header.dtype, data, order="F" if header.column_major else "C")
+        return closed, Stored(closed, header.start, header.shape, header.dtype, header.size)
+    data, order = file.read(header.start, header.size), "F" if header.column_major else "C"
+    return closed, np.ndarray(header.shape, header.dtype, data, order=order)  # type: ignore[arg-type]
 
 
 def _is_npy_path(value: Any) -> bool:
@@ -159,26 +162,23 @@ def _is_npy_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike) and str(value)[-4:].lower() == ".npy"
 
 
-def _convert(value: Any, copies: bool) -> tuple[bool, Any]:
+def _convert(value: Any, copies: bool) -> Any:
     if type(value) not in (np.ndarray, np.memmap):
         if not (hasattr(value, "__cuda_array_interface__") and hasattr(value, "get")):
-            return False, value
+            return value
         value, copies = value.get(), False
     if value.dtype.char not in DEVICE_TYPES:
-        return False, np.array(value)
+        return np.array(value)
     copies = copies and getattr(value, "mode", None) != "r"  # a file mapped for reading stays put
     array = np.array(value, value.dtype.newbyteorder("="), order="C", copy=copies or None)
-    return True, Stored.of(array)
+    return Taken(Stored.of(array))
 
 
 def _read(array: Stored) -> Stored:
     if not isinstance(array.source, FileSource):
         return array
-    try:
-        (file := copy.copy(array.source)).attach()
-    except NotVisible:
-        raise InputError(f"{file.name} changed during the job; run again") from None
-    return array._replace(source=Memory(file.read(array.start, array.nbytes)), start=0)
+    data = array.source.reopened().read(array.start, array.nbytes)
+    return array._replace(source=Memory(data), start=0)
 
 
 def _hint(given: Any) -> Hint:

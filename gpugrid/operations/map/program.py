@@ -1,38 +1,88 @@
-"""A job's function and common arguments, and what a worker keeps of them between tasks."""
+"""A job's function and common arguments: as the caller gives them, as they travel, and loaded."""
 
+import contextlib
 import inspect
+import logging
+import pickle
+import sys
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any, NamedTuple
 
+import cloudpickle
+
+from gpugrid.data import frames
+from gpugrid.data.blobs import Blob
 from gpugrid.errors import InputError
+from gpugrid.operations.map import pickling
 from gpugrid.operations.map.array_tree import ArrayTree, Pickled, put_together, unpickled
 from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.script import Script
 from gpugrid.pipeline.copies import Copies, plan_upload
 from gpugrid.pipeline.engine import Engine
+from gpugrid.runtime import modules
+from gpugrid.runtime.context import Fetch
+
+
+class Assignment(NamedTuple):
+    """A variable of one of the user's modules or classes, with its value at the submitter."""
+
+    owner: bytes
+    name: str
+    value: bytes
+
+    def apply(self) -> None:
+        owner = pickle.loads(self.owner)
+        # An equal value is left alone, since other objects may refer to this very one.
+        with contextlib.suppress(Exception):
+            if pickling.dumps(vars(owner)[self.name]) == self.value:
+                return
+        setattr(owner, self.name, pickle.loads(self.value))
 
 
 @dataclass(frozen=True)
 class Program:
     """A user's function, and the arguments of all its calls."""
 
-    function: Callable[..., Any] | Pickled | Script
+    function: Callable[..., Any] | Pickled | Script  # pickled with what it needs of `__main__`
     shared: ArrayTree  # of the arguments before the input, and of the keyword arguments
+    assignments: tuple[Assignment, ...] = ()
+
+
+@dataclass(frozen=True)
+class ShippedProgram:
+    """A program for a submitter's process, which fetches its parts only once."""
+
+    parts: tuple[Blob, ...]
+    modules: modules.Modules
+    log_level: int = logging.WARNING
+
+    def unpack(self, fetch: Fetch) -> Program:
+        """Also gets this process ready for it."""
+        modules.install(self.modules, fetch)
+        logging.basicConfig(force=True, level=self.log_level)
+        with warnings.catch_warnings():  # which forgets those that an earlier job has shown
+            pass
+        ForkingPickler.reducer_override = _by_value_if_from_main  # type: ignore[method-assign]
+        program: Program = frames.loads([fetch(part) for part in self.parts])
+        return program
 
 
 class LoadedProgram:
     """A program that is ready to run on one device."""
 
     def __init__(self, program: Program, engine: Engine) -> None:
-        self.function = _load(program.function)
         arrays, pieces = plan_upload(engine, program.shared.arrays)
         Copies(engine).add(pieces).result()
-        if engine.device.is_host:  # every call sees them, many at a time
+        if engine.device.is_host:  # every call sees them
             for array in arrays:
                 array.flags.writeable = False
-        self._before, self._keywords = put_together(program.shared.frame, arrays)
+        with engine.device.default_stream().using():
+            self.function, (self._before, self._keywords) = _load(program, arrays)
         self._spreads = not accepts(self.function, *self._before, None, **self._keywords)
         # Batches share these, so that one's copies start as the other's end.
         self.uploads, self.downloads = Copies(engine), Copies(engine)
@@ -61,18 +111,36 @@ def accepts(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> boo
     return True
 
 
-def _load(packed: Callable[..., Any] | Pickled | Script) -> Callable[..., Any]:
+def _load(program: Program, arrays: list[Any]) -> tuple[Callable[..., Any], Any]:
+    packed = program.function
     try:
-        return packed.load() if isinstance(packed, Script) else unpickled(packed)
+        for assignment in program.assignments:
+            assignment.apply()
+        if isinstance(packed, Pickled):
+            function, from_main = unpickled(packed)
+            for each in from_main:  # so that the function can pickle them, as it can at home
+                if each.__qualname__.isidentifier():
+                    setattr(sys.modules["__main__"], each.__qualname__, each)
+        else:
+            function = packed.load() if isinstance(packed, Script) else packed
+        return function, put_together(program.shared, arrays)
     except (InputError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
         failure = CallFailure.of(error)
-        places = [line.strip() for line in failure.text.splitlines() if line.startswith("  File")]
-        where = f" ({places[0]})" if places and isinstance(packed, Script) else ""
+        lines = (line.strip() for line in failure.text.splitlines() if "<frozen" not in line)
+        places = [line for line in lines if line.startswith("File") and "importlib" not in line]
+        where = f" ({places[0]})" if places else ""
         fix = "install it there" if isinstance(error, ImportError) else "mend it"
         if isinstance(error, ImportError) and error.name == "cupy":
             fix = "a function that imports CuPy needs a GPU worker"
         raise InputError(
             f"the function does not load on the worker: {failure.summary}{where}; {fix}"
         ) from None
+
+
+def _by_value_if_from_main(pickler: object, value: Any) -> Any:
+    """A process that `multiprocessing` starts afresh cannot import the submitter's script."""
+    if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+        return pickle.loads, (cloudpickle.dumps(value),)
+    return NotImplemented

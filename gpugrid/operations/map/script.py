@@ -1,61 +1,78 @@
-"""A function that travels as the source of its file, and so is first run on the worker."""
+"""FILE.py:FUNCTION. It first runs on the worker, so the submitter needs none of its imports."""
 
-import builtins
-import linecache
+import dataclasses
+import functools
+import importlib
 import os
+import re
 import sys
-import threading
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
+from gpugrid.client.own_modules import OwnModules, compiled
 from gpugrid.errors import InputError, suggestion
 
 
 @dataclass(frozen=True)
 class Script:
-    """A function, named by its module, with the source that it needs."""
+    """A function that is named by its file."""
 
-    module: str
+    path: str
     function: str
-    sources: dict[str, tuple[str, str]]  # its module and the neighbours it imports: path, text
+
+    @classmethod
+    def named(cls, target: str) -> Self:
+        path, _, function = target.rpartition(":")
+        if not path or not function.isidentifier():
+            raise InputError(f"{target!r} names no function; write it like filters.py:smooth")
+        try:
+            compiled(path)
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}; check the path") from None
+        except SyntaxError as error:
+            line = f", line {error.lineno}" if error.lineno else ""
+            raise InputError(f"{path}{line}: {error.msg}; mend it") from None
+        except ValueError:
+            raise InputError(f"{path} is not Python source; save it as UTF-8 text") from None
+        return cls(os.path.abspath(path), function)
 
     @property
-    def folder(self) -> str:
-        return os.path.dirname(self.sources[self.module][0])
+    def _stem(self) -> str:
+        return re.split(r"[\\/]", self.path)[-1].removesuffix(".py")
+
+    @property
+    def _module(self) -> str:
+        """Its own name, unless that would hide a module that everything needs."""
+        name = self._stem.replace(".", "_")
+        is_taken = name in sys.stdlib_module_names or name in (
+            "numpy",
+            "cupy",
+            "gpugrid",
+            "__main__",
+        )
+        return f"{name}_script" if is_taken else name
+
+    def own_modules(self) -> OwnModules:
+        own = OwnModules(os.path.dirname(self.path))
+        own.add(self._module, self.path)
+        return own
 
     def load(self) -> Callable[..., Any]:
-        """Its modules are its own: no other job sees them, whatever their names."""
-        modules: dict[str, ModuleType] = {}
-        importing = threading.RLock()
-
-        def private(name: str) -> ModuleType:
-            with importing:
-                if name not in modules:
-                    module = modules[name] = ModuleType(f"{name}_{uuid.uuid4().hex[:8]}")
-                    _run(module, *self.sources[name], {**vars(builtins), "__import__": import_})
-                return modules[name]
-
-        def import_(name: str, *args: Any, **options: Any) -> ModuleType:
-            is_neighbour = name in self.sources and name != self.module
-            return private(name) if is_neighbour else __import__(name, *args, **options)
-
-        names = vars(private(self.module))
+        names = vars(importlib.import_module(self._module))
         if callable(found := names.get(self.function)):
-            function: Callable[..., Any] = found
-            return function
+            return functools.wraps(found)(lambda *args, **shared: _plain(found(*args, **shared)))
         known = [name for name, value in names.items() if callable(value)]
         hint = suggestion(self.function, known) if known else "define it there"
-        raise InputError(f"{self.module}.py has no function {self.function!r}; {hint}")
+        raise InputError(f"{self._stem}.py has no function {self.function!r}; {hint}")
 
 
-def _run(module: ModuleType, path: str, text: str, own_builtins: dict[str, Any]) -> None:
-    linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path  # for tracebacks
-    vars(module).update(__file__=path, __builtins__=own_builtins)
-    sys.modules[module.__name__] = module  # dataclasses look there
-    try:
-        exec(compile(text, path, "exec"), vars(module))
-    finally:
-        del sys.modules[module.__name__]
+def _plain(value: Any) -> Any:
+    """A result with dicts in place of its records, whose classes the submitter cannot import."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _plain(part) for key, part in value.items()}
+    return type(value)(map(_plain, value)) if type(value) in (tuple, list) else value

@@ -1,12 +1,12 @@
 """One Dask task of a map: a batch of inputs for a user's function."""
 
 import copy
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
-
-import cloudpickle
 
 from gpugrid.data import recycling
 from gpugrid.data.files import FileSource
@@ -14,7 +14,7 @@ from gpugrid.operations.map.array_tree import ArrayTree
 from gpugrid.operations.map.batch_runner import BatchRules, BatchRunner, FunctionCall, TraceSpan
 from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.planning import Hint, Planner
-from gpugrid.operations.map.program import LoadedProgram, Program
+from gpugrid.operations.map.program import LoadedProgram, Program, ShippedProgram
 from gpugrid.operations.map.worker_cache import WorkerCache
 from gpugrid.pipeline.copies import Allocate
 from gpugrid.runtime.context import Context
@@ -23,7 +23,6 @@ from gpugrid.units import GIB, MIB
 # After this long a batch starts no further call. That bounds what an eviction loses, and what
 # one worker keeps from the others, when the calls are longer than the client knew.
 _LONGEST_S = 2.0
-_COMPILING_S = 5.0  # as much of its first call does not count
 _IDLE_POOL_BYTES = 8 * GIB
 _IDLE_PLAN_BYTES = 512 * MIB
 
@@ -42,7 +41,6 @@ class Answer:
     """The results of a batch. An input that it leaves out was not run, and must be sent again."""
 
     results: dict[int, ArrayTree | CallFailure] = field(default_factory=dict)
-    lacks_program: bool = False
     busy_s: float = 0.0  # from the first call to the last result
     planning_s: float = 0.0
     width: int = 1  # calls that the worker makes at a time
@@ -54,30 +52,29 @@ class MapTask:
     """Calls a program on a batch of inputs."""
 
     job: str
-    # The program; or the key under which the scheduler's side holds it; or None if the worker
-    # is thought to have it.
-    program: Program | str | None
+    program: Program | ShippedProgram
     inputs: Sequence[Input]
     order: str = "auto"
     stops_on_error: bool = True
     most_result_bytes: int = 2**62
     traces: bool = False
-    pickles: bool = False  # its results leave the process
+    side_by_side: bool = False  # on a CPU, the calls may run in threads
+    may_hand_back: bool = False  # all of it, rather than wait behind a long call
     allocate: Allocate | None = None  # of the results, for a caller who has pinned memory
 
     def __call__(self, context: Context) -> Answer:
         cache = context.engine.extension(WorkerCache)
         calls = [_call_for(each) for each in self.inputs]
-        answer = Answer(width=context.engine.lanes if context.engine.device.is_host else 1)
+        is_threaded = self.side_by_side and context.engine.device.is_host
+        answer = Answer(width=context.engine.lanes if is_threaded else 1)
         try:
-            if not (program := cache.program(self.job, self._fetch)):
-                return Answer(lacks_program=True)
+            program = cache.program(self.job, partial(self._unpack, context))
         except MemoryError as error:  # the common arguments do not fit
             return Answer(dict.fromkeys((call.index for call in calls), CallFailure.of(error)))
         planner = Planner(cache, cache.timings(program.function))
         with cache.running(self.job, False, context.cancelled):
             ordered = planner.order(calls, [each.hint for each in self.inputs], self.order)
-            began = self._run(context, program, ordered, answer)
+            began = self._run(context, program, ordered, answer, is_alone=False)
         planner.learn(ordered)
         for position, call in enumerate(calls):
             if call.failure and (call.failure.is_out_of_memory or call.is_copy_at_fault):
@@ -87,11 +84,11 @@ class MapTask:
                     call.index, call.input, call.input_bytes, call.likeness
                 )
                 with cache.running(self.job, True, context.cancelled):
-                    self._run(context, program, [calls[position]], answer)
+                    self._run(context, program, [calls[position]], answer, is_alone=True)
         answer.planning_s, answer.busy_s = planner.seconds, time.perf_counter() - began
         for call in calls:
             if outcome := call.failure or call.result:
-                answer.results[call.index] = self._pickled(outcome)
+                answer.results[call.index] = outcome
         device = context.engine.device
         if any(call.failure for call in calls) and (fault := device.fault()):
             raise RuntimeError(fault)
@@ -100,36 +97,34 @@ class MapTask:
         return answer
 
     def _run(
-        self, context: Context, program: LoadedProgram, calls: list[FunctionCall], answer: Answer
+        self,
+        context: Context,
+        program: LoadedProgram,
+        calls: list[FunctionCall],
+        answer: Answer,
+        is_alone: bool,
     ) -> float:
         """Returns when the first call began."""
         limits = _Limits(self.stops_on_error, self.most_result_bytes)
         spans = answer.spans if self.traces else None
         allocate = self.allocate or recycling.empty
-        rules = BatchRules(limits.allows, limits.note, context.cancelled, allocate, spans)
+        rules = BatchRules(
+            limits.allows,
+            limits.note,
+            context,
+            allocate,
+            spans,
+            side_by_side=answer.width > 1,
+            is_alone=is_alone,
+            leaves_process=isinstance(self.program, ShippedProgram),
+            patience_s=_LONGEST_S if self.may_hand_back else math.inf,
+        )
         BatchRunner(context.engine.extension(WorkerCache), program, rules).run(calls)
         return limits.began or time.perf_counter()
 
-    def _fetch(self) -> Program | None:
-        if not isinstance(self.program, str):
-            return self.program
-        from distributed import get_worker  # late: a child process has no Dask
-        from distributed.utils import sync
-
-        worker = get_worker()
-        reply = sync(worker.loop, worker.scheduler.gather, keys=[self.program])
-        found: Program | None = reply.get("data", {}).get(self.program)
-        return found
-
-    def _pickled(self, outcome: ArrayTree | CallFailure) -> ArrayTree | CallFailure:
-        if isinstance(outcome, CallFailure) or not self.pickles:
-            return outcome
-        try:
-            return outcome.pickled_with(cloudpickle.dumps)
-        except Exception as error:
-            return CallFailure(
-                f"its result cannot be sent ({error}); return arrays and plain values"
-            )
+    def _unpack(self, context: Context) -> Program:
+        program = self.program
+        return program.unpack(context.fetch) if isinstance(program, ShippedProgram) else program
 
 
 class _Limits:
@@ -150,7 +145,7 @@ class _Limits:
     def note(self, call: FunctionCall, began: float) -> None:
         if self._deadline is None:
             self.began = began
-            self._deadline = min(time.perf_counter(), began + _COMPILING_S) + _LONGEST_S
+            self._deadline = began + _LONGEST_S
         self._bytes_left -= call.result_bytes
         if self._stops_on_error and call.failure and not call.failure.is_out_of_memory:
             self._failed = min(self._failed, call.index)
@@ -165,4 +160,4 @@ def _call_for(each: Input) -> FunctionCall:
             array.source.attach()
         arrays.append(array)
     size = sum(array.nbytes for array in arrays)
-    return FunctionCall(each.number, ArrayTree(each.tree.frame, arrays), size, each.likeness)
+    return FunctionCall(each.number, each.tree._replace(arrays=arrays), size, each.likeness)

@@ -4,12 +4,10 @@ import contextlib
 import functools
 import pickle
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpugrid.errors import JobError
-
-if TYPE_CHECKING:
-    from gpugrid.operations.map.failure import CallFailure
+from gpugrid.operations.map.failure import CallFailure, attributes_of, set_attributes
 
 # Python gives these a meaning of their own, which an error that only reports one must not have.
 _SPECIAL = (StopIteration, StopAsyncIteration, SyntaxError, BaseExceptionGroup)
@@ -30,6 +28,9 @@ class TaskError(JobError):
     def __str__(self) -> str:
         return str(self.args[0])
 
+    def __repr__(self) -> str:
+        return f"TaskError({str(self)!r})"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _make, (self._original, str(self)), vars(self)
 
@@ -38,12 +39,14 @@ class WorkerTraceback(Exception):
     """Stands for an exception that could not be brought over whole."""
 
 
-def task_error(index: int, files: Sequence[str], failure: "CallFailure") -> TaskError:
+def task_error(index: int, files: Sequence[str], failure: CallFailure) -> TaskError:
     cause = _cause(failure)
     names = [name for name in files if name not in failure.summary]
     where = f"input {index} ({', '.join(names)})" if names else f"input {index}"
     is_plain = isinstance(cause, Exception) and not isinstance(cause, _SPECIAL)
     error = _make(type(cause) if is_plain else None, f"{where}: {failure.summary}")
+    if is_plain and cause:
+        set_attributes(error, attributes_of(cause))
     error.index, error.traceback = index, failure.text
     if failure.text and not (cause and cause.__traceback__):
         cause = WorkerTraceback(f"\n{failure.text.rstrip()}")
@@ -52,7 +55,7 @@ def task_error(index: int, files: Sequence[str], failure: "CallFailure") -> Task
     return error
 
 
-def _cause(failure: "CallFailure") -> BaseException | None:
+def _cause(failure: CallFailure) -> BaseException | None:
     import tblib
 
     with contextlib.suppress(Exception):  # its class may not exist here, or not rebuild itself
@@ -64,11 +67,12 @@ def _cause(failure: "CallFailure") -> BaseException | None:
 
 
 def _make(original: Any, message: str) -> TaskError:
-    try:
-        kind = _both(original) if original else TaskError
-        error = kind.__new__(kind)
-    except Exception:  # a class that allows no such heir
-        error = TaskError()
+    error = TaskError()
+    # Which base may make the instance depends on their layouts. Some classes allow no such heir.
+    for base in (original, TaskError) if original else ():
+        with contextlib.suppress(Exception):
+            error = base.__new__(_both(original))
+            break
     error.args = (message,)
     return error
 

@@ -1,6 +1,7 @@
 """What map keeps on one engine between tasks."""
 
 import contextlib
+import inspect
 import threading
 import time
 from collections import Counter
@@ -10,7 +11,6 @@ from typing import Any
 
 from gpugrid.operations.map.program import LoadedProgram, Program
 from gpugrid.operations.map.timings import Timings
-from gpugrid.pipeline.device import Stream
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.link import measure_link
 from gpugrid.pipeline.ordering import Link
@@ -18,7 +18,7 @@ from gpugrid.pipeline.recent import Recent
 from gpugrid.runtime.context import Context
 
 POLL_S = 0.1
-_MOST_PROGRAMS = 8
+_MOST_PROGRAMS = 2  # that are not running
 _MOST_TIMINGS = 16
 _UNUSED_S = 60.0
 
@@ -36,7 +36,8 @@ class WorkerCache:
         # Inputs come from this stream's pool. No kernel runs on it, so none can still be using
         # a block that a lane is about to fill.
         self.input_stream = engine.device.stream()
-        self._threads = threading.local()
+        # Where a plain loop would put them, so that every library's kernels keep their order.
+        self.kernel_stream = engine.device.default_stream()
         self._changed = threading.Condition()
         self._programs: dict[str, tuple[LoadedProgram, float]] = {}
         self._loading: set[str] = set()
@@ -46,15 +47,8 @@ class WorkerCache:
         self._running: Counter[str] = Counter()
         self._is_claimed = False
 
-    def kernel_stream(self) -> Stream:
-        """This thread's. CuPy keeps FFT plans by thread, and a plan is unsafe on two streams."""
-        if not hasattr(self._threads, "stream"):
-            self._threads.stream = self.engine.device.stream()
-        stream: Stream = self._threads.stream
-        return stream
-
-    def program(self, job: str, fetch: Callable[[], Program | None]) -> LoadedProgram | None:
-        """A job's program, loaded once. None if it is neither here nor to be fetched."""
+    def program(self, job: str, fetch: Callable[[], Program]) -> LoadedProgram:
+        """A job's program, loaded once."""
         with self._changed:
             self._changed.wait_for(lambda: job not in self._loading)
             loaded, _ = self._programs.pop(job, (None, 0.0))
@@ -70,18 +64,13 @@ class WorkerCache:
                 self._changed.notify_all()
         return loaded
 
-    def _load(self, program: Program | None) -> LoadedProgram | None:
-        if program is None:
-            return None
+    def _load(self, program: Program) -> LoadedProgram:
         with self.input_stream.using():
             try:
                 loaded = LoadedProgram(program, self.engine)
             except MemoryError:
                 self.make_room()
                 loaded = LoadedProgram(program, self.engine)
-        # It may hold device arrays of its own, which are still being filled.
-        self.input_stream.wait()
-        self.engine.device.join_default_stream()
         return loaded
 
     def forget(self, job: str) -> None:
@@ -103,6 +92,7 @@ class WorkerCache:
 
     def timings(self, function: Any) -> Timings:
         """It outlives the job. A stale one costs only a poorer order."""
+        function = inspect.unwrap(function)
         code: Any = getattr(function, "__code__", type(function))
         key: Hashable = code, str(getattr(function, "__name__", ""))
         with self._changed:

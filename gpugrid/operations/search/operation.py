@@ -79,6 +79,7 @@ class Search(Operation[Batch]):
         self.source: Source | None = None  # None for a stream
         if isinstance(self.input, StoredInput):
             self.source = self.input.whole.source
+            self.sources = [self.source]
             self._add(self.input.whole)
         self._is_paused = False  # the stream has, and its hits so far are still to be delivered
         # Short tasks come first, for an early answer and to learn how dense the hits are.

@@ -80,7 +80,7 @@ class Card(CpuDevice):
 
 
 def run(engine, function, values, hints=None, cancelled=bool, job="job", **options):
-    inputs = [to_input(pack(*each, hints, False), False, None) for each in enumerate(values)]
+    inputs = [to_input(pack(*each, hints, False), False) for each in enumerate(values)]
     task = MapTask(job, make_program(function, {}), inputs, **{"order": "given", **options})
     return task(Context(engine, cancelled)).results
 
@@ -209,7 +209,7 @@ def test_a_call_that_needs_the_whole_device_gets_it_and_one_that_needs_more_fail
     with Engine(EngineOptions(threads=4), card) as engine:
         values = list(zip(filled([6] * 4), [113, 1, 115, 1], strict=True))
         results = run(engine, lambda x, mib: card.empty(mib * MIB, np.uint8).size // MIB, values)
-    assert [results[number].frame for number in (0, 1, 3)] == [113, 1, 1]
+    assert [results[number].others[0] for number in (0, 1, 3)] == [113, 1, 1]
     assert results[2].is_out_of_memory
 
 

@@ -54,7 +54,7 @@ def test_results_are_named_after_their_inputs(cli, folder, device):
     options = "-o", "out/new", "--order", "organ-pipe", "--trace", "t.json", "--device", device
     ended = cli("submit", "map", "code/work.py:scale", *inputs, *shared, *options, "--json")
     assert ended.returncode == 0, ended.stderr
-    assert {path.name: np.load(path).tolist() for path in (folder / "out/new").iterdir()} == {
+    assert {path.name: np.load(path).tolist() for path in (folder / "out/new").glob("*.npy")} == {
         "1.npy": [20.5] * 3,
         "2.npy": [40.5] * 3,
         "1-2.npy": [0.5, 20.5, 40.5],
@@ -81,12 +81,11 @@ def test_it_stops_at_a_failure_with_the_traceback_and_then_resumes_and_keeps_goi
     for words in (
         "input 1 (1.npy): ValueError",
         "input 2 (2.npy): it crashed its worker (signal 6",
-        "input 4 (4.npy): it returned None",
         "input 5: gone.npy: No such file",
-        "4 of 6 inputs failed",
+        "3 of 6 inputs failed",
     ):
         assert words in ended.stderr
-    assert sorted(path.name for path in (folder / "out").iterdir()) == ["0.npz", "3.npz"]
+    assert sorted(path.name for path in (folder / "out").glob("[!.]*")) == ["0.npz", "3.npz"]
     assert list(np.load("out/3.npz")) == ["file", "range.low", "range.high"]
     assert (folder / "out/0.npz").stat().st_ino == written
 

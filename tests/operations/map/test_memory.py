@@ -1,7 +1,8 @@
 """Where a call goes after it has run out of memory. The workers only claim their VRAM."""
 
+import os
+
 import pytest
-from distributed import get_worker
 
 from gpugrid import Grid
 from gpugrid.units import GIB
@@ -19,7 +20,7 @@ def lab(tmp_path_factory):
 
 
 def allocate(gib):
-    if gib > VRAM_GIB[name := get_worker().name]:
+    if gib > VRAM_GIB[name := os.environ["GPUGRID_WORKER"]]:
         raise MemoryError(f"{gib} GiB")
     return name
 

@@ -14,14 +14,8 @@ import numpy as np
 import pytest
 
 from gpugrid import Grid, InputError, TaskError
-from tests.pool import Pool, wait_for
+from tests.pool import wait_for
 from tests.scheduler_plugins.lab import Lab
-
-
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    with Pool(tmp_path_factory.mktemp("pool"), agents=["a", "b"]) as pool:
-        yield pool
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +62,7 @@ def f(x): return Noisy(x + offset() + np.random.default_rng().random())
         assert {int(result.value[0]) for result in results} == {offset}
 
 
-def test_large_common_arguments_reach_each_worker_once(grid):
+def test_large_common_arguments_reach_each_process_once(grid):
     def weigh(x, table):
         time.sleep(0.01)
         return table[x], os.getpid(), id(table)
@@ -76,7 +70,7 @@ def test_large_common_arguments_reach_each_worker_once(grid):
     results = list(grid.map(weigh, range(200), shared={"table": np.arange(1_000_000)}))
     assert [value for value, *_ in results] == list(range(200))
     places = {tuple(place) for _, *place in results}
-    assert len(places) == len({pid for pid, _ in places}) == 2
+    assert len(places) == len({pid for pid, _ in places}) >= 2
 
 
 def test_an_exception_arrives_with_its_traceback_and_index(grid):

@@ -1,0 +1,36 @@
+"""A job's progress bar, on a terminal or in a notebook."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpugrid.client.operation import Operation
+
+
+@contextlib.contextmanager
+def progress_bar(operation: Operation[Any], is_on: bool | None) -> Iterator[Callable[[], object]]:
+    """Gives what brings the bar up to date. By default it shows only where someone can see it."""
+    if not (sys.stderr.isatty() or "ipykernel" in sys.modules if is_on is None else is_on):
+        yield bool
+        return
+    from tqdm import tqdm
+
+    summary, in_bytes = operation.summary, operation.total_chunks is None
+    with tqdm(
+        desc=operation.kind,
+        total=operation.total_bytes if in_bytes else operation.total_chunks or None,
+        unit="B" if in_bytes else "",
+        unit_scale=in_bytes,
+        unit_divisor=1024,
+        delay=0 if is_on else 1,
+        miniters=0,
+        leave=False,
+        file=sys.stderr,
+    ) as bar:
+
+        def update() -> None:
+            bar.set_postfix_str(f"{summary.retried} ran again" if summary.retried else "", False)
+            bar.update((summary.bytes_in if in_bytes else summary.workers.total()) - bar.n)
+
+        yield update

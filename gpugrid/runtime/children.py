@@ -1,0 +1,142 @@
+"""The processes in which one worker runs submitters' code: never two submitters in one."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from gpugrid.errors import JobError, WorkerCrashed, describe_exit
+from gpugrid.pipeline.engine import EngineOptions
+from gpugrid.protocol.tasks import ProcessKey
+from gpugrid.runtime.child import ChildTask, SubmitterProcess
+from gpugrid.runtime.context import Outcome
+
+_POLL_S = 0.05
+_GRACE_S = 0.5  # for a cancelled task to end by itself, where its process is worth keeping
+_PATIENCE_S = 0.05  # for a busy process to come free, before another is started
+_SPARE_S = 2.0  # after which an unused process gives its VRAM up to another's
+
+
+class SubmitterProcesses:
+    """Keeps processes warm between tasks, and ends those that hang, crash or lie unused.
+
+    A GPU's two tasks share a process, so that their copies overlap. On a CPU each has its own.
+    """
+
+    def __init__(self, options: EngineOptions, is_lent: bool, keep_s: float = float("inf")) -> None:
+        self.options, self.keep_s, self._is_lent = options, keep_s, is_lent
+        self._changed = threading.Condition()
+        self._processes: list[SubmitterProcess] = []
+        self._is_tended = self._is_closed = False
+
+    def perform(self, task: ChildTask, key: ProcessKey | None) -> Outcome:
+        """The outcome, whose value is still frames. Without a key, the call is gpugrid's own."""
+        crashes = 0
+        while taken := self._take(task, key):
+            process, line = taken
+            try:
+                outcome = process.perform(line, self.options)
+                if not isinstance(outcome.error, WorkerCrashed):
+                    if key and task.cancelled() and len(process.tasks) == 1:
+                        process.stop()
+                    return outcome
+                was_stopped, cause = process.was_stopped, str(outcome.error)
+                process.stop()
+            except OSError:
+                was_stopped, cause = process.was_stopped, describe_exit(process.wait())
+            finally:
+                self._give_back(process, line)
+            crashes += not (was_stopped or task.has_shared)
+            # On a lender, a first death may be the start of an eviction, or anyone's `kill`.
+            if crashes > self._is_lent:
+                where = f"{crashes} times (last on {task.worker}: " if self._is_lent else "("
+                fix = "look for a fault in its code, or for too much memory use"
+                error = WorkerCrashed(f"it crashed its worker {where}{cause}); {fix}")
+                return Outcome(None, error, task.worker)
+            task.is_alone, task.has_shared = True, False
+        return Outcome(None, JobError("the job was cancelled"), task.worker)
+
+    def owners(self) -> set[str]:
+        with self._changed:
+            return {process.key.owner for process in self._processes if process.key}
+
+    def end_unused(self, is_spare: Callable[[SubmitterProcess], bool]) -> None:
+        with self._changed:
+            for process in self._processes:
+                if not process.tasks and is_spare(process):
+                    process.stop()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed, processes = True, self._processes.copy()
+        for process in processes:
+            process.stop()
+        for process in processes:
+            process.wait()
+
+    def _take(self, task: ChildTask, key: ProcessKey | None) -> tuple[SubmitterProcess, int] | None:
+        def suitable() -> list[SubmitterProcess]:
+            living = (each for each in self._processes if not each.has_ended)
+            return [each for each in living if key is None or each.key in (None, key)]
+
+        def free() -> SubmitterProcess | None:
+            return next((each for each in suitable() if each.has_room(task)), None)
+
+        with self._changed:
+            if suitable():
+                self._changed.wait_for(free, _PATIENCE_S)
+            if self._is_closed or task.cancelled():
+                return None
+            process = free() or self._start()
+            process.key = key or process.key
+            line = process.take(task)
+            if self.options.backend == "cuda":
+                self.end_unused(lambda other: time.monotonic() - other.used_at > _SPARE_S)
+            return process, line
+
+    def _start(self) -> SubmitterProcess:
+        # One unused process may stay, for a submitter whose tasks alternate with the new one's.
+        unused = [each for each in self._processes if not (each.tasks or each.has_ended)]
+        for spare in sorted(unused, key=lambda each: each.used_at)[:-1]:
+            spare.stop()
+        process = SubmitterProcess(2 if self.options.backend == "cuda" else 1, self._is_lent)
+        self._processes.append(process)
+        if not self._is_tended:
+            self._is_tended = True
+            threading.Thread(target=self._tend, name="gpugrid-processes", daemon=True).start()
+        return process
+
+    def _give_back(self, process: SubmitterProcess, line: int) -> None:
+        if process.was_stopped:
+            process.wait()  # the task holds its device until the process has let go of it
+        with self._changed:
+            del process.tasks[line]
+            process.used_at = time.monotonic()
+            self._changed.notify_all()
+
+    def _tend(self) -> None:
+        while True:
+            time.sleep(_POLL_S)
+            with self._changed:
+                ended = [each for each in self._processes if self._is_over(each, time.monotonic())]
+                self._processes = [each for each in self._processes if each not in ended]
+                self._is_tended = goes_on = bool(self._processes)
+            for process in ended:
+                process.wait()
+                process.close()
+            if not goes_on:
+                return
+
+    def _is_over(self, process: SubmitterProcess, now: float) -> bool:
+        """Stops a process that must end. True once it has, and no task still uses it."""
+        if process.has_ended:
+            process.cut()
+            return not process.tasks
+        for task in process.tasks.values():
+            task.cancelled_at = (task.cancelled_at or now) if task.cancelled() else None
+        since = [task.cancelled_at for task in process.tasks.values() if task.cancelled_at]
+        is_unwanted = process.key is not None and len(since) == len(process.tasks)
+        if (since and (is_unwanted or now - min(since) > _GRACE_S)) or (
+            not process.tasks and now - process.used_at > self.keep_s
+        ):
+            process.stop()
+        return False

@@ -1,0 +1,113 @@
+"""The built-in `map` and every executor agree, on nested values and on exceptions."""
+
+import collections
+import copy
+import dataclasses
+import errno
+import fractions
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from gpugrid import Grid, TaskError
+from tests.operations.map import values
+from tests.operations.map.values import Checked, Pair, Refusal, Vanished, answer
+
+
+@pytest.fixture(scope="module", params=["embedded", "subprocess", "pool"])
+def grid(request):
+    where = request.getfixturevalue("pool").address if request.param == "pool" else "local"
+    with Grid(where, device="cpu", isolate=request.param == "subprocess") as grid:
+        yield grid
+
+
+ARRAYS = arrays.arrays(
+    st.sampled_from(["?", "u1", "i8", "f2", "f8", "c8", "U2", "M8[s]"]),
+    arrays.array_shapes(min_side=0, max_side=3),
+)
+LEAVES = st.one_of(
+    ARRAYS,
+    ARRAYS.map(np.transpose),
+    ARRAYS.map(np.ma.masked_array),
+    ARRAYS.map(Checked),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | st.binary(),
+    st.frozensets(st.integers(), max_size=2) | st.just(fractions.Fraction(1, 3)),
+    st.just(np.float32(2.5)),
+)
+NESTS = st.recursive(
+    LEAVES,
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=3),
+        st.tuples(inner, inner),
+        st.builds(Pair, inner, inner),
+        st.dictionaries(st.integers() | st.text(max_size=2), inner, max_size=3),
+        st.builds(lambda x: collections.defaultdict(list, one=x), inner),
+        st.builds(lambda x: collections.OrderedDict(one=x, again=x), inner),
+    ),
+    max_leaves=6,
+)
+
+
+def assert_same(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, np.ndarray | np.generic | float):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    elif dataclasses.is_dataclass(expected):
+        assert_same(vars(actual), vars(expected))
+    elif isinstance(expected, dict):
+        assert_same(list(actual.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert actual == expected
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from(sorted(values.ANSWERS)), NESTS), max_size=6))
+def test_each_input_gives_what_a_loop_gives(grid, inputs):
+    results = grid.map(answer, copy.deepcopy(inputs), errors="return")
+    for index, (each, result) in enumerate(zip(inputs, results, strict=True)):
+        try:
+            expected = answer(each)
+        except Exception as error:
+            assert isinstance(result, TaskError) and isinstance(result, type(error))
+            assert result.index == index
+            assert_same({name: getattr(result, name) for name in vars(error)}, vars(error))
+        else:
+            assert_same(result, expected)
+
+
+def test_an_exception_keeps_its_class_and_attributes_whatever_its_constructor(grid):
+    def fail(kind):
+        raise Refusal(7, threading.Lock()) if kind else Vanished("x.npy")
+
+    vanished, refusal = grid.map(fail, [0, 1], errors="return")
+    assert isinstance(refusal, Refusal) and refusal.code == 7
+    assert isinstance(vanished, Vanished)
+    assert (vanished.errno, vanished.filename) == (errno.ENOENT, "x.npy")
+
+
+def test_shared_parts_cycles_and_paths_as_keys_arrive_as_they_were(grid, tmp_path):
+    np.save(path := str(tmp_path / "x.npy"), np.arange(3))
+    ring = [np.ones(2)]
+    ring.append(ring)
+    [(is_ring, by_name)] = grid.map(lambda x: (x[1] is x, x[0]), [ring])
+    assert is_ring and by_name.tolist() == [1, 1]
+    [by_name] = grid.map(lambda x: x, [{path: path}])
+    assert by_name[path].tolist() == [0, 1, 2]
+
+
+def test_a_buffer_that_each_call_refills_gives_each_its_own_result(grid):
+    buffer = np.zeros(100_000)
+
+    def refill(x):
+        np.random.seed(x)  # so that the embedded grid makes one call at a time
+        buffer[:] = x
+        return buffer
+
+    assert [x.mean() for x in grid.map(refill, range(50))] == list(range(50))
