@@ -1,7 +1,7 @@
 """Runs the trials in rounds and sums them up."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,12 @@ _COST_SPAN_S = 10.0
 _ROUNDS_PER_BASELINE = 5
 
 
-def run(device: str, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
-    """Each round is one trial of each kind. After Ctrl-C, it reports the trials so far."""
+def run(
+    device: str, rounds: int, progress: Callable[[str], None], loads: Iterable[str] = LOADS
+) -> dict[str, Any]:
+    """Each round is one trial of each kind, under each load.
+
+    After Ctrl-C, it reports the trials so far."""
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(local_pool(device, _SETTINGS))
         agent = pool.agents["desk"]
@@ -41,7 +45,7 @@ def run(device: str, rounds: int, progress: Callable[[str], None]) -> dict[str, 
         with contextlib.suppress(KeyboardInterrupt):
             for done in range(rounds):
                 progress(f"round {done + 1} of {rounds}")
-                for load in LOADS:
+                for load in loads:
                     _round(trials, load, bool(card), done % _ROUNDS_PER_BASELINE == 0)
     return {
         "device": card.read(0, []).model if card else "CPU",

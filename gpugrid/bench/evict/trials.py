@@ -7,10 +7,11 @@ import signal
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import psutil
 from distributed import Client
 
@@ -18,6 +19,7 @@ from gpugrid import processes
 from gpugrid.bench.evict import loads
 from gpugrid.bench.evict.keyboard import Keyboard
 from gpugrid.bench.local_pool import LocalAgent, wait_for
+from gpugrid.grid import Grid
 from gpugrid.protocol.messages import KEY
 from gpugrid.runtime.dask_task import run_task
 from gpugrid.units import MIB
@@ -25,7 +27,8 @@ from gpugrid.workers.control.launcher import launcher_script
 from gpugrid.workers.sensors.nvml import Card
 
 SETTLE_S = 0.2
-LOADS = {"FFT job": loads.fft, "endless kernel": loads.endless}
+WITH_MAP = "FFT job and map"  # the map's process has a CUDA context and pinned memory too
+LOADS = {"FFT job": loads.fft, "endless kernel": loads.endless, WITH_MAP: loads.fft}
 
 _SLACK_BYTES = 256 * MIB
 
@@ -113,6 +116,10 @@ class Trials:
     @contextlib.contextmanager
     def _working(self, load: str, hold_bytes: int = 0) -> Iterator[int]:
         """Yields the worker's PID once it is at full speed."""
+        if load == WITH_MAP:
+            with Grid(self._client) as grid:
+                deque(grid.map(abs, [np.ones(16 * MIB, np.int8)] * 16), maxlen=0)
+            self._idle_again = None
         mark = self._agent.pool.folder / f"mark-{time.monotonic_ns()}"
         task = partial(LOADS[load], mark, hold_bytes)
         future = self._client.submit(run_task, task, key=f"{KEY}-{mark.name}")
