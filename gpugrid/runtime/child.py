@@ -25,7 +25,7 @@ from gpugrid.pipeline.engine import EngineOptions
 from gpugrid.protocol.attempts import Log
 from gpugrid.protocol.tasks import ProcessKey
 from gpugrid.runtime.child_main import Kind
-from gpugrid.runtime.context import Fetch, Outcome, own_bytes
+from gpugrid.runtime.context import Fetch, Outcome, own_bytes, unknown
 from gpugrid.runtime.output import Listener, OutputReader
 from gpugrid.scratch import PROCESS_PREFIX
 from gpugrid.units import MIB
@@ -47,6 +47,7 @@ class ChildTask:
     cancelled: Callable[[], bool] = bool
     send: Callable[[Frames], Frames] = lambda message: dumps(None)
     fetch: Fetch = own_bytes
+    mean_idle_s: Callable[[], float | None] = unknown
     is_alone: bool = False  # no other task may share its process
     has_shared: bool = False  # another did, so a crash may be that one's
     cancelled_at: float | None = None
@@ -171,6 +172,8 @@ def _answer(task: ChildTask, message: Frames) -> Frames:
     try:
         if message[0][0] == Kind.SEND:
             return [Kind.REPLY.frame, *task.send(message[1:])]
+        if message[0][0] == Kind.MEAN_IDLE:
+            return [Kind.REPLY.frame, *dumps(task.mean_idle_s())]
         return [Kind.REPLY.frame, task.fetch(pickle.loads(message[1]))]
     except (GridError, CancelledError) as error:
         return [Kind.FAILED.frame, *dumps(error.with_traceback(None))]

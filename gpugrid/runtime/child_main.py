@@ -31,7 +31,7 @@ from gpugrid.runtime.worker import Runtime
 class Kind(IntEnum):
     """The first frame of a message between this process and its parent."""
 
-    SEND, FETCH, DONE, REPLY, FAILED = range(5)
+    SEND, FETCH, DONE, REPLY, FAILED, MEAN_IDLE = range(6)
 
     @property
     def frame(self) -> memoryview:
@@ -93,6 +93,7 @@ class _Line:
             backend=options.backend,
             scratch=scratch,
             label=labels.set,
+            mean_idle_s=lambda: loads(self._ask(task, Kind.MEAN_IDLE, [])),
         )
         with labels:
             try:

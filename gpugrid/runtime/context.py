@@ -22,6 +22,10 @@ def ignore(message: object) -> None:
     """The reply of a job that takes no messages."""
 
 
+def unknown() -> None:
+    """The estimate of a grid that has no history."""
+
+
 def own_bytes(blob: Blob) -> memoryview:
     """Fetch a blob that has come with its bytes."""
     assert blob.data is not None
@@ -40,6 +44,8 @@ class Context:
     backend: Backend = "cpu"
     scratch: str | None = None  # in a submitter's process, a folder that goes with the process
     label: Callable[[str], None] = ignore  # says what the output from now on belongs to
+    # The mean time until the owner returns, at the present risk. Each call may ask the head.
+    mean_idle_s: Callable[[], float | None] = unknown
     _spans: list[tuple[float, float, float]] = field(default_factory=list)
 
     @property

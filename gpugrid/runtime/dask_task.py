@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from distributed import Status, Worker, get_worker
-from distributed.utils import thread_state
+from distributed.utils import sync, thread_state
 
 from gpugrid.data.frames import dumps, loads
 from gpugrid.data.transfer.attempt import Attempt
@@ -30,6 +30,7 @@ from gpugrid.runtime.worker import Runtime
 
 _PROCESSES = f"{KEY}-processes"
 _ASK_S = 0.5
+_ANSWER_S = 2.0
 _CLOSING = (Status.closing, Status.closed)
 _lock = threading.Lock()
 
@@ -53,6 +54,7 @@ def run_task(task: TaskReference | Call, process: ProcessKey | None = None) -> O
 
             if process:
                 child = ChildTask(attempt.call(), name, cancelled, attempt.send, attempt.fetch)
+                child.mean_idle_s = lambda: _mean_idle_s(worker)
                 processes: SubmitterProcesses = worker.extensions[_PROCESSES]
                 outcome = processes.perform(child, process)
                 if isinstance(outcome.error, NoGpu):
@@ -90,6 +92,18 @@ async def _end_abandoned(worker: Worker, processes: SubmitterProcesses) -> None:
                 if (gone := await worker.scheduler.gpugrid_departed(clients=clients)) is None:
                     return
                 processes.end_unused(lambda each: bool(each.key and each.key.owner in gone))
+
+
+def _mean_idle_s(worker: Worker) -> float | None:
+    """Ask the scheduler. One without our plugin answers None, as for a desk with no history."""
+    ask = worker.scheduler.gpugrid_mean_idle
+    try:
+        seconds: float | None = sync(
+            worker.loop, ask, address=worker.address, callback_timeout=_ANSWER_S
+        )
+    except OSError:  # which a timeout is too
+        return None
+    return seconds
 
 
 def _attempt(
