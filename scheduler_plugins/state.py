@@ -61,8 +61,7 @@ class PoolState:
         self.tasks: dict[Any, ReadyTask] = {}
         self.jobs: dict[str, RecentJob] = {}
         self.refusals: dict[str, str] = {}  # by device: why its last worker was turned away
-        # The driver of kept jobs sets these: when a task last saved, and who hears of evictions.
-        self.saved_at: Callable[[ReadyTask], float] = lambda task: 0.0
+        # Gets the task, the seconds that it lost, and its job's hint.
         self.on_eviction: Callable[[ReadyTask, float, str | None], None] = lambda *_: None
         self._by_lease: dict[str, LentWorker] = {}
         self._departures: dict[str, _Departure] = {}
@@ -177,24 +176,29 @@ class PoolState:
         else:
             self.dispatcher.finish(task, compute_s, now)
 
+    def saved(self, key: Any, now: float) -> None:
+        """A task has stored a checkpoint, so an eviction loses only what it does from now on."""
+        if task := self.tasks.get(key):
+            task.saved_at, task.lost_runs = now, ()
+
     def lost(self, task: ReadyTask, now: float) -> None:
         """Its worker is gone. That costs the task nothing unless the agent reports a crash."""
         worker = task.worker
         assert worker
         self.suspect(task, worker, now)
-        saved_at, spent_s = self.saved_at(task), now - worker.progress_at
-        wasted_s = min(spent_s, now - saved_at)
+        spent_s = now - worker.progress_at
+        wasted_s = min(spent_s, now - task.saved_at)
         self.totals.wasted(worker.device.name, task.needs.user, wasted_s, spent_s)
         worker.progress_at = now
         if job := self.jobs.get(task.needs.job):
             job.retried += 1
             if task in worker.held[: worker.threads] and now - task.started_at > _STARTING_S:
-                self._count_eviction(task, job, saved_at, now)
+                self._count_eviction(task, job, now)
         self.dispatcher.release(task, now)
 
-    def _count_eviction(self, task: ReadyTask, job: RecentJob, saved_at: float, now: float) -> None:
-        lost_s = now - max(task.started_at, saved_at)
-        task.lost_runs = () if saved_at > task.started_at else (*task.lost_runs[-999:], lost_s)
+    def _count_eviction(self, task: ReadyTask, job: RecentJob, now: float) -> None:
+        lost_s = now - max(task.started_at, task.saved_at)
+        task.lost_runs += (lost_s,) if task.saved_at < task.started_at else ()
         job.evictions, job.lost_s = job.evictions + 1, job.lost_s + lost_s
         job.hint = hint_for(task.needs.kind, task.lost_runs) or job.hint
         self.on_eviction(task, lost_s, job.hint)

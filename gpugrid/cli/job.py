@@ -176,9 +176,9 @@ def fetch(
 
     info = find_job(head := _head(scheduler, state, file), job)
     fetched = fetch_job(head, info.id, FetchOptions(out, force, as_json))
-    if fetched.out and as_json:
+    if as_json and not fetched.is_reported:
         print_json({"job": info.id, "out": fetched.out})
-    elif fetched.out:
+    elif not fetched.is_reported:
         say(f"wrote {fetched.out}")
     raise typer.Exit(fetched.exit_status)
 

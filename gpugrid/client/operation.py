@@ -69,7 +69,12 @@ class Operation(ABC, Generic[T]):
 
     kind: ClassVar[str]
     rates: ClassVar[tuple[Rate, ...]]  # the fields of Scores that rank workers for it
+    sends_code = False  # as byte code, which only the grid's own Python can load
+    needs_id = False  # its first task must know `job_id`
 
+    name: str | None = None  # as the submitter gave it, for `gpugrid job list`
+    job_id: int | None = None  # on a pool, once the head has listed it
+    input_stride = 2**256  # between the positions of two inputs, where it has several
     plan: Any  # what was asked for, as plain data: all but the input and a user's function
     total_bytes: int | None = None  # of the input that is left, if that is known
     total_chunks: int | None = None  # to show progress in chunks instead; 0 if unknown
@@ -105,6 +110,9 @@ class Operation(ABC, Generic[T]):
     def recover(self, task: Task, error: GridError) -> list[Result]:
         """As `receive`, for a task that failed. By default the job fails in the task's turn."""
         return [Result(task.position, error)]
+
+    def drop_inputs(self) -> None:
+        """Close the inputs that are cut already, whose results will be combined elsewhere."""
 
     def is_starved(self, running: int, workers: int, waiting_bytes: int) -> bool:
         """Whether to start another task although the window is full."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpugrid.client.operation import Operation
+from gpugrid.units import format_time
 
 
 @contextlib.contextmanager
@@ -30,7 +31,9 @@ def progress_bar(operation: Operation[Any], is_on: bool | None) -> Iterator[Call
     ) as bar:
 
         def update() -> None:
-            bar.set_postfix_str(f"{summary.retried} ran again" if summary.retried else "", False)
+            evictions = f"{summary.evictions} evictions cost {format_time(summary.lost_s)}"
+            again = f"{summary.retried} ran again" if summary.retried else ""
+            bar.set_postfix_str(evictions if summary.evictions else again, False)
             bar.update((summary.bytes_in if in_bytes else summary.workers.total()) - bar.n)
 
         yield update

@@ -19,6 +19,8 @@ class Summary:
     seconds: float = 0.0
     bytes_in: int = 0
     retried: int = 0
+    evictions: int = 0
+    lost_s: float = 0.0  # of work, to those evictions
     workers: Counter[str] = field(default_factory=Counter)  # chunks done
     backends: Counter[str] = field(default_factory=Counter)
     network_bytes: int = 0
@@ -77,6 +79,8 @@ class Summary:
             "bytes_per_s": self.bytes_per_s,
             "chunks": self.workers.total(),
             "retried": self.retried,
+            "evictions": self.evictions,
+            "lost_s": self.lost_s,
             "workers": dict(self.workers),
             "relayed": sorted(self.relayed),
             "pace": self.pace,
@@ -94,6 +98,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
         line += f" on {', '.join(summary['workers'])} ({summary['backend']})"
     if summary["retried"]:
         line += f"; {summary['retried']} tasks ran again"
+    if summary["evictions"]:
+        line += f"; {summary['evictions']} evictions cost {format_time(summary['lost_s'])}"
     lines = [line]
     if latency := summary.get("latency"):
         spans = (f"{name} {format_time(latency[f'{name}_s'])}" for name in ("p50", "p99", "worst"))

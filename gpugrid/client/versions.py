@@ -15,7 +15,7 @@ def mismatches(theirs: Mapping[str, Mapping[str, str | None]]) -> list[str]:
     machines: dict[tuple[str, str], list[str]] = defaultdict(list)
     for machine, packages in sorted(theirs.items()):
         for package, version in packages.items():
-            ours = _our_version(package)
+            ours = None if package == "python" else _our_version(package)  # see `check_python`
             if version and ours and version.split(".")[:2] != ours.split(".")[:2]:
                 machines[package, version].append(machine)
     return [
@@ -37,8 +37,6 @@ def check_python(theirs: str) -> None:
 
 @functools.cache
 def _our_version(package: str) -> str | None:
-    if package == "python":
-        return platform.python_version()
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
     return None

@@ -1,17 +1,22 @@
 """Follows a job at the scheduler: where its tasks run, why they wait, and when to give up."""
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from distributed import Client
 from msgspec import convert
 
 from gpugrid.client import log
 from gpugrid.client.dask_compat import ask
-from gpugrid.client.summary import Summary
+from gpugrid.client.jobs.head import user_name
+from gpugrid.client.operation import Operation
 from gpugrid.errors import JobError
 from gpugrid.protocol.answers import JobProgress, WhyWaiting
+from gpugrid.protocol.jobs import AttachedReport, JobState, TaskCounts
+from gpugrid.protocol.messages import to_wire
 from gpugrid.units import format_time
 
 RECONNECT_S = 30.0
@@ -28,14 +33,19 @@ def unreachable() -> JobError:
 class Watch:
     """What the scheduler last said of one job. `run` keeps it up to date."""
 
-    def __init__(self, client: Client, job: str, wait_s: float | None, summary: Summary) -> None:
-        self._client, self._job, self._wait_s, self._summary = client, job, wait_s, summary
-        self.unfinished = 0  # tasks, as their owner counts them
+    def __init__(
+        self, client: Client, job: str, wait_s: float | None, operation: Operation[Any]
+    ) -> None:
+        self._client, self._job, self._wait_s = client, job, wait_s
+        self._operation, self._summary = operation, operation.summary
+        self.started = self.finished = self.unfinished = 0  # tasks, as their owner counts them
+        self.saved: list[str] = []  # the keys of tasks whose checkpoints the head is yet to hear of
         self.workers = 1  # that match the job
         self.running: Mapping[str, str] = {}  # task key to worker
         self.is_answering = True
         self.failure: JobError | None = None
         self._said: list[str] = []
+        self._hinted_at = 0  # evictions
         self._awake_s = 0.0
         self._said_at = -_REPEAT_S
 
@@ -58,8 +68,7 @@ class Watch:
         while not self.failure:
             await asyncio.sleep(_POLL_S)
             try:
-                state = convert(await ask(self._client, "gpugrid_job", job=self._job), JobProgress)
-                self.workers, self.running = state.workers, state.running
+                await self.report()
                 answered, self.is_answering = self._awake_s, True
                 if self.workers or not self.unfinished:
                     served = answered
@@ -75,6 +84,44 @@ class Watch:
                     self.failure = unreachable()
             if self._client.status == "closed":
                 self.failure = unreachable()
+
+    async def report(self, is_last: bool = False) -> None:
+        """Tell the head how the job stands, and take its answer. A brief job is never listed."""
+        operation, summary = self._operation, self._summary
+        report = None if is_last and not operation.job_id else to_wire(self._describe(is_last))
+        answer = await ask(self._client, "gpugrid_job", job=self._job, report=report)
+        state = convert(answer, JobProgress)
+        self.workers, self.running, operation.job_id = state.workers, state.running, state.id
+        summary.retried += state.retried if is_last else 0
+        summary.evictions = max(summary.evictions, state.evictions)
+        summary.lost_s = max(summary.lost_s, state.lost_s)
+        if state.cancelled_by:
+            self.failure = JobError(f"job {state.id} was cancelled by {state.cancelled_by}")
+        if state.hint and state.evictions >= 2 * self._hinted_at:
+            self._hinted_at = state.evictions
+            log.warning("%s", state.hint)
+
+    def _describe(self, is_last: bool) -> AttachedReport:
+        operation, summary = self._operation, self._summary
+        failed, saved, self.saved = summary.details.get("failed", 0), tuple(self.saved), []
+        done, waiting = self.finished, self.started - self.finished
+        progress = summary.bytes_in / operation.total_bytes if operation.total_bytes else None
+        if total := operation.total_chunks:  # what its user counts as tasks
+            counted = summary.workers.total()
+            done, waiting, progress = max(counted - failed, 0), total - counted, counted / total
+        ended: JobState | None = None
+        if is_last:
+            is_whole = self.finished == self.started and operation.position == math.inf
+            ended = "failed" if failed or self.failure else "done" if is_whole else "cancelled"
+        return AttachedReport(
+            name=operation.name or operation.kind,
+            user=user_name(),
+            kind=operation.kind,
+            tasks=TaskCounts(waiting=waiting, done=done, failed=failed),
+            progress=progress,
+            ended=ended,
+            saved=saved,
+        )
 
     async def _explain(self, waited_s: float) -> None:
         is_late = self._wait_s is not None and waited_s > self._wait_s

@@ -7,6 +7,7 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Generator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict, TypeVar
 
@@ -14,17 +15,23 @@ import typer
 
 from gpugrid import config
 from gpugrid.flags import print_json, say
+from gpugrid.operations.detached.journal import active_journal
 from gpugrid.options import Option, declared, split_signature
 
 if TYPE_CHECKING:
+    from gpugrid.client.jobs.kept import KeptJob, TaskSet
     from gpugrid.client.operation import Operation
 
 T = TypeVar("T")
+
+_job_name: ContextVar[str | None] = ContextVar("job_name", default=None)
 
 
 class SubmitOptions(TypedDict, total=False):
     """The flags of every `submit`."""
 
+    detach: Annotated[bool, Option("Leave the job with the head, and print its id.")]
+    name: Annotated[str | None, Option("What `job list` calls it.", "TEXT")]
     force: Annotated[bool, Option("Replace what exists.")]
     scheduler: Annotated[str | None, Option("The grid's scheduler.", "ADDRESS")]
     device: Annotated[str | None, Option("Insist on GPUs or on CPUs.", "gpu|cpu")]
@@ -51,10 +58,38 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
                 annotation=Annotated[parsed | None if option.metavar else bool, flag],
             )
         )
-    call = functools.wraps(command)(functools.partial(command))
+    call = functools.wraps(command)(functools.partial(_invoke, command))
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {each.name: each.annotation for each in parameters}
     return call
+
+
+def _invoke(command: Callable[..., None], **arguments: Any) -> None:
+    from gpugrid.protocol.jobs import check_name
+
+    check_name(arguments["name"])
+    with contextlib.ExitStack() as stack:
+        stack.callback(_job_name.reset, _job_name.set(arguments["name"]))
+        if arguments["detach"]:
+            from gpugrid.operations.detached.submit import detaching
+
+            options: Any = arguments
+            stack.enter_context(detaching(command, arguments, functools.partial(detach, options)))
+        command(**arguments)
+
+
+def detach(options: SubmitOptions, tasks: "TaskSet", reader: "KeptJob") -> None:
+    """Hand the job to the head, and print its id.
+
+    A command that calls this in place of `submit` chooses its own tasks and way of fetching.
+    """
+    from gpugrid.client.executors.base import Placement
+    from gpugrid.client.jobs.detach import hand_over
+    from gpugrid.client.jobs.head import HeadClient
+
+    placement = Placement.of(settings := load_settings(options))
+    job = hand_over(HeadClient.of(settings), tasks, reader, placement, options["name"])
+    print_json({"job": job} if options["json"] else job)
 
 
 def load_settings(options: SubmitOptions) -> config.Settings:
@@ -71,7 +106,10 @@ def submit(
     from gpugrid.client.job import JobRunner
     from gpugrid.client.progress import progress_bar
 
-    placement = Placement.of(settings)
+    if journal := active_journal.get():
+        yield from journal.run(operation)
+        return
+    placement, operation.name = Placement.of(settings), _job_name.get()
     with contextlib.closing(open_executor(settings, isolate)) as executor:
         # A full collection over all that Dask and CuPy have loaded would stall a live stream.
         gc.freeze()

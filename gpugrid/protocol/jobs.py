@@ -4,8 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
+from gpugrid.errors import InputError
 from gpugrid.protocol.attempts import Checkpoint, LogName
-from gpugrid.protocol.tasks import TaskAnnotation
+from gpugrid.protocol.messages import Backend
+from gpugrid.protocol.tasks import MAX_NAME_CHARACTERS, ProcessKey, TaskAnnotation
 
 VERSION = 1  # of a stored job, and of what its payloads hold
 BOX = "jobs"
@@ -34,7 +36,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     annotation: TaskAnnotation
     template: Payload  # makes each task's call, on its worker
     reader: Payload  # turns the results into outputs, at the client that fetches them
-    process: bytes = b""  # tells a worker which process runs the calls
+    process: ProcessKey | None = None  # if the calls run a user's code
     retries: int = 0
     max_fails: int | None = None
     max_running: int | None = None
@@ -49,6 +51,7 @@ class TaskRecord(Struct, frozen=True):
     state: JobState
     attempts: int
     worker: str
+    backend: Backend
     seconds: float
     problem: str | None  # why its last attempt failed
     result: Payload | None
@@ -111,6 +114,7 @@ class AttachedReport(Struct, frozen=True, kw_only=True):
     tasks: TaskCounts
     progress: float | None = None
     ended: JobState | None = None
+    saved: tuple[str, ...] = ()  # the keys of the tasks that have saved since the last report
 
 
 # From a task. `Finish` follows the `ResultPiece`s that its result names.
@@ -225,3 +229,9 @@ class JobRequest(Struct, frozen=True):
     protocol: int
     user: str  # counts only on a grid without certificates
     question: Raw
+
+
+def check_name(name: object) -> None:
+    fits = isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARACTERS
+    if name is not None and not (fits and str(name).encode(errors="replace").decode() == name):
+        raise InputError(f"--name takes a text of 1 to {MAX_NAME_CHARACTERS} characters")

@@ -11,6 +11,7 @@ from gpugrid.data.transfer.client import TransferFailed
 from gpugrid.errors import JobError
 from gpugrid.protocol.attempts import PIECE_BYTES
 from gpugrid.protocol.jobs import VERSION, Finish, Payload, ResultPiece, StoredPart
+from gpugrid.protocol.tasks import ProcessKey
 from gpugrid.protocol.transfer import TaskReference
 from gpugrid.runtime.context import Call, Context
 
@@ -66,14 +67,14 @@ class _TaskFailed(Exception):
         return str(self)
 
 
-def run_kept(reference: TaskReference, process: bytes) -> None:
+def run_kept(reference: TaskReference, process: ProcessKey | None) -> None:
     """The function of each Dask task of a kept job."""
     # Late: clients load this module, and may do without Dask.
     from distributed import Reschedule
 
     from gpugrid.runtime.dask_task import run_task
 
-    error = run_task(reference).error
+    error = run_task(reference, process).error
     if isinstance(error, TransferFailed):
         raise Reschedule
     if error:

@@ -52,7 +52,8 @@ def screen_clients(
     """Refuse clients whose packages meet an `objection`. Note the others' names in `members`."""
 
     async def register(original: Any, comm: Comm, client: str, versions: Any) -> None:
-        if refusal := objection(versions["packages"]):
+        is_ours = client.startswith(f"Client-{KEY}-")  # it checks for itself, job by job
+        if not is_ours and (refusal := objection(versions["packages"])):
             await comm.write([{"op": "stream-start", "error": refusal}])
             return
         # End the stream of a client that reconnects: its handler would remove the new one too.

@@ -4,6 +4,7 @@ import hashlib
 import io
 import pickle
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -47,20 +48,21 @@ class KeptTask:
 
     def __init__(self, store: JobStore, job: int, spec: JobSpec, number: int) -> None:
         self._store, self._spec, self.job, self.number = store, spec, job, number
+        self.on_save: Callable[[], object] = bool
         self.worker: str | None = None  # that holds it now
         self.is_open = True  # until its result is recorded, or it is withdrawn
         self.runs_again = True  # until it is done, or has failed for the last time
-        self.saved_at = 0.0  # by time.monotonic
+        self._backend = "cpu"
         self._run: str | None = None
         self._stale: set[str | None] = set()
         self._attempt: int | None = None
         self._has_begun = False
         self._log_bytes = self._result_bytes = 0
 
-    def move_to(self, worker: str | None) -> None:
+    def move_to(self, worker: str | None, backend: str = "cpu") -> None:
         """Called by the scheduler, before that worker hears of the task."""
         self._stale.add(self._run)
-        self.worker = worker
+        self.worker, self._backend = worker, backend
 
     def receive(self, message: Message) -> Frames:
         """Answer a run's message. While the disk is full, the run is kept waiting."""
@@ -147,7 +149,7 @@ class KeptTask:
             self._replace("checkpoints", msgpack.encode(kept))
             self._replace("result", None)  # of an attempt that failed
             store.hold_only(self.job, self.number, _pieces(kept))
-        self.saved_at = time.monotonic()
+        self.on_save()
 
     def finish(self, finish: Finish) -> None:
         """Record the result, or the failure. A failed task keeps its checkpoints."""
@@ -159,6 +161,7 @@ class KeptTask:
             state = "done" if not has_failed else "failed" if failures > spec.retries else "waiting"
             problem = finish.problem and finish.problem[:_MOST_PROBLEM_CHARACTERS]
             self._set(state=state, failures=failures, seconds=finish.seconds, problem=problem)
+            self._set(backend=self._backend)
             if self._attempt is None:
                 self._set(attempts=self._get("attempts") + 1, worker=self.worker or "")
             self._replace("result", finish.result and msgpack.encode(finish.result))

@@ -16,7 +16,8 @@ CREATE TABLE jobs (id INTEGER PRIMARY KEY AUTOINCREMENT, record BLOB, spec BLOB)
 -- `state` is waiting, done or failed. What is running is known only to the scheduler.
 CREATE TABLE tasks (job INTEGER, number INTEGER, state TEXT DEFAULT 'waiting',
     attempts INTEGER DEFAULT 0, failures INTEGER DEFAULT 0, worker TEXT DEFAULT '',
-    seconds REAL DEFAULT 0, problem TEXT, result BLOB, checkpoints BLOB, PRIMARY KEY (job, number));
+    backend TEXT DEFAULT 'cpu', seconds REAL DEFAULT 0, problem TEXT, result BLOB,
+    checkpoints BLOB, PRIMARY KEY (job, number));
 CREATE INDEX tasks_by_state ON tasks (job, state, number);
 CREATE TABLE items (job INTEGER, number INTEGER, work INTEGER, item BLOB,
     PRIMARY KEY (job, number));

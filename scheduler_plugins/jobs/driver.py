@@ -15,6 +15,7 @@ from typing import Any
 
 from distributed import SchedulerPlugin
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from gpugrid.data.frames import dumps
 from gpugrid.data.transfer.home import Home, Shipment
@@ -58,7 +59,6 @@ class JobDriver(SchedulerPlugin):
         self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="gpugrid-jobs", daemon=True)
         self.paused: dict[int, str] = {}  # why a job's tasks are not being started
-        self._pool.saved_at = self._saved_at
         self._pool.on_eviction = self._evicted
         self._scheduler.add_plugin(self)
 
@@ -93,17 +93,14 @@ class JobDriver(SchedulerPlugin):
             return
         task = entry[0]
         if finish == "processing":
-            worker = self._pool.tasks[key].worker
-            task.move_to(worker.device.name if worker else None)
+            if worker := self._pool.tasks[key].worker:
+                task.move_to(worker.device.name, worker.device.report.backend)
         elif finish == "erred":
             self._chores.put(partial(self._ended, key, own_tasks.error_text(self._scheduler, key)))
         elif finish in ("memory", "forgotten") or not task.is_open:
             self._chores.put(partial(self._ended, key, None))
         elif start == "processing":
             task.move_to(None)
-
-    def _saved_at(self, ready: ReadyTask) -> float:
-        return entry[0].saved_at if (entry := self._tasks.get(ready.key)) else 0.0
 
     def _evicted(self, ready: ReadyTask, lost_s: float, hint: str | None) -> None:
         def record(job: int) -> None:
@@ -192,10 +189,12 @@ class JobDriver(SchedulerPlugin):
         call = KeptCall(spec.version, number, spec.template, payload)
         shipment = self._home.ship(dumps(call), task.receive)
         key = f"{KEY}-{spec.annotation.kind}-{next(self._serials):016x}"
+        task.on_save = lambda: self._pool.saved(key, time.monotonic())
         window.keys[number], self._tasks[key] = key, (task, shipment)
         annotation = to_wire(job.annotation) | {"work": work or 0}
         del annotation["version"]  # a stored job outlives the protocol that it came by
-        return own_tasks.OwnTask(key, run_kept, (shipment.reference, spec.process), annotation)
+        process = spec.process and replace(spec.process, owner=f"job-{job.id}")
+        return own_tasks.OwnTask(key, run_kept, (shipment.reference, process), annotation)
 
     def _withdraw(self, keys: list[str]) -> None:
         for key in keys:

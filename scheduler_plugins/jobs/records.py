@@ -17,15 +17,16 @@ _PAGE_BYTES = 8 * MIB
 def read_tasks(store: JobStore, asked: ReadTasks) -> list[TaskRecord]:
     rows = f"tasks WHERE job = ? AND number >= ? {'AND state = ?' * asked.only_failed}"
     values = asked.job, asked.first, *["failed"] * asked.only_failed
-    columns = "number, state, attempts, worker, seconds, problem, result, checkpoints"
+    columns = "number, state, attempts, worker, backend, seconds, problem, result, checkpoints"
     with store.lock:
         unfinished: JobState = "cancelled" if store.job(asked.job).ended else "waiting"
         found = _page(store, columns, "result", f"{rows} ORDER BY number", values, asked.count)
     records = []
-    for number, state, attempts, worker, seconds, problem, result, checkpoints in found:
+    for number, state, attempts, worker, backend, seconds, problem, result, checkpoints in found:
         state = unfinished if state == "waiting" else state
         stored = result and msgpack.decode(result, type=Payload), decode_checkpoints(checkpoints)
-        records.append(TaskRecord(number, state, attempts, worker, seconds, problem, *stored))
+        last = attempts, worker, backend, seconds, problem
+        records.append(TaskRecord(number, state, *last, *stored))
     return records
 
 

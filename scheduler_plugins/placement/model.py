@@ -30,6 +30,7 @@ class ReadyTask:
     ready_at: float = 0.0
     started_at: float = 0.0
     expected_s: float = 0.0  # as estimated when it was sent
+    saved_at: float = -math.inf
     lost_runs: tuple[float, ...] = ()  # seconds of each attempt since it last saved its progress
     moves: int = 0
     crashes: int = 0

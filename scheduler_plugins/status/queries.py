@@ -26,12 +26,16 @@ def answer_queries(placement: PlacementPlugin, board: JobBoard) -> None:
         return to_wire(views.status(pool, board.jobs(unfinished=True), time.monotonic()))
 
     def why(job: str | None = None) -> Any:
-        return to_wire(views.why(pool, job, time.monotonic()))
+        answer = views.why(pool, job, time.monotonic())
+        return to_wire(answer if job else views.with_kept(answer, board.jobs(unfinished=True)))
 
     def job(comm: Comm, job: str, report: Any = None) -> Any:
         progress = views.progress(pool, job)
         if report:
-            listed = board.hear(job, from_wire(AttachedReport, report), peers.member(comm))
+            told = from_wire(AttachedReport, report)
+            for key in told.saved:
+                pool.saved(key, time.monotonic())
+            listed = board.hear(job, told, peers.member(comm))
             progress = replace(progress, id=listed.id, cancelled_by=listed.cancelled_by)
         return to_wire(progress)
 

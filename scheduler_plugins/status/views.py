@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from gpugrid.protocol import answers
 from gpugrid.protocol.jobs import JobInfo
 from gpugrid.scheduler_plugins.admission.leases import KnownDevice
@@ -38,6 +40,19 @@ def why(pool: PoolState, job: str | None, now: float) -> answers.WhyWaiting:
     return answers.WhyWaiting(
         all(entry.matches for entry in jobs), jobs[0].lines if jobs else [], jobs
     )
+
+
+def with_kept(answer: answers.WhyWaiting, unfinished: list[JobInfo]) -> answers.WhyWaiting:
+    """`answer`, with the tasks that the head has not yet given to Dask."""
+    kept, jobs = {str(job.id): job for job in unfinished if not job.attached}, []
+    for entry in answer.jobs:
+        job = kept.pop(entry.id, None)
+        jobs.append(replace(entry, waiting=job.tasks.waiting) if job else entry)
+    for key, job in kept.items():
+        if job.why and len(jobs) < _MAX_EXPLAINED:  # it is paused
+            label = key, job.user, job.kind
+            jobs.append(answers.WaitingJob(*label, None, job.tasks.waiting, True, [*job.why]))
+    return replace(answer, jobs=jobs)
 
 
 def progress(pool: PoolState, job: str) -> answers.JobProgress:

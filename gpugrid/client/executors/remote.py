@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import getpass
 import itertools
-import os
 import threading
 import time
 import uuid
@@ -24,8 +22,9 @@ from distributed.versions import VersionMismatchWarning
 from gpugrid.client import dask_compat, log
 from gpugrid.client.connecting import connect_client
 from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup, TaskLimits
+from gpugrid.client.jobs.head import user_name
 from gpugrid.client.operation import Operation, Route, Task
-from gpugrid.client.versions import mismatches
+from gpugrid.client.versions import check_python, mismatches
 from gpugrid.client.watch import RECONNECT_S, Watch, unreachable
 from gpugrid.config import Settings
 from gpugrid.data.files import NotVisible
@@ -35,7 +34,8 @@ from gpugrid.data.transfer.home import Home, Shipment, SubmitterHome
 from gpugrid.data.transfer.plain_dask import PlainHome
 from gpugrid.data.transfer.server import Message
 from gpugrid.errors import InputError, JobError, WorkerCrashed
-from gpugrid.protocol.answers import JobProgress, PoolStatus
+from gpugrid.protocol.answers import PoolStatus
+from gpugrid.protocol.attempts import Save
 from gpugrid.protocol.messages import KEY, PROTOCOL
 from gpugrid.protocol.tasks import TaskAnnotation
 from gpugrid.protocol.transfer import TaskReference
@@ -69,7 +69,7 @@ class RemoteExecutor(Executor):
         return f"at {self._address}"
 
     def _connect(self) -> Client:
-        make = partial(Client, timeout=RECONNECT_S, set_as_default=False)
+        make = partial(Client, name=KEY, timeout=RECONNECT_S, set_as_default=False)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", VersionMismatchWarning)  # each job says what matters
             return connect_client(str(self._settings.scheduler), self._settings, make)
@@ -95,6 +95,8 @@ class RemoteExecutor(Executor):
         versions = self._hello()
         if versions is None and (placement.require or placement.rank):
             raise InputError("require and rank need gpugrid's plugin; use `gpugrid scheduler`")
+        if versions and operation.sends_code:
+            check_python(versions["scheduler"]["python"])
         for line in set(mismatches(versions or {})) - self._said:
             self._said.add(line)
             log.warning("%s", line)
@@ -167,7 +169,7 @@ class _DaskGroup(TaskGroup):
             kind=operation.kind,
             rates=operation.rates,
             job=self._id,
-            user=_user(),
+            user=user_name(),
             require=placement.require,
             rank=placement.rank,
             backend=placement.backend,
@@ -175,7 +177,10 @@ class _DaskGroup(TaskGroup):
         self._numbers = itertools.count()
         self._blind: dict[Route, set[str]] = defaultdict(set)  # workers that lack the job's files
         self._seconds_per_byte = 0.0  # the best seen, the network included
-        self._watch = Watch(self._client, self._id, placement.wait_s, self._summary)
+        self._watch = Watch(self._client, self._id, placement.wait_s, operation)
+        self._keys: dict[str, str] = {}  # of each shipment's latest attempt
+        if has_plugin and operation.needs_id:
+            dask_compat.spawn(self._client, self._watch.report()).result()
         self._watching = dask_compat.spawn(self._client, self._watch.run()) if has_plugin else None
 
     @property
@@ -186,9 +191,13 @@ class _DaskGroup(TaskGroup):
         pending, blobs = PendingTask(task), dict[str, memoryview]()
 
         def on_message(message: Message) -> Frames:
-            return dumps(task.on_message(loads(message.frames)), blobs)
+            reply = task.on_message(content := loads(message.frames))
+            if isinstance(content, Save):
+                self._watch.saved.append(self._keys.get(shipment.reference.key, ""))
+            return dumps(reply, blobs)
 
         shipment = self._home.ship(dumps(task.call, blobs), on_message, blobs)
+        self._watch.started += 1
         pending.outcome = dask_compat.spawn(self._client, self._complete(pending, shipment))
         pending.outcome.add_done_callback(lambda _: shipment.close())
         return pending
@@ -196,8 +205,8 @@ class _DaskGroup(TaskGroup):
     def close(self) -> None:
         if self._watching and self._watching.cancel() and self._watch.is_answering:
             with contextlib.suppress(OSError, RuntimeError):
-                answer = self._executor.ask("gpugrid_job", job=self._id)
-                self._summary.retried += msgspec.convert(answer, JobProgress).retried
+                if self._client.status == "running":
+                    dask_compat.spawn(self._client, self._watch.report(is_last=True)).result()
 
     async def _complete(self, pending: PendingTask, shipment: Shipment) -> Outcome:
         task, blind, watch = pending.task, self._blind[pending.task.route], self._watch
@@ -224,6 +233,7 @@ class _DaskGroup(TaskGroup):
                         may_go_on = len(cut_off) < _MOST_FAILED_TRANSFERS
                     else:
                         self._learn(task, time.monotonic() - began)
+                        watch.finished += 1
                         return self._with_result(outcome, shipment)
                     if not attempts:
                         if not may_go_on:
@@ -237,6 +247,7 @@ class _DaskGroup(TaskGroup):
             return Outcome(error=watch.failure)
         finally:
             watch.unfinished -= 1
+            self._keys.pop(shipment.reference.key, None)
             for running in attempts:
                 running.cancel()
 
@@ -298,6 +309,7 @@ class _DaskGroup(TaskGroup):
             tries=task.tries,
         )
         reference = attempt.reference
+        self._keys[reference.key] = attempt.key
         process = task.process and msgspec.structs.replace(task.process, owner=self._client.id)
         dask_compat.send_at_once(self._client)  # each reconnection brings a new stream
         with (
@@ -308,10 +320,3 @@ class _DaskGroup(TaskGroup):
                 partial(run_task, reference, process), key=attempt.key, priority=attempt.priority
             )
         return future
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return str(os.getuid())

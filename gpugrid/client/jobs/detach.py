@@ -19,16 +19,11 @@ from gpugrid.units import MIB
 _BATCH_TASKS, _BATCH_BYTES = 5000, 4 * MIB
 
 
-def check_name(name: object) -> None:
-    if name is not None and not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARACTERS):
-        raise InputError(f"--name takes a text of 1 to {MAX_NAME_CHARACTERS} characters")
-
-
 def hand_over(
     head: HeadClient, tasks: TaskSet, reader: KeptJob, placement: Placement, name: str | None
 ) -> int:
     """Returns the job's id once the head has it for good. After a failure, nothing is left."""
-    check_name(name)
+    jobs.check_name(name)
     if tasks.sends_code:
         check_python(head.python)
     if isinstance(tasks.items, int):
@@ -51,6 +46,7 @@ def hand_over(
             annotation=annotation,
             template=upload.store(Template(tasks.make, tasks.problem)),
             reader=upload.store(reader),
+            process=tasks.process,
             retries=tasks.retries,
             max_fails=tasks.max_fails,
             max_running=tasks.max_running,

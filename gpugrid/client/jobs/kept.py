@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpugrid.client.jobs.results import KeptResults
-from gpugrid.protocol.tasks import Rate, Traits
+from gpugrid.protocol.tasks import ProcessKey, Rate, Traits
 from gpugrid.runtime.context import Call
 
 
@@ -23,6 +23,7 @@ class TaskSet:
     problem: Callable[[Any], str | None] | None = None  # says why a call's value is a failure
     size: int = 0  # bytes of inputs and results, as far as they are known beforehand
     traits: Traits = Traits()  # noqa: RUF009 (it is frozen)
+    process: ProcessKey | None = None  # if the calls run a user's code
     tries: int | None = None  # how many workers a task may crash
     retries: int = 0
     max_fails: int | None = None
@@ -42,8 +43,9 @@ class FetchOptions(NamedTuple):
 class Fetched(NamedTuple):
     """What a fetch has done."""
 
-    out: str | None  # None if the results went to standard output
+    out: str | None
     exit_status: int = 0
+    is_reported: bool = False  # it has said what it wrote
 
 
 class KeptJob(ABC):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from gpugrid.client import log
 from gpugrid.client.jobs.head import HeadClient
+from gpugrid.data.blobs import Blob
 from gpugrid.data.transfer.client import TransferFailed
 from gpugrid.errors import JobError
 from gpugrid.protocol import jobs
@@ -82,6 +83,10 @@ class KeptResults:
     def log_page(self, after: LogEntry | None, task: int | None, by_task: bool) -> list[LogEntry]:
         place = (after.task, after.id) if after else (0, 0)
         return self._head.ask(jobs.ReadLogs(self.id, place, task, by_task), list[LogEntry])
+
+    def download(self, blob: Blob) -> memoryview:
+        """A blob that was submitted with the job."""
+        return self._head.download(jobs.StoredPart(blob.name, blob.size))
 
     def recall(self, piece: str) -> bytes:
         """A piece of one of the job's checkpoints."""

@@ -2,7 +2,9 @@
 
 import ast
 import contextlib
+import os
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 import typer
@@ -10,7 +12,14 @@ import typer
 from gpugrid.errors import InputError, JobError
 from gpugrid.flags import option, say
 from gpugrid.operations.map.options import MapOptions, MapPlan
-from gpugrid.operations.submitting import SubmitOptions, load_settings, report, submit, with_flags
+from gpugrid.operations.submitting import (
+    SubmitOptions,
+    detach,
+    load_settings,
+    report,
+    submit,
+    with_flags,
+)
 
 if TYPE_CHECKING:
     from gpugrid.data.files import FileSource
@@ -44,6 +53,7 @@ def command(
 ) -> None:
     """Run your own CuPy function on each of many arrays."""
     from gpugrid.operations.map.folder import Folder
+    from gpugrid.operations.map.kept import KeptMap, map_tasks
     from gpugrid.operations.map.operation import Map
     from gpugrid.operations.map.packing import NpyPath, check_npy, make_program
     from gpugrid.operations.map.record import origin_of
@@ -57,10 +67,17 @@ def command(
     origin = origin_of(script, program.shared)
     origins = [f"{origin}-{file.fingerprint}" if file else "" for file in files]
     folder, trace = Folder(out, inputs, origins, options["force"], resume), None
+    if options["detach"]:
+        if options["trace"] is not None:
+            raise InputError("--trace is for an attached job; leave it out, or leave out --detach")
+        tasks = map_tasks(program, map(NpyPath, inputs), settings, sum(sizes))
+        kept = KeptMap(plan.errors, os.path.abspath(out), options["force"], inputs, origins)
+        return detach(options, replace(tasks, max_fails=None if keep_going else 0), kept)
     if options["trace"] is not None:
         folder.protect(str(options["trace"]))
         trace = Trace(options["trace"], options["force"] or resume)
     operation = Map(plan, program, [NpyPath(inputs[at]) for at in folder.wanted], trace=trace)
+    operation.sends_code = False  # the script travels as its files
     operation.total_bytes = sum(sizes[at] for at in folder.wanted)
     with trace or contextlib.nullcontext():
         folder.create()
@@ -71,6 +88,7 @@ def command(
         raise JobError(
             f"{failed} of {len(inputs)} inputs failed; --resume runs only those without a result"
         )
+    return None
 
 
 def _save(

@@ -2,18 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Unpack
 
-from gpugrid.client.submitter import Submitter
+from gpugrid.client.jobs.handle import Job
+from gpugrid.client.jobs.methods import JobMethods
+from gpugrid.operations.map.kept import KeptMap, map_tasks
 from gpugrid.operations.map.operation import Map
 from gpugrid.operations.map.options import MapOptions, MapPlan, check_arguments
 from gpugrid.operations.map.packing import make_program
 from gpugrid.operations.map.trace import Trace
-from gpugrid.options import keywords
+from gpugrid.options import keywords, naming_keywords, whole
 
 
-class MapMethods(Submitter):
-    """`Grid.map` and `map_unordered`."""
+class MapMethods(JobMethods):
+    """`Grid.map`, `map_unordered` and `submit`."""
 
     @keywords
     def map(
@@ -53,6 +56,28 @@ class MapMethods(Submitter):
         """As map(), but gives ``(index, result)`` for each input as soon as it is finished."""
         operation, trace = self._map(function, inputs, shared, hints, errors, False, options)
         return self._results(operation, trace, lambda index, result: (index, result))
+
+    @naming_keywords
+    def submit(
+        self,
+        function: Callable[..., Any],
+        inputs: Iterable[Any],
+        *,
+        shared: Mapping[str, Any] | None = None,
+        errors: str = "raise",
+        retries: int = 0,
+        name: str | None = None,
+    ) -> Job:
+        """As map(), but the head keeps the job. It returns once the head has all the inputs.
+
+        Each input is a task, and one that fails runs up to `retries` more times. The others go on
+        regardless, and `errors` says what ``Job.results()`` does when it comes to that input.
+        """
+        plan, shared = MapPlan("auto", errors), {} if shared is None else shared
+        check_arguments(inputs, shared, None)
+        tasks = map_tasks(make_program(function, shared), inputs, self._settings, size=0)
+        tasks = replace(tasks, retries=whole("retries", retries, 0))
+        return self._detach(tasks, KeptMap(plan.errors), name)
 
     def _map(
         self,

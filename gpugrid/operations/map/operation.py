@@ -47,6 +47,7 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
     """A user's function over inputs. It gives each one's index, result and error."""
 
     kind, rates = "map", ("duplex_gbps", "single_gflops")
+    sends_code = True
     plan: MapPlan
 
     def __init__(
@@ -244,25 +245,28 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
     def combine(self, values: Iterator[Any]) -> Generator[Any, None, None]:
         with contextlib.closing(self):
             for index, files, value in values:
-                yield index, *self._unpack(index, files, value)
+                result, error = unpack(index, files, value)
+                self.summary.details["failed"] += error is not None
+                yield index, result, error
         if self._inputs.error:
             raise self._inputs.error
-
-    def _unpack(
-        self, index: int, files: tuple[str, ...], value: ArrayTree | CallFailure
-    ) -> tuple[Any, TaskError | None]:
-        if isinstance(value, ArrayTree):
-            try:
-                return put_together(value, [x if x.ndim else x[()] for x in value.arrays]), None
-            except Exception as error:
-                value = CallFailure(f"its result does not load here ({error}); return plain values")
-        self.summary.details["failed"] += 1
-        return None, task_error(index, files, value)
 
     def close(self) -> None:
         self._inputs.close()
         for executor in self._shippers:
             executor.release(partial(worker_cache.forget, self._name))
+
+
+def unpack(
+    index: int, files: tuple[str, ...], value: ArrayTree | CallFailure
+) -> tuple[Any, TaskError | None]:
+    """An input's result, or its error."""
+    if isinstance(value, ArrayTree):
+        try:
+            return put_together(value, [x if x.ndim else x[()] for x in value.arrays]), None
+        except Exception as error:
+            value = CallFailure(f"its result does not load here ({error}); return plain values")
+    return None, task_error(index, files, value)
 
 
 def _change_in(item: Item) -> CallFailure | None:

@@ -1,0 +1,120 @@
+"""A map that the head keeps: one task for each input."""
+
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from gpugrid.client import log
+from gpugrid.client.jobs.kept import Fetched, FetchOptions, KeptJob, TaskSet
+from gpugrid.client.jobs.results import KeptResults
+from gpugrid.config import Settings
+from gpugrid.errors import JobError
+from gpugrid.operations.map.array_tree import ArrayTree
+from gpugrid.operations.map.failure import CallFailure
+from gpugrid.operations.map.folder import Folder
+from gpugrid.operations.map.operation import Map, unpack
+from gpugrid.operations.map.packing import pack, pickle_item, to_input
+from gpugrid.operations.map.program import Program, ShippedProgram
+from gpugrid.operations.map.script import Script
+from gpugrid.operations.map.shipment import ProgramShipper
+from gpugrid.operations.map.task import Input, MapTask
+from gpugrid.operations.map.task_error import TaskError
+from gpugrid.protocol.jobs import TaskRecord
+from gpugrid.protocol.tasks import Traits
+from gpugrid.runtime.context import Call, Context
+
+_MOST_SAID = 10
+
+
+@dataclass
+class _Calls:
+    """Makes each task's call, on its worker."""
+
+    job: str
+    program: ShippedProgram
+
+    def __call__(self, number: int, input: Input | CallFailure) -> Call:
+        return partial(self._run, input)
+
+    def _run(self, input: Input | CallFailure, context: Context) -> ArrayTree | CallFailure:
+        if isinstance(input, CallFailure):
+            return input
+        return MapTask(self.job, self.program, [input])(context).results[input.number]
+
+
+def _problem(value: ArrayTree | CallFailure) -> str | None:
+    return f"{value.summary}\n{value.text}".strip() if isinstance(value, CallFailure) else None
+
+
+@dataclass
+class KeptMap(KeptJob):
+    """Gives a map's results, or saves them as `submit map` does."""
+
+    errors: str = "raise"
+    out: str | None = None
+    force: bool = False
+    inputs: Sequence[str] = ()  # the names of the files; without them, results are numbered
+    origins: Sequence[str] = ()
+
+    def results(self, job: KeptResults) -> Iterator[Any]:
+        for record in job.finished():
+            result, error = self._unpack(job, record)
+            if error is not None and self.errors == "raise":
+                raise error
+            yield result if error is None else error
+
+    def fetch(self, job: KeptResults, options: FetchOptions) -> Fetched:
+        out, count = options.out or self.out or f"job-{job.id}", job.info().tasks.total
+        names = self.inputs or [str(number) for number in range(count)]
+        origins = self.origins or [f"job-{job.id}"] * count
+        folder = Folder(out, names, origins, self.force or options.force, resume=False)
+        folder.create()
+        failed = unsaved = 0
+        for record in job.records():
+            if record.state in ("done", "failed"):
+                result, error = self._unpack(job, record)
+                problem = folder.save(record.number, result) if error is None else str(error)
+                if problem and (failed := failed + 1) <= _MOST_SAID:
+                    log.warning("%s", problem if error else f"input {record.number}: {problem}")
+                unsaved += bool(problem) and record.state == "done"
+        if unsaved:
+            raise JobError(f"{unsaved} results cannot be saved; read them with Job.results()")
+        return Fetched(out)
+
+    def _unpack(self, job: KeptResults, record: TaskRecord) -> tuple[Any, TaskError | None]:
+        value = job.value(record) or CallFailure(record.problem or "")
+        return unpack(record.number, tuple(self.inputs[record.number : record.number + 1]), value)
+
+
+def map_tasks(program: Program, inputs: Iterable[Any], settings: Settings, size: int) -> TaskSet:
+    """`size` is the bytes of the inputs, as far as they are known."""
+    shipper = ProgramShipper(program, settings.code_limit)
+    shipped, process = shipper.current()
+    calls = _Calls(uuid.uuid4().hex, shipped)
+
+    def items() -> Iterator[tuple[int, Input | CallFailure]]:
+        for index, value in enumerate(inputs):
+            if not (item := pack(index, value, None, copies=False)).failure:
+                pickle_item(item, shipper.dumps)
+            yield 0, item.failure or to_input(item, by_value=True)
+            for source in item.sources:
+                source.check_unchanged()
+        calls.program = shipper.current()[0]  # with the modules that the inputs need
+
+    function, is_script = program.function, isinstance(program.function, Script)
+    name = getattr(function, "function" if is_script else "__name__", Map.kind)
+    return TaskSet(
+        kind=Map.kind,
+        rates=Map.rates,
+        name=name,
+        make=calls,
+        items=items(),
+        problem=_problem,
+        size=size,
+        process=process,
+        traits=Traits(alone=settings.device != "cpu"),  # a GPU makes one call at a time
+        tries=2,
+        sends_code=not is_script,
+    )
