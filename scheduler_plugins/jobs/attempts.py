@@ -14,12 +14,13 @@ from gpugrid.data.transfer.server import Message
 from gpugrid.errors import JobError
 from gpugrid.protocol import attempts, jobs
 from gpugrid.protocol.attempts import Begin, Begun, Checkpoint, Log, Piece, Recall, Save
-from gpugrid.protocol.jobs import Finish, JobSpec, ResultPiece, StoredPart
+from gpugrid.protocol.jobs import Finish, JobSpec, Payload, ResultPiece, StoredPart
 from gpugrid.scheduler_plugins.jobs.database import DiskFull
 from gpugrid.scheduler_plugins.jobs.records import decode_checkpoints
 from gpugrid.scheduler_plugins.jobs.store import JobStore
 from gpugrid.units import MIB
 
+SUPERSEDED = "this attempt has been superseded"
 _MOST_LOG_BYTES = 64 * MIB  # of one attempt; a task caps its own logs well below this
 _MOST_PROBLEM_CHARACTERS = 8000
 _FULL_DISK_WAIT_S = 0.5
@@ -100,11 +101,14 @@ class KeptTask:
     def _check(self, run: str, worker: str | None) -> None:
         is_wanted = self.is_open and not self._store.job(self.job).ended
         if not (is_wanted and self.worker and worker == self.worker) or run in self._stale:
-            raise JobError("this attempt has been superseded")
+            raise JobError(SUPERSEDED)
         if run != self._run:
             self._stale.add(self._run)
             self._run, self._attempt, self._has_begun = run, None, False
             self._log_bytes = self._result_bytes = 0
+            if self._store.held(self.job, self.number):  # perhaps half of an evicted attempt's save
+                with self._store.transaction():
+                    self._release_unused()
 
     def _begin(self) -> int:
         with self._store.transaction(flush=False):
@@ -148,14 +152,12 @@ class KeptTask:
         with store.transaction():
             self._replace("checkpoints", msgpack.encode(kept))
             self._replace("result", None)  # of an attempt that failed
-            store.hold_only(self.job, self.number, _pieces(kept))
+            self._release_unused()
         self.on_save()
 
     def finish(self, finish: Finish) -> None:
         """Record the result, or the failure. A failed task keeps its checkpoints."""
         store, spec, has_failed = self._store, self._spec, finish.problem is not None
-        parts = (part for frame in finish.result or () for part in frame)
-        needed = {part.name for part in parts if isinstance(part, StoredPart)}
         with store.transaction():
             failures = self._get("failures") + has_failed
             state = "done" if not has_failed else "failed" if failures > spec.retries else "waiting"
@@ -167,13 +169,21 @@ class KeptTask:
             self._replace("result", finish.result and msgpack.encode(finish.result))
             if not has_failed:
                 self._replace("checkpoints", None)
-            store.hold_only(self.job, self.number, needed | _pieces(self._checkpoints()))
+            self._release_unused()
             if state != "waiting":
                 job = store.add(self.job, seconds=finish.seconds, **{state: 1})
                 is_hopeless = spec.max_fails is not None and job.failed > spec.max_fails
                 if is_hopeless or job.done + job.failed == job.count:
                     store.end(self.job, "failed" if job.failed else "done")
         self.is_open, self.runs_again = False, state == "waiting"
+
+    def _release_unused(self) -> None:
+        """Let go of the files that neither the task's result nor its checkpoints name."""
+        if held := self._store.held(self.job, self.number).keys():
+            result = msgpack.decode(stored, type=Payload) if (stored := self._get("result")) else []
+            used = {part.name for frame in result for part in frame if isinstance(part, StoredPart)}
+            used.update(piece for each in self._checkpoints() for piece in each.pieces)
+            self._store.release(self.job, self.number, held - used)
 
     def _checkpoints(self) -> tuple[Checkpoint, ...]:
         return decode_checkpoints(self._get("checkpoints"))
@@ -191,7 +201,3 @@ class KeptTask:
         """As `_set`, for a column whose bytes count against the quota."""
         self._store.add(self.job, size=len(data or b"") - (self._get(f"length({column})") or 0))
         self._set(**{column: data or None})
-
-
-def _pieces(checkpoints: tuple[Checkpoint, ...]) -> set[str]:
-    return {piece for checkpoint in checkpoints for piece in checkpoint.pieces}

@@ -24,7 +24,7 @@ from gpugrid.protocol.jobs import Finish, JobSpec, Payload
 from gpugrid.protocol.messages import KEY, to_wire
 from gpugrid.runtime.kept import KeptCall, run_kept
 from gpugrid.scheduler_plugins.dask_compat import own_tasks
-from gpugrid.scheduler_plugins.jobs.attempts import KeptTask
+from gpugrid.scheduler_plugins.jobs.attempts import SUPERSEDED, KeptTask
 from gpugrid.scheduler_plugins.jobs.store import JobStore, StoredJob
 from gpugrid.scheduler_plugins.placement.model import ReadyTask
 from gpugrid.scheduler_plugins.plugin import PlacementPlugin
@@ -33,6 +33,8 @@ logger = logging.getLogger("gpugrid.scheduler")
 
 _TASKS_PER_WORKER = 4
 _REVIEW_S = 1.0
+# Dask may take up an attempt that was told to stop, if the task returns to the same worker.
+_NOT_ITS_FAULT = (SUPERSEDED, "the job was cancelled")
 
 
 @dataclass
@@ -96,7 +98,8 @@ class JobDriver(SchedulerPlugin):
             if worker := self._pool.tasks[key].worker:
                 task.move_to(worker.device.name, worker.device.report.backend)
         elif finish == "erred":
-            self._chores.put(partial(self._ended, key, own_tasks.error_text(self._scheduler, key)))
+            error = own_tasks.error_text(self._scheduler, key)
+            self._chores.put(partial(self._ended, key, None if error in _NOT_ITS_FAULT else error))
         elif finish in ("memory", "forgotten") or not task.is_open:
             self._chores.put(partial(self._ended, key, None))
         elif start == "processing":
@@ -142,7 +145,7 @@ class JobDriver(SchedulerPlugin):
             self.update(job.id)
 
     def _ended(self, key: str, error: str | None) -> None:
-        """A task that has no result and no error was cancelled by someone else, and runs again."""
+        """A task that has no result and no error runs again."""
         with self._store.lock:
             if not (entry := self._tasks.get(key)):
                 return
@@ -164,13 +167,16 @@ class JobDriver(SchedulerPlugin):
         most = _TASKS_PER_WORKER * len(self._pool.workers) + 2
         if (room := min(most, window.spec.max_running or most) - len(window.keys)) <= 0:
             return
+        if window.next_number == job.count:
+            return
         if shortage := store.shortage(job.user):
             self.paused[job.id] = shortage
             return
         self.paused.pop(job.id, None)
         tasks: list[own_tasks.OwnTask] = []
-        while len(tasks) < room and (rows := self._waiting(job.id, window, room - len(tasks))):
-            window.next_number = rows[-1][0] + 1
+        while len(tasks) < room and window.next_number < job.count:
+            rows = self._waiting(job.id, window, room - len(tasks))
+            window.next_number = rows[-1][0] + 1 if rows else job.count
             tasks += [self._ship(job, window, *row) for row in rows if row[0] not in window.keys]
         if tasks:
             self._loop.call_soon_threadsafe(own_tasks.submit, self._scheduler, tasks)

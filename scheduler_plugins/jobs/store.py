@@ -174,10 +174,10 @@ class JobStore:
     def held(self, id: int, task: int) -> dict[str, int]:
         return dict(self.query("SELECT name, size FROM holds WHERE job = ? AND task = ?", id, task))
 
-    def hold_only(self, id: int, task: int, names: Collection[str]) -> None:
-        """Within a transaction, let the task's other files go."""
+    def release(self, id: int, task: int, names: Collection[str]) -> None:
+        """Within a transaction. A file is removed once nothing holds it."""
         for name, size in self.held(id, task).items():
-            if name not in names:
+            if name in names:
                 self.query("DELETE FROM holds WHERE (job, task, name) = (?, ?, ?)", id, task, name)
                 self._released.add(name)
                 self.add(id, size=-size)

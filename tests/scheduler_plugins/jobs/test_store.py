@@ -61,9 +61,11 @@ def test_a_superseded_attempt_changes_nothing_and_a_result_is_recorded_once(stor
     task = start(store)
     assert send(task, Begin(0, "desk")).attempt == 1
     old = save(task, b"old")
+    send(task, Piece(0, 1, b"half of a save"))
     task.move_to("other")
     begun = send(task, Begin(0, "other"), "second")
     assert (begun.attempt, begun.checkpoints) == (2, (old,))
+    assert store.blobs.sizes().keys() == {*old.pieces}
     new = save(task, b"new", "second")
     for late in (Begin(0, "desk"), Save(0, 1, old), Log(0, 1, "stdout", b"x"), Finish([], None, 1)):
         with pytest.raises(JobError, match="superseded"):

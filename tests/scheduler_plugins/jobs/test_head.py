@@ -1,0 +1,61 @@
+"""What the head enforces: who owns a job, the quota, how long it stays, and a store's damage."""
+
+import numpy as np
+import pytest
+
+from gpugrid import Grid, InputError, JobError
+from gpugrid.deploy import membership
+from tests.pool import DEADLINE_S, Pool, wait_for
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    limits = {"GPUGRID_HEAD_QUOTA": "2MiB", "GPUGRID_HEAD_KEEP": "0s"}
+    pool = Pool(tmp_path_factory.mktemp("pool"), listen="tls://127.0.0.1:0", env=limits)
+    membership.found(pool.state, "127.0.0.1", None)
+    with pool:
+        pool.add_member_agent("desk")
+        yield pool
+
+
+def grid_of(pool, name, **options):
+    return Grid(pool.address, config_file=pool.member(name), **options)
+
+
+def test_the_certificate_says_whose_job_it_is_and_the_heads_own_may_do_anything(pool, cli):
+    with grid_of(pool, "ada", require="'far' in labels") as ada, grid_of(pool, "root") as other:
+        job = ada.submit(abs, [1])
+        assert ([], [job.id]) == (other.jobs(), [each.id for each in other.jobs(all=True)])
+        seen = other.job(job.id)
+        assert seen.info()["user"] == "ada"
+        for action in (seen.cancel, seen.retry, seen.remove, seen.logs, seen.fetch):
+            with pytest.raises(InputError, match="belongs to ada"):
+                action()
+        as_head = "--scheduler", pool.address, "--config", pool.state / "scheduler.toml"
+        assert cli("job", "cancel", job.id, *as_head).returncode == 0
+        wait_for(lambda: not ada.jobs())  # it has no results to wait for
+
+
+def test_a_user_over_quota_is_paused_and_loses_nothing_and_results_stay_until_fetched(pool):
+    with grid_of(pool, "bob") as grid:
+        first = grid.submit(np.ones, [2**17])
+        assert first.wait(DEADLINE_S) == "done"
+        second = grid.submit(lambda seed: np.full(2**13, seed), range(27))
+        wait_for(lambda: "quota" in "".join(second.info()["why"]))
+        wait_for(lambda: "paused: bob uses" in str(pool.call("gpugrid_why")["jobs"]))
+        assert [each.size for each in first.results()] == [2**17]
+        assert [each[0] for each in second.results()] == list(range(27))
+        wait_for(lambda: not grid.jobs())
+
+
+def test_with_a_damaged_store_the_head_says_so_and_serves_attached_jobs(pool):
+    pool.scheduler.stop()
+    (file := pool.state / "jobs" / "jobs.sqlite").write_bytes(spoilt := b"x" * 8192)
+    pool.start_scheduler()
+    assert "job store is damaged" in pool.scheduler.log()
+    with grid_of(pool, "ada") as grid:
+        for action in (grid.jobs, lambda: grid.submit(abs, [1])):
+            with pytest.raises(JobError, match="damaged"):
+                action()
+        assert list(grid.map(abs, [-1])) == [1]
+    assert file.read_bytes() == spoilt
