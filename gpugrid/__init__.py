@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from gpugrid.client.connecting import dask_client
     from gpugrid.client.jobs.handle import Job
     from gpugrid.grid import Grid
+    from gpugrid.operations.common.reading import read
     from gpugrid.operations.map.task_error import TaskError
 
-__all__ = ["Grid", "GridError", "InputError", "Job", "JobError", "TaskError", "dask_client"]
+__all__ = ["Grid", "GridError", "InputError", "Job", "JobError", "TaskError", "dask_client", "read"]
 
 # Loaded late, so that `gpugrid pause` loads neither Dask nor NumPy.
 _MODULES = {
@@ -22,6 +23,7 @@ _MODULES = {
     "Job": "client.jobs.handle",
     "TaskError": "operations.map.task_error",
     "dask_client": "client.connecting",
+    "read": "operations.common.reading",
 }
 
 

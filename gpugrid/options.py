@@ -22,8 +22,8 @@ MAX_COUNT = 2**48
 _KEYWORDS = {"-o": "out", "--config": "config_file"}
 _FLAG = re.compile(r"(?<![^\s(])(--[a-z][a-z-]*|-o)(?![\w/=]|\.\w)(?: ([\w.]*\w))?")
 # What messages suggest: values of options, and options to turn on.
-_VALUES = {"pad", "power", "density", "hex", "cpu", "gpu", "local"}
-_SWITCHES = {"force", "resume", "iq", "inverse", "db", "ignore_case"}
+_VALUES = {"pad", "power", "density", "hex", "cpu", "gpu", "local", "numbers", "samples"}
+_SWITCHES = {"force", "resume", "iq", "inverse", "db", "real", "ignore_case"}
 
 
 @dataclass(frozen=True)

@@ -115,8 +115,12 @@ class Kernel:
     """
 
     def __init__(self, raw: Any) -> None:
-        self._function = raw.kernel
+        self._raw, self._function = raw, raw.kernel
         self._current_stream = load_cupy().cuda.get_current_stream
+
+    @property
+    def shared_bytes(self) -> int:
+        return int(self._raw.shared_size_bytes)
 
     def __call__(self, grid: tuple[int], block: tuple[int], arguments: Sequence[Any]) -> None:
         packed, stream = [_pack(argument) for argument in arguments], self._current_stream().ptr
@@ -131,16 +135,20 @@ def _pack(argument: Any) -> bytes:
     return struct.pack("Q", argument.data.ptr)
 
 
-def kernel(source: Path, name: str, defines: Mapping[str, object] | None = None) -> Kernel:
-    """The kernel `name` from a .cu file, compiled once for each set of macros."""
+def kernel(
+    source: Path | tuple[Path, ...], name: str, defines: Mapping[str, object] | None = None
+) -> Kernel:
+    """The kernel `name` from .cu files, compiled once for each set of macros."""
     header = "".join(f"#define {key} {value}\n" for key, value in (defines or {}).items())
     with _compiling:
         return Kernel(_module(source, header).get_function(name))
 
 
 @functools.lru_cache(maxsize=64)
-def _module(source: Path, header: str) -> Any:
-    return load_cupy().RawModule(code=header + source.read_text(), options=("--std=c++17",))
+def _module(source: Path | tuple[Path, ...], header: str) -> Any:
+    paths = source if isinstance(source, tuple) else (source,)
+    code = header + "".join(path.read_text(encoding="utf-8") for path in paths)
+    return load_cupy().RawModule(code=code, options=("--std=c++17",))
 
 
 class CudaEvent:

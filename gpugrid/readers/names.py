@@ -1,15 +1,20 @@
-"""What a file's name says about its samples, as rtl_433, gqrx and SDR# write it."""
+"""What a file's name says about its samples, as the usual recorders write it."""
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpugrid.readers.formats import find_format
 from gpugrid.samples import SampleFormat
 from gpugrid.units import parse_rate
 
 _GQRX = re.compile(r"gqrx_\d{8}_\d{6}_(\d{1,12})_(\d{1,12})_fc\.", re.IGNORECASE)
-_SDRSHARP_IQ = re.compile(r"_IQ\.wav$|^baseband_\d+Hz_", re.IGNORECASE)
+_SIGDIGGER = re.compile(r"sigdigger_\w*?(\d{1,12})_(\d{1,12})_float32_iq\.", re.IGNORECASE)
+_SATDUMP = re.compile(r"\dSPS_\d+Hz(?![a-z])")
+_KIWI = re.compile(r"\d{8}T\d{6}Z_(\d{1,12})_(?:.*_)?iq\.wav$")
+_IQ = re.compile(r"(?<![a-z])(iq|baseband)(?![a-z])|_RF\.", re.IGNORECASE)
+_AUDIO = re.compile(r"(?<![a-z])(audio|af)(?![a-z])", re.IGNORECASE)
+_LEAST_RADIO_HZ = 100e3
 _NUMBER = r"(?<![^_\- ])(\d{1,12}(?:\.\d+)?%s)(?![^_\-. ])"
 _CENTER = re.compile(_NUMBER % "[kMG]?Hz", re.IGNORECASE)
 _RATE = re.compile(_NUMBER % "[kMG]?sps", re.IGNORECASE)
@@ -25,7 +30,7 @@ class NameHints:
     format: SampleFormat | None = None
     rate_hz: float | None = None
     center_hz: float | None = None
-    is_iq: bool = False  # a stereo WAV file that holds I and Q
+    is_iq: bool = False  # it suggests that pairs of real values are I and Q
     unclear: tuple[str, ...] = ()  # numbers that might be the rate or the centre
 
 
@@ -34,7 +39,12 @@ def hints_in(path: str) -> NameHints:
     format = find_format(os.path.splitext(name)[1][1:])
     if gqrx := _GQRX.search(name):
         return NameHints(format or find_format("cf32"), float(gqrx[2]) or None, float(gqrx[1]))
-    is_iq = bool(_SDRSHARP_IQ.search(name))
+    if digger := _SIGDIGGER.search(name):
+        return NameHints(format or find_format("cf32"), float(digger[1]) or None, float(digger[2]))
+    if kiwi := _KIWI.search(name):
+        return NameHints(center_hz=float(kiwi[1]), is_iq=True)
+    if format and _SATDUMP.search(name):  # its .s16 and .f32 hold I and Q
+        format = replace(format, is_complex=True)
     centers, rates = _CENTER.findall(name), _RATE.findall(name)
     either = centers or _BARE_CENTER.findall(name), rates or _BARE_RATE.findall(name)
     # A bare 2.4M could be the rate or the centre, so bare numbers count only as a pair.
@@ -42,4 +52,7 @@ def hints_in(path: str) -> NameHints:
         centers, rates = either
     center_hz, rate_hz = (parse_rate(f[0]) if len(f) == 1 else None for f in (centers, rates))
     unclear = [*(either[0] if center_hz is None else ()), *(either[1] if rate_hz is None else ())]
+    is_iq = bool(_IQ.search(name)) or (
+        (center_hz or 0) >= _LEAST_RADIO_HZ and not _AUDIO.search(name)
+    )
     return NameHints(format, rate_hz or None, center_hz, is_iq, tuple(unclear))

@@ -10,8 +10,6 @@ from numpy.lib import format as npy_format
 
 from gpugrid.data.buffers import Source
 from gpugrid.errors import InputError
-from gpugrid.readers.formats import format_of_dtype
-from gpugrid.readers.recording import Layout
 from gpugrid.readers.streams import Cursor
 from gpugrid.readers.views import ColumnMajor, Extents
 from gpugrid.units import KIB
@@ -67,18 +65,13 @@ def read_header(cursor: Cursor) -> NpyHeader:
     return NpyHeader(shape, dtype, fortran and sum(side > 1 for side in shape) > 1, cursor.position)
 
 
-def elements(header: NpyHeader, file: Source) -> Source:
-    """The elements of a 1-D or 2-D array, row by row."""
+def elements(header: NpyHeader, file: Source, transposed: bool = False) -> Source:
+    """The elements of a 1-D or 2-D array, or of its transpose, row by row."""
     if (present := file.size - header.start) < header.size:
         raise InputError(
             f"the .npy file is truncated, with {present} of its {header.size} bytes; copy it again"
         )
     stored = Extents(file, [(header.start, header.size)])
-    return ColumnMajor(stored, header.shape, header.dtype) if header.column_major else stored
-
-
-def layout_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
-    format = format_of_dtype(dtype)
-    if len(shape) not in (1, 2):
-        raise InputError(f"an array of shape {shape} is not a recording; reshape it to 1-D or 2-D")
-    return Layout(format, row_length=shape[1] if len(shape) == 2 else None)
+    if header.column_major == transposed or header.size == 0:
+        return stored
+    return ColumnMajor(stored, header.shape[:: -1 if transposed else 1], header.dtype)

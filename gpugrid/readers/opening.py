@@ -1,7 +1,6 @@
 """Open a path or an array as a recording."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,8 +11,7 @@ import numpy as np
 from gpugrid.data.buffers import Memory, Source
 from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError
-from gpugrid.readers import npy, sigmf, wav
-from gpugrid.readers.containers import HEAD_BYTES, compressed_container
+from gpugrid.readers import arrays, flac, foreign, npy, sigmf, wav
 from gpugrid.readers.formats import format_name, parse_format
 from gpugrid.readers.names import NameHints, hints_in
 from gpugrid.readers.recording import Layout, LiveRecording, Recording, recording_of
@@ -22,7 +20,12 @@ from gpugrid.readers.views import Extents, SlicedArray
 from gpugrid.samples import SampleFormat
 from gpugrid.units import parse_rate
 
-_HEADED = {".wav": "WAV", ".npy": ".npy"}
+_HEADED = {".wav": "WAV", ".npy": ".npy", ".flac": "FLAC"}
+_PASS_IQ = "pass --iq to read each pair of values as one complex sample"
+SCALED_NOTE = (
+    "are read as samples, scaled to ±1; pass --integers numbers to keep them as they are,"
+    " or --integers samples to confirm"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class _Given:
     rate_hz: float | None
     center_hz: float | None
     iq: bool
+    axis: int | None
+    integers: str | None
 
 
 def open_recording(
@@ -42,6 +47,8 @@ def open_recording(
     rate_hz: float | str | None = None,
     center_hz: float | str | None = None,
     iq: bool = False,
+    axis: int | None = None,
+    integers: str | None = None,
 ) -> Recording | LiveRecording:
     """Read the header of a file or stream, or look at an array. No samples are read.
 
@@ -50,7 +57,10 @@ def open_recording(
     rate, center = (None if value is None else parse_rate(value) for value in (rate_hz, center_hz))
     if rate is not None and rate <= 0:
         raise InputError(f"the sample rate must be above 0, not {rate_hz}; correct --rate")
-    given = _Given(None if format is None else parse_format(format), rate, center, iq)
+    if integers not in (None, "samples", "numbers"):
+        raise InputError(f"--integers is {integers!r}; choose samples or numbers")
+    stored = None if format is None else parse_format(format)
+    given = _Given(stored, rate, center, iq, axis, integers)
     if not isinstance(input, str | os.PathLike):
         return _whole_samples(_array(input, given))
     path = os.fspath(input)
@@ -74,57 +84,75 @@ def _about(name: str) -> Iterator[None]:
         raise InputError(f"{name}: {error}") from None
 
 
-def _array(array: Any, given: _Given) -> Recording:
+def _array(given_array: Any, given: _Given) -> Recording:
     name = "the array"
-    if hasattr(array, "__cuda_array_interface__"):
-        raise InputError(f"{name} is on a GPU; pass array.get()")
-    if isinstance(array, bytes | bytearray):
+    if isinstance(given_array, bytes | bytearray):
         if given.format is None:
             raise InputError("bytes have no sample format; pass format=, such as 'cu8'")
-        array = np.frombuffer(array, np.uint8)
-    # Dask, Zarr and HDF5 arrays come in chunks, and may not fit in memory.
-    if not hasattr(array, "chunks"):
-        try:
-            array = np.asarray(array)
-        except ValueError:
-            raise InputError("the rows differ in length; pass a 1-D or 2-D array") from None
-    if any(math.isnan(side) for side in array.shape):
-        raise InputError(f"{name}'s length is unknown; call its compute_chunk_sizes() first")
+        given_array = np.frombuffer(given_array, np.uint8)
+    array = arrays.on_host(given_array)
+    if isinstance(given_array, list | tuple) and array.ndim == 1 and not given.format:
+        given = replace(given, integers=given.integers or "numbers")
     with _about(name):
-        layout = npy.layout_of(array.shape, array.dtype)
-        if given.format and array.dtype == np.uint8 and layout.row_length is None:
+        layout, notes = _array_layout(array.shape, array.dtype, given)
+        if given.format and array.dtype == np.uint8 and len(array.shape) == 1:
             layout = _raw_layout(given.format, given)
         layout, _ = _settle(layout, given, NameHints())
-    contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous
-    return Recording(name, layout, Memory(array) if contiguous else SlicedArray(array))
+    transposed = arrays.is_transposed(array.shape, given.axis)
+    source: Source = SlicedArray(array, transposed)
+    if (
+        isinstance(array, np.ndarray)
+        and (rows := array.T if transposed else array).flags.c_contiguous
+    ):
+        source = Memory(rows)
+    return Recording(name, layout, source, warnings=tuple(f"{name}: {note}" for note in notes))
+
+
+def _array_layout(
+    shape: tuple[int, ...], dtype: np.dtype[Any], given: _Given
+) -> tuple[Layout, list[str]]:
+    layout = arrays.layout_of(shape, dtype, given.axis)
+    if dtype.kind not in "iu" or given.integers or given.format:
+        return layout, []
+    if dtype.itemsize == 8:
+        return arrays.as_numbers(layout), []
+    return layout, [f"its {dtype.name} values {SCALED_NOTE}"]
 
 
 def _file(path: str, given: _Given, hints: NameHints) -> Recording:
     file = FileSource(path)
     cursor = SourceCursor(file)
-    warnings = []
     source: Source = file
-    if not (wav.is_wav(cursor) or npy.is_npy(cursor)) and (described := sigmf.describing(path)):
+    is_headed = wav.is_wav(cursor) or npy.is_npy(cursor) or flac.is_flac(path, cursor)
+    if not is_headed and (described := sigmf.describing(path)):
         return described
     with _about(path):
         if wav.is_wav(cursor):
             header = wav.read_header(cursor)
-            layout, size = header.layout, wav.sample_bytes(header, file)
-            source = Extents(file, [(header.start, size)])
-            if size != header.size:
+            ranges, declared = wav.sample_ranges(header, file)
+            source, layout = Extents(file, ranges), header.layout
+            warnings = _wav_warnings(header, given, hints)
+            if source.size != declared:
                 warnings.append(
-                    f"the header declares {header.size} bytes of samples, but the file holds "
-                    f"{size}, as when a recording is cut short; reading those"
+                    f"the header declares {declared} bytes of samples, but the file holds "
+                    f"{source.size}, as when a recording is cut short; reading those"
                 )
         elif npy.is_npy(cursor):
             array = npy.read_header(cursor)
-            layout, source = npy.layout_of(array.shape, array.dtype), npy.elements(array, file)
+            layout, warnings = _array_layout(array.shape, array.dtype, given)
+            source = npy.elements(array, file, arrays.is_transposed(array.shape, given.axis))
             if extra := file.size - array.start - array.size:
                 warnings.append(f"ignoring {extra} bytes after the array")
+        elif is_headed:
+            source = decoded = flac.FlacSource(file)
+            layout, warnings = decoded.layout, []
         else:
-            layout = _raw_layout(_raw_format(path, cursor, given, hints), given)
-            if container := compressed_container(cursor.peek(HEAD_BYTES)):
-                warnings.append("it starts like {}; if it is one, {}".format(*container))
+            layout, warnings = _raw_layout(_raw_format(path, cursor, given, hints), given), []
+            if found := foreign.identify(path, cursor.peek(foreign.HEAD_BYTES)):
+                what, fix, is_certain = found
+                if is_certain:
+                    raise InputError(f"it is {what}, not raw samples; {fix}")
+                warnings.append(f"it looks like {what}; if so, {fix}")
     return recording_of(layout, source, [file], warnings)
 
 
@@ -134,20 +162,36 @@ def _live(path: str, given: _Given, hints: NameHints) -> LiveRecording:
     with contextlib.ExitStack() as on_error, _about(name):
         on_error.enter_context(stream)
         limit: int | None = None
+        chunks: Any = None
         if wav.is_wav(cursor):
             header = wav.read_header(cursor)
             layout, limit = header.layout, header.stream_limit_bytes
+            warnings = _wav_warnings(header, given, hints)
+            if limit and (header.is_kiwi or header.file_size > header.start + limit + 8):
+                chunks = wav.PipedChunks(header, cursor)
         elif npy.is_npy(cursor):
             array = npy.read_header(cursor)
-            if array.column_major:
-                raise InputError("a Fortran-order array cannot be piped; name its file instead")
-            layout, limit = npy.layout_of(array.shape, array.dtype), array.size
+            if array.column_major != arrays.is_transposed(array.shape, given.axis):
+                raise InputError("an array in this order cannot be piped; name its file instead")
+            layout, warnings = _array_layout(array.shape, array.dtype, given)
+            limit = array.size
+        elif flac.is_flac(path, cursor):
+            raise InputError("FLAC cannot be piped; name its file, or pipe it through flac -dc")
         else:
-            layout = _raw_layout(_raw_format(path, cursor, given, hints), given)
+            layout, warnings = _raw_layout(_raw_format(path, cursor, given, hints), given), []
         layout, notes = _settle(layout, given, hints)
         on_error.pop_all()
-    warnings = tuple(f"{name}: {note}" for note in notes)
-    return LiveRecording(name, layout, stream, cursor.ahead, limit, warnings)
+    named = tuple(f"{name}: {note}" for note in (*warnings, *notes))
+    if chunks:
+        return LiveRecording(name, layout, chunks, warnings=named)
+    return LiveRecording(name, layout, stream, cursor.ahead, limit, named)
+
+
+def _wav_warnings(header: wav.WavHeader, given: _Given, hints: NameHints) -> list[str]:
+    is_radio = header.layout.channels == 2 and (header.is_kiwi or header.layout.center_hz)
+    if is_radio and not (given.iq or given.format or hints.is_iq):
+        return [*header.warnings, f"a radio wrote it; {_PASS_IQ}"]
+    return list(header.warnings)
 
 
 def _raw_format(path: str, cursor: Cursor, given: _Given, hints: NameHints) -> SampleFormat:
@@ -155,8 +199,8 @@ def _raw_format(path: str, cursor: Cursor, given: _Given, hints: NameHints) -> S
         raise InputError("it is empty; check that the recording was made")
     if format := given.format or hints.format:
         return format
-    if container := compressed_container(cursor.peek(HEAD_BYTES)):
-        raise InputError("it is {}; {}".format(*container))
+    if found := foreign.identify(path, cursor.peek(foreign.HEAD_BYTES)):
+        raise InputError("it is {}; {}".format(*found))
     suffix = os.path.splitext(path)[1].lower()
     if suffix in _HEADED:
         raise InputError(f"it has no {_HEADED[suffix]} header; convert it, or pass --format if raw")
@@ -184,14 +228,17 @@ def _settle(layout: Layout, given: _Given, hints: NameHints) -> tuple[Layout, li
         )
     if (given.iq or wanted.is_complex) and not stored.is_complex:
         layout = _paired(layout, interleaved=wanted.is_complex)
+    if given.integers == "numbers":
+        layout = arrays.as_numbers(layout)
     is_complex = layout.format.is_complex
     # A real recording whose name holds a frequency is audio demodulated from there.
     centers = given.center_hz, layout.center_hz, hints.center_hz
     center_hz = next((c for c in centers[: 3 if is_complex else 2] if c is not None), None)
     rate_hz = given.rate_hz or layout.rate_hz or hints.rate_hz
     warnings = []
-    if hints.is_iq and layout.channels == 2 and not is_complex:
-        warnings.append("its name says I/Q; pass --iq to read the two channels as one signal")
+    is_raw = hints.format is not None and layout.channels == 1
+    if hints.is_iq and not is_complex and (layout.channels == 2 or is_raw):
+        warnings.append(f"its name suggests I/Q; if so, {_PASS_IQ}")
     if hints.unclear and is_complex and None in (rate_hz, center_hz):
         warnings.append(
             f"cannot tell what {' and '.join(hints.unclear)} in the name stands for; "

@@ -24,6 +24,10 @@ class Layout:
     def stride_bytes(self) -> int:
         return self.format.sample_bytes * self.channels
 
+    def center_at(self, sample: int) -> float | None:
+        earlier = [hz for first, hz in self.retunes if first <= sample]
+        return earlier[-1] if earlier else self.center_hz
+
 
 @dataclass(frozen=True)
 class Recording:

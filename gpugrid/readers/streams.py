@@ -91,6 +91,12 @@ class StreamCursor(Cursor):
                 self.ahead += more
         return self.ahead[:size]
 
+    def read_some(self, most: int) -> bytes:
+        """What has arrived, once anything has."""
+        if not self.ahead:
+            self.ahead = self.stream.read(most) or self.peek(1)
+        return self.read(min(most, len(self.ahead)))
+
     def skip(self, size: int) -> None:
         while size and (count := len(self.peek(min(size, MIB)))):
             self.ahead = self.ahead[count:]

@@ -77,13 +77,16 @@ class _Rows(Source):
 class SlicedArray(_Rows):
     """A 1-D or 2-D array read by slicing: a strided NumPy array, or one of Dask, Zarr or HDF5."""
 
-    def __init__(self, array: Any) -> None:
-        super().__init__(array.shape, array.dtype)
-        self.array = array
+    def __init__(self, array: Any, transposed: bool = False) -> None:
+        super().__init__(array.shape[:: -1 if transposed else 1], array.dtype)
+        self.array, self._transposed = array, transposed
 
     def _fill(self, row: int, column: int, out: NDArray[Any]) -> None:
         where = slice(row, row + out.shape[0]), slice(column, column + out.shape[1])
-        out[:] = np.asarray(self.array[where[-len(self.array.shape) :]])
+        if self._transposed:
+            out[:] = np.asarray(self.array[where[::-1]]).T
+        else:
+            out[:] = np.asarray(self.array[where[-len(self.array.shape) :]])
 
 
 class ColumnMajor(_Rows):

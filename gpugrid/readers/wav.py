@@ -1,17 +1,19 @@
 """WAV headers: RIFF, big-endian RIFX, RF64 and BW64, plain or extensible."""
 
+import io
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gpugrid.data.buffers import Source
 from gpugrid.errors import InputError
+from gpugrid.readers import wav_format
 from gpugrid.readers.recording import Layout
-from gpugrid.readers.streams import Cursor, SourceCursor
-from gpugrid.samples import SampleFormat
+from gpugrid.readers.streams import Cursor, SourceCursor, StreamCursor
 from gpugrid.units import GIB, KIB
 
-_PCM, _FLOAT, _ALAW, _ULAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE
-_CODECS = {2: "ADPCM", 0x11: "IMA ADPCM", 0x31: "GSM", 0x50: "MPEG", 0x55: "MP3"}
+_PROBES, _PROBE_VALUES = 32, 1024
 _REPAIR = "copy it again, or cut off the header and pass --format"
 
 
@@ -24,6 +26,8 @@ class WavHeader:
     start: int  # of the samples
     size: int  # of the samples, as declared
     file_size: int  # as declared
+    is_kiwi: bool  # KiwiSDR writes I/Q as many data chunks, with a time stamp before each
+    warnings: list[str]
 
     @property
     def stream_limit_bytes(self) -> int | None:
@@ -51,7 +55,7 @@ def read_header(cursor: Cursor) -> WavHeader:
             break
         if not _is_tag(tag):
             raise InputError(f"the WAV header is damaged at byte {cursor.position - 8}; {_REPAIR}")
-        if tag in (b"fmt ", b"ds64", b"auxi"):
+        if tag in (b"fmt ", b"ds64", b"auxi", b"kiwi"):
             bodies[tag] = cursor.peek(min(size, 64))
         cursor.skip(size)
         # Some writers leave out the byte that pads a chunk to an even length.
@@ -61,11 +65,75 @@ def read_header(cursor: Cursor) -> WavHeader:
         raise InputError("no WAV format chunk comes before the samples; rewrite it with sox")
     if size == 0xFFFFFFFF and len(bodies.get(b"ds64", b"")) >= 16:
         riff_size, size = struct.unpack_from(order + "QQ", bodies[b"ds64"])
-    layout = replace(_layout(bodies[b"fmt "], order), center_hz=_center(bodies.get(b"auxi", b"")))
-    return WavHeader(layout, order, cursor.position, size, riff_size + 8)
+    layout, warnings = wav_format.parse(bodies[b"fmt "], order, lambda w: _probe(cursor, size, w))
+    layout = replace(layout, center_hz=_center(bodies.get(b"auxi", b"")))
+    is_kiwi = b"kiwi" in bodies
+    return WavHeader(layout, order, cursor.position, size, riff_size + 8, is_kiwi, warnings)
 
 
-def sample_bytes(header: WavHeader, file: Source) -> int:
+def sample_ranges(header: WavHeader, file: Source) -> tuple[list[tuple[int, int]], int]:
+    """The offset and size of each run of samples, and the size that the file declares for all."""
+    cursor, ranges = SourceCursor(file, header.start), []
+    for size in _data_chunks(header, cursor):
+        ranges.append((cursor.position, size))
+        cursor.skip(size)
+    if len(ranges) == 1:
+        return [(header.start, _sample_bytes(header, file))], header.size
+    present = [(offset, min(size, file.size - offset)) for offset, size in ranges]
+    return present, sum(size for _, size in ranges)
+
+
+class PipedChunks(io.RawIOBase):
+    """The samples of a piped WAV file that may have several data chunks."""
+
+    def __init__(self, header: WavHeader, cursor: StreamCursor) -> None:
+        self._cursor, self._sizes, self._left = cursor, _data_chunks(header, cursor), 0
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._left:
+            if (size := next(self._sizes, None)) is None:
+                return 0
+            self._left = size
+        data = self._cursor.read_some(min(self._left, len(buffer)))
+        memoryview(buffer)[: len(data)] = data
+        self._left -= len(data)
+        return len(data)
+
+    def fileno(self) -> int:
+        return self._cursor.stream.fileno()
+
+    def close(self) -> None:
+        self._cursor.stream.close()
+
+
+def _data_chunks(header: WavHeader, cursor: Cursor) -> Iterator[int]:
+    """The size of each data chunk, with the cursor at its start. The caller moves past it."""
+    yield (size := header.size)
+    # A KiwiSDR's header is behind its file while it records.
+    while header.is_kiwi or cursor.position + 8 < header.file_size:
+        cursor.skip(size % 2)
+        if len(head := cursor.read(8)) < 8 or not _is_tag(head[:4]):
+            return
+        tag, size = struct.unpack(header.order + "4sI", head)
+        if tag == b"data":
+            yield size
+        else:
+            cursor.skip(size)
+
+
+def _probe(cursor: Cursor, size: int, width: int) -> Iterator[bytes]:
+    """Some values from all over a file, or from the start of a pipe."""
+    run_bytes = min(size or GIB, _PROBE_VALUES * width)
+    if not isinstance(cursor, SourceCursor):
+        yield cursor.peek(run_bytes)
+        return
+    present = cursor.source.size - cursor.position
+    last = max(0, min(size or present, present) - run_bytes)
+    for skip in range(0, last + 1, max(run_bytes, last // width // _PROBES * width)):
+        yield SourceCursor(cursor.source, cursor.position + skip).peek(run_bytes)
+
+
+def _sample_bytes(header: WavHeader, file: Source) -> int:
     """How many bytes of samples the file holds. A killed recorder leaves a wrong size."""
     present = file.size - header.start
     if header.size >= present:
@@ -99,32 +167,6 @@ def _only_tags_follow(cursor: SourceCursor, order: str) -> bool:
 
 def _is_tag(tag: bytes) -> bool:
     return all(0x20 <= byte < 0x7F for byte in tag)
-
-
-def _layout(fmt: bytes, order: str) -> Layout:
-    codec, channels, rate, _, stride, bits = struct.unpack_from(order + "HHIIHH", fmt)
-    if codec == _EXTENSIBLE and len(fmt) >= 40:
-        # The GUID starts with the codec, which big-endian writers store in 16 or in 32 bits.
-        codec = max(struct.unpack_from(order + "HH", fmt, 24))
-    if codec not in (_PCM, _FLOAT, _ALAW, _ULAW):
-        name = _CODECS.get(codec, f"codec {codec:#06x}")
-        raise InputError(f"the samples are compressed ({name}); convert them to PCM with ffmpeg")
-    width = stride // channels if channels else 0
-    fits = {_PCM: 0 < bits <= 8 * width <= 64, _FLOAT: bits == 8 * width and width in (2, 4, 8)}
-    if width * channels != stride or not fits.get(codec, width == 1):
-        raise InputError(
-            f"the WAV header is inconsistent: {channels} channels of {bits} bits do not make "
-            f"a block of {stride} bytes; rewrite it with sox or ffmpeg"
-        )
-    if codec == _FLOAT:
-        format = SampleFormat("float", width, big_endian=order == ">")
-    elif codec != _PCM:
-        format = SampleFormat("alaw" if codec == _ALAW else "ulaw", 1)
-    elif width == 1:
-        format = SampleFormat("uint", 1, wav_zero=True)
-    else:
-        format = SampleFormat("int", width, big_endian=order == ">")
-    return Layout(format, channels, float(rate) or None)
 
 
 def _center(auxi: bytes) -> float | None:

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from gpugrid import Grid, JobError
 from gpugrid.client.operation import Operation, Result, Route, Task
 from gpugrid.data.files import NotVisible
+from gpugrid.operations.common.reading import open_input
 from gpugrid.operations.fft.options import FftOptions
-from gpugrid.operations.fft.plan import open_input, plan_for
+from gpugrid.operations.fft.plan import plan_for
 from gpugrid.operations.map.options import MapPlan
 from gpugrid.operations.search.options import SearchOptions
 from gpugrid.operations.search.plan import make_plan

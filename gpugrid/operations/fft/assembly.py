@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from gpugrid.operations.common.resume import Progress
 from gpugrid.operations.fft.spec import Spec
 from gpugrid.operations.fft.sums import Sums, join, split, to_rows
 from gpugrid.operations.fft.task import Rows
@@ -18,6 +20,16 @@ class Assembly:
     frames: int = 0  # taken so far
     bad_frames: int = 0
     carry: Sums | None = None  # of the group that has not ended
+
+    @classmethod
+    def resumed(cls, spec: Spec, progress: Progress) -> "Assembly":
+        frames, carry = progress.counts["frames"], progress.arrays["carry"]
+        sums = Sums(frames - frames % spec.group, frames, carry) if carry.size else None
+        return cls(spec, frames, progress.counts["bad_frames"], sums)
+
+    def progress(self) -> Progress:
+        carry = self.carry.values if self.carry else np.empty(0)
+        return Progress({"frames": self.frames, "bad_frames": self.bad_frames}, {"carry": carry})
 
     @property
     def rows(self) -> int:

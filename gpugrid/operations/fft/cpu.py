@@ -8,9 +8,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from gpugrid.data.buffers import Bytes, Source
+from gpugrid.operations.common.decoding import decode
 from gpugrid.operations.fft.spec import Spec
 from gpugrid.pipeline.lane import Lane
-from gpugrid.samples import SampleFormat
 from gpugrid.units import KIB
 
 
@@ -62,47 +62,17 @@ class CpuKernels:
             samples = samples[spec.channel : spec.channel + 1]
         if missing := spec.span(frames) - samples.shape[1]:
             samples = np.pad(samples, ((0, 0), (0, missing)))
-        framed = sliding_window_view(samples, spec.size, axis=1)[:, :: spec.hop]
+        framed = sliding_window_view(samples, spec.length, axis=1)[:, :: spec.hop]
+        if spec.detrend:
+            with np.errstate(invalid="ignore"):
+                means = framed.mean(-1, np.result_type(framed, float), keepdims=True)
+                framed = (framed - means).astype(framed.dtype)
         if spec.input_roll:
             framed = np.roll(framed, -spec.input_roll, -1)
         if self._weights is not None:
             with np.errstate(invalid="ignore"):
                 framed = framed * self._weights
         if spec.inverse:
-            return np.asarray(scipy.fft.ifft(framed, norm="forward"))  # 1/size is in the weights
-        return np.asarray(scipy.fft.fft(framed) if spec.two_sided else scipy.fft.rfft(framed))
-
-
-def decode(raw: Bytes, stored: SampleFormat) -> NDArray[Any]:
-    """Stored bytes as floats, real or complex, with integers scaled to ±1."""
-    order = ">" if stored.big_endian else "<"
-    if stored.kind == "float":
-        values = raw.view(f"{order}f{stored.width}")
-        values = values.astype(np.float64 if stored.is_double else np.float32, copy=False)
-    else:
-        values = _integers(raw, stored, order).astype(np.float32)
-        if stored.zero:
-            values -= stored.zero
-        values *= 1 / stored.full_scale
-    return values.view(f"c{2 * values.itemsize}") if stored.is_complex else values
-
-
-def _integers(raw: Bytes, stored: SampleFormat, order: str) -> NDArray[Any]:
-    if stored.kind in ("ulaw", "alaw"):
-        return np.asarray(_g711_table(stored.kind)[raw])
-    code = "i" if stored.kind == "int" else "u"
-    if stored.width in (1, 2, 4, 8):
-        return raw.view(f"{order}{code}{stored.width}")
-    # Put the bytes at the top of a wider integer, so that shifting down extends the sign.
-    wide = np.zeros((raw.size // stored.width, 8), np.uint8)
-    top = slice(stored.width) if stored.big_endian else slice(8 - stored.width, None)
-    wide[:, top] = raw.reshape(-1, stored.width)
-    return np.asarray(wide.reshape(-1).view(f"{order}{code}8") >> (64 - 8 * stored.width))
-
-
-def _g711_table(law: str) -> NDArray[Any]:
-    code = np.arange(256) ^ (0xFF if law == "ulaw" else 0x55)
-    exponent, mantissa, top_bit = (code >> 4) & 7, code & 15, code >> 7
-    biased = (8 * mantissa + 132) << exponent
-    magnitude = 132 - biased if law == "ulaw" else np.where(exponent, biased, 16 * mantissa + 8)
-    return np.asarray(np.where(top_bit, magnitude, -magnitude))
+            inverse = scipy.fft.irfft if spec.real_output else scipy.fft.ifft
+            return np.asarray(inverse(framed, spec.size, norm="forward"))  # the weights hold 1/size
+        return np.asarray((scipy.fft.fft if spec.two_sided else scipy.fft.rfft)(framed, spec.size))

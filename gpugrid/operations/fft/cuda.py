@@ -1,6 +1,5 @@
 """The FFT kernels on a GPU: cuFFT between passes of our own, or one fused kernel."""
 
-import importlib
 import math
 from pathlib import Path
 from typing import Any
@@ -9,19 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.data.buffers import Memory, Source, address
+from gpugrid.operations.common import cufft, decoding
 from gpugrid.operations.fft.spec import Spec
 from gpugrid.pipeline import cuda
 from gpugrid.pipeline.lane import Lane
-from gpugrid.pipeline.recent import Recent
-from gpugrid.units import MIB
 
-_SOURCE = Path(__file__).with_name("fft.cu")
-_KINDS = ("float", "int", "uint", "ulaw", "alaw")
+_SOURCES = decoding.CUDA_SOURCE, Path(__file__).with_name("fft.cu")
 _THREADS = 256
 _SMALL_THREADS = 64
-_KEPT_PLANS, _KEPT_PLAN_BYTES = 8, 512 * MIB  # for each lane
 
-_INPUT = np.dtype("u8,u8,i8,i8,i8,i8,i8,i8,i8,i8")
+_INPUT = np.dtype("u8,u8,u8,i8,i8,i8,i8,i8,i8,i8,i8,i8")
 _OUTPUT = np.dtype("u8,i8,i8,i8,f8,f8")
 
 
@@ -30,7 +26,8 @@ def is_fused(spec: Spec) -> bool:
 
     A fixed rule, since a choice by timing would change the rounding from one run to the next.
     """
-    return spec.size <= 32 and spec.size not in (23, 29, 31)  # a prime n takes n² steps
+    is_small = spec.size <= 32 and spec.size not in (23, 29, 31)  # a prime n takes n² steps
+    return is_small and not spec.real_output
 
 
 class CudaKernels:
@@ -43,8 +40,9 @@ class CudaKernels:
         self._fused = is_fused(spec) if fused is None else fused
         names = ["reduce_runs", "reduce_parts"] if spec.reduction else []
         names += ["small_rows"] if self._fused else ["make_frames", "make_rows"]
+        names += ["find_means"] * spec.detrend + ["count_bad_rows"] * spec.real_output
         defines = _defines(spec, self._fused)
-        self._kernels = {name: cuda.kernel(_SOURCE, name, defines) for name in names}
+        self._kernels = {name: cuda.kernel(_SOURCES, name, defines) for name in names}
         self._weights = None
         if (weights := spec.weights()) is not None:
             self._weights = lane.upload(Memory(weights), 0, weights.nbytes)
@@ -52,7 +50,7 @@ class CudaKernels:
         self._stored_as_frames = (
             (stored.kind, stored.width) == ("float", spec.real_dtype.itemsize)
             and (spec.hop, spec.stored_channels) == (spec.size, 1)
-            and not stored.big_endian
+            and not (stored.big_endian or spec.frame or spec.detrend)
             and weights is None
         )
 
@@ -83,12 +81,16 @@ class CudaKernels:
         floor = np.finfo(spec.real_dtype).tiny if spec.db else 0
         doubled_below = (spec.size + 1) // 2 if spec.doubled else 0
         out = (address(bad), spec.bins, spec.output_roll, doubled_below, spec.scale, floor)
-        rows = lane.xp.empty((spec.channels, frames, spec.bins), spec.dtype)
+        count, shape = spec.channels * frames, (spec.channels, frames, spec.bins)
+        if spec.real_output:
+            rows = self._run_cufft(lane, raw, size, frames)[:count].reshape(shape)
+            self._launch("count_bad_rows", count, rows, count, np.array(out, _OUTPUT))
+            return rows, bad
+        rows = lane.xp.empty(shape, spec.dtype)
         if self._fused:
-            self._run_fused(raw, size, frames, out, rows)
+            self._run_fused(lane, raw, size, frames, out, rows)
         else:
             spectra = self._run_cufft(lane, raw, size, frames)
-            count = spec.channels * frames
             self._launch("make_rows", rows.size, spectra, count, np.array(out, _OUTPUT), rows)
         return rows, bad
 
@@ -98,7 +100,7 @@ class CudaKernels:
         spec, raw = self.spec, self._upload(lane, source, offset, size, frames)
         if self._fused:
             spectra = lane.xp.empty((spec.channels, frames, spec.bins), spec.complex_dtype)
-            self._run_fused(raw, size, frames, (0, spec.bins, 0, 0, 1, 0), spectra)
+            self._run_fused(lane, raw, size, frames, (0, spec.bins, 0, 0, 1, 0), spectra)
         else:
             spectra = self._run_cufft(lane, raw, size, frames)
         groups, longest = spec.groups_in(phase, frames), min(spec.group, frames)
@@ -124,45 +126,50 @@ class CudaKernels:
             room = _batch(frames) * self.spec.size * self.spec.stride_bytes
         return lane.xp.empty(room, np.uint8)
 
-    def _run_fused(self, raw: Any, size: int, frames: int, out: tuple[Any, ...], rows: Any) -> None:
+    def _run_fused(
+        self, lane: Lane, raw: Any, size: int, frames: int, out: tuple[Any, ...], rows: Any
+    ) -> None:
         blocks = -(-self.spec.channels * frames // _SMALL_THREADS)
-        arguments = (self._input(raw, size, frames), np.array(out, _OUTPUT), rows)
+        input, _means = self._input(lane, raw, size, frames)
+        arguments = input, np.array(out, _OUTPUT), rows
         self._kernels["small_rows"]((blocks,), (_SMALL_THREADS,), arguments)
 
     def _run_cufft(self, lane: Lane, raw: Any, size: int, frames: int) -> Any:
         spec = self.spec
-        cufft = importlib.import_module("cupy.cuda.cufft")
         count = spec.channels * frames
         batch = _batch(count)
         if self._stored_as_frames and size == frames * spec.size * spec.stride_bytes:
             framed = raw
         else:
             dtype = spec.complex_dtype if spec.two_sided else spec.real_dtype
-            framed = lane.xp.empty((batch, spec.size), dtype)
-            self._launch("make_frames", count * spec.size, self._input(raw, size, frames), framed)
-        if spec.two_sided:
-            kind = cufft.CUFFT_Z2Z if spec.format.is_double else cufft.CUFFT_C2C
+            framed = lane.xp.empty((batch, spec.points), dtype)
+            input, _means = self._input(lane, raw, size, frames)
+            self._launch("make_frames", count * spec.points, input, framed)
+        if spec.real_output:
+            kind = "Z2D" if spec.format.is_double else "C2R"
+            spectra = lane.xp.empty((batch, spec.size), spec.real_dtype)
+        elif spec.two_sided:
+            kind = "Z2Z" if spec.format.is_double else "C2C"
             spectra = framed
         else:
-            kind = cufft.CUFFT_D2Z if spec.format.is_double else cufft.CUFFT_R2C
+            kind = "D2Z" if spec.format.is_double else "R2C"
             spectra = lane.xp.empty((batch, spec.bins), spec.complex_dtype)
-        # A plan has one work area, so each stream needs its own.
-        # One that is dropped may still be in use by a queued transform.
-        plans = lane.kept("FFT plans", lambda: Recent[Any](_KEPT_PLANS, lane.stream.wait))
-        plan = plans.use(key := (spec.size, kind, batch), lambda: cufft.Plan1d(*key))
-        plan.fft(framed, spectra, cufft.CUFFT_INVERSE if spec.inverse else cufft.CUFFT_FORWARD)
-        most_bytes = min(_KEPT_PLAN_BYTES, lane.device.memory_bytes // 32)
-        while sum(each.work_area.mem.size for each in plans.values()) > most_bytes:
-            plans.drop_oldest()
+        cufft.transform(lane, kind, spec.size, batch, framed, spectra, spec.inverse)
         return spectra
 
-    def _input(self, raw: Any, size: int, frames: int) -> NDArray[Any]:
-        spec = self.spec
+    def _input(self, lane: Lane, raw: Any, size: int, frames: int) -> tuple[NDArray[Any], Any]:
+        """The kernels' Input, and the means that it points to: hold them until the launch."""
+        spec, count = self.spec, self.spec.channels * frames
+        means = lane.xp.empty(count, complex) if spec.detrend else None
         weights = 0 if self._weights is None else self._weights.data.ptr
-        framing = (frames, spec.size, spec.hop, spec.input_roll)
+        framing = (spec.length, frames, spec.size, spec.hop, spec.input_roll)
         channels = (spec.stored_channels, spec.channel or 0, spec.channels)
         samples = size // spec.stride_bytes
-        return np.array((raw.data.ptr, weights, samples, *framing, *channels), _INPUT)
+        pointers = raw.data.ptr, weights, 0 if means is None else means.data.ptr
+        input = np.array((*pointers, samples, *framing, *channels), _INPUT)
+        if spec.detrend:
+            self._kernels["find_means"]((count,), (32 if spec.length <= 4096 else 512,), (input,))
+        return input, means
 
     def _launch(self, name: str, threads: int, *arguments: Any) -> None:
         self._kernels[name]((-(-threads // _THREADS),), (_THREADS,), arguments)
@@ -175,15 +182,9 @@ def _batch(rows: int) -> int:
 
 
 def _defines(spec: Spec, fused: bool) -> dict[str, object]:
-    stored = spec.format
-    defines: dict[str, object] = {
-        "REAL": "double" if stored.is_double else "float",
-        "KIND": _KINDS.index(stored.kind),
-        "WIDTH": stored.width,
-        "IS_COMPLEX": int(stored.is_complex),
-        "BIG_END": int(stored.big_endian),
-        "ZERO": stored.zero,
-        "GAIN": 1 / stored.full_scale,
+    defines = decoding.cuda_defines(spec.format) | {
+        "DETREND": int(spec.detrend),
+        "REAL_OUTPUT": int(spec.real_output),
         "TWO_SIDED": int(spec.two_sided),
         "INVERSE": int(spec.inverse),
         "POWER": int(spec.power and not spec.reduction),

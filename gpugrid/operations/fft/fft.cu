@@ -1,15 +1,7 @@
 // The passes around cuFFT, and a kernel that does a whole small transform in one thread.
 //
-// Macros: REAL (float or double); KIND, WIDTH, IS_COMPLEX, BIG_END, ZERO and GAIN for the stored
-// samples; TWO_SIDED, INVERSE and POWER for the result; SMALL, SMALL_THREADS, COSINES and SINES
-// when the size is at most 32.
-
-typedef REAL real;
-typedef long long i64;
-typedef unsigned long long u64;
-typedef unsigned char u8;
-
-enum { FLOAT, INT, UINT, ULAW, ALAW };
+// Compiled after decoding.cu. Macros: TWO_SIDED, INVERSE, REAL_OUTPUT and POWER for the result;
+// DETREND; SMALL, SMALL_THREADS, COSINES and SINES when the size is at most 32.
 
 struct alignas(2 * sizeof(real)) cplx {
     real re, im;
@@ -19,7 +11,9 @@ struct alignas(2 * sizeof(real)) cplx {
 struct Input {
     const u8* bytes;
     const real* weights;  // null for 1
+    double2* means;       // of each row, for DETREND
     i64 samples;          // later ones are zero
+    i64 length;           // of a frame, which is padded with zeros to `size`
     i64 frames, size, hop, roll, stored_channels, first_channel, channels;
 };
 
@@ -31,55 +25,42 @@ struct Output {
     double db_floor;  // 0 for linear power
 };
 
-#define THREAD_INDEX (blockIdx.x * (i64)blockDim.x + threadIdx.x)
-
-__device__ __forceinline__ u64 stored_bits(const u8* at) {
-    if (!BIG_END && WIDTH == 2) return *(const unsigned short*)at;
-    if (!BIG_END && WIDTH == 4) return *(const unsigned*)at;
-    if (!BIG_END && WIDTH == 8) return *(const u64*)at;
-    u64 bits = 0;
-#pragma unroll
-    for (int i = 0; i < WIDTH; i++) bits = bits << 8 | at[BIG_END ? i : WIDTH - 1 - i];
-    return bits;
-}
-
-__device__ __forceinline__ int expand_g711(int byte) {
-    int code = byte ^ (KIND == ULAW ? 0xFF : 0x55);
-    int exponent = code >> 4 & 7, mantissa = code & 15, sign = code & 0x80 ? -1 : 1;
-    int biased = (8 * mantissa + 132) << exponent;
-    if (KIND == ULAW) return sign * (biased - 132);
-    return -sign * (exponent ? biased : 16 * mantissa + 8);
-}
-
-__device__ __forceinline__ float expand_half(unsigned bits) {
-    unsigned magnitude = (bits & 0x7FFF) << 13;
-    float value = (bits & 0x7C00) == 0x7C00 ? __uint_as_float(magnitude | 0x7F800000)
-                                            : __uint_as_float(magnitude + 0x38000000);
-    // From the integer, because CuPy has the compiler flush subnormal floats to zero.
-    if ((bits & 0x7C00) == 0) value = (bits & 0x3FF) * 0x1p-24f;
-    return bits & 0x8000 ? -value : value;
-}
-
-__device__ __forceinline__ real decode(const u8* at) {
-    u64 bits = stored_bits(at);
-    if (KIND == FLOAT && WIDTH == 8) return __longlong_as_double(bits);
-    if (KIND == FLOAT && WIDTH == 4) return __uint_as_float(bits);
-    if (KIND == FLOAT) return expand_half(bits);
-    if (KIND == UINT) return ((real)bits - (real)ZERO) * (real)GAIN;
-    if (KIND == INT) return (real)((i64)(bits << (64 - 8 * WIDTH)) >> (64 - 8 * WIDTH)) * (real)GAIN;
-    return expand_g711(bits) * (real)GAIN;
-}
-
-// Element `j` of a row, decoded and weighted. Rows go channel by channel.
-__device__ __forceinline__ cplx load(const Input& in, i64 row, i64 j) {
+// Element `j` of a row, decoded. Rows go channel by channel.
+__device__ __forceinline__ cplx sample_at(const Input& in, i64 row, i64 j) {
     i64 channel = in.channels == 1 ? 0 : row / in.frames;
     i64 rolled = j + in.roll - (j + in.roll < in.size ? 0 : in.size);
     i64 sample = (row - channel * in.frames) * in.hop + rolled;
     if (sample >= in.samples) return {0, 0};
     i64 index = sample * in.stored_channels + in.first_channel + channel;
     const u8* at = in.bytes + index * (IS_COMPLEX ? 2 * WIDTH : WIDTH);
+    return {decode(at), IS_COMPLEX ? decode(at + WIDTH) : 0};
+}
+
+// The same, detrended, weighted and padded.
+__device__ __forceinline__ cplx load(const Input& in, i64 row, i64 j) {
+    if (j >= in.length) return {0, 0};
+    cplx x = sample_at(in, row, j);
+    if (DETREND) x = {(real)(x.re - in.means[row].x), (real)(x.im - in.means[row].y)};
     real weight = in.weights ? in.weights[j] : 1;
-    return {decode(at) * weight, IS_COMPLEX ? decode(at + WIDTH) * weight : 0};
+    return {x.re * weight, IS_COMPLEX ? x.im * weight : 0};
+}
+
+// One block for each row, of up to 512 threads, a power of two.
+extern "C" __global__ void find_means(Input in) {
+    __shared__ double2 sums[512];
+    double2& mine = sums[threadIdx.x];
+    mine = {0, 0};
+    for (i64 j = threadIdx.x; j < in.length; j += blockDim.x) {
+        cplx x = sample_at(in, blockIdx.x, j);
+        mine.x += x.re, mine.y += x.im;
+    }
+    for (int half = blockDim.x / 2; half; half /= 2) {
+        __syncthreads();
+        if (threadIdx.x < half) {
+            mine.x += sums[threadIdx.x + half].x, mine.y += sums[threadIdx.x + half].y;
+        }
+    }
+    if (threadIdx.x == 0) in.means[blockIdx.x] = {mine.x / in.length, mine.y / in.length};
 }
 
 // Bin 0 sums the frame, so it shows a NaN or an infinity anywhere in it.
@@ -103,11 +84,18 @@ __device__ __forceinline__ void store(const Output& out, void* rows, i64 index, 
 }
 
 extern "C" __global__ void make_frames(Input in, void* frames) {
-    i64 index = THREAD_INDEX, row = index / in.size;
+    i64 points = REAL_OUTPUT ? in.size / 2 + 1 : in.size;
+    i64 index = THREAD_INDEX, row = index / points, j = index - row * points;
     if (row >= in.channels * in.frames) return;
-    cplx x = load(in, row, index - row * in.size);
+    cplx x = load(in, row, j);
+    if (REAL_OUTPUT && (j == 0 || 2 * j == in.size)) x.im = 0;  // NumPy ignores these; cuFFT may not
     if (TWO_SIDED) ((cplx*)frames)[index] = x;
     else ((real*)frames)[index] = x.re;
+}
+
+extern "C" __global__ void count_bad_rows(const real* rows, i64 count, Output out) {
+    i64 row = THREAD_INDEX;
+    if (row < count && !isfinite(rows[row * out.bins])) atomicAdd(out.bad_frames, 1ULL);
 }
 
 extern "C" __global__ void make_rows(const cplx* spectra, i64 count, Output out, void* rows) {

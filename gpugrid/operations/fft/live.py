@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
@@ -17,8 +16,7 @@ from gpugrid.client import log
 from gpugrid.client.executors.base import Executor
 from gpugrid.client.operation import Result, Route, Task
 from gpugrid.data.buffers import Memory
-from gpugrid.operations.fft.assembly import Assembly
-from gpugrid.operations.fft.intake import Cut, Full, StreamBuffer
+from gpugrid.operations.common.intake import Cut, StreamBuffer
 from gpugrid.operations.fft.operation import Block, Fft
 from gpugrid.operations.fft.plan import FftPlan
 from gpugrid.operations.fft.task import FftTask
@@ -70,17 +68,21 @@ class LiveFft(Fft):
         plan: FftPlan,
         fill: Callable[[StreamBuffer], None],
         is_pipe: bool,
-        assembly: Assembly | None = None,
     ) -> None:
-        super().__init__(plan, assembly or Assembly(plan.spec))
+        super().__init__(plan)
         self._fill, self._is_pipe = fill, is_pipe
-        self._buffer = StreamBuffer(plan, lambda: self.wake())
-        self._reader = threading.Thread(target=self._read, name="gpugrid-stream", daemon=True)
+        self._buffer = StreamBuffer(
+            plan.spec,
+            lambda: self.wake(),
+            first_sample=plan.first_sample,
+            samples=plan.samples,
+            most_frames=plan.chunk_frames,
+            pad=plan.pad,
+        )
         self._latencies = Latencies(plan.latency_s)
         self._sent: dict[int, tuple[Cut, float]] = {}  # by first frame, with the time
         self._uncut_rehearsals = self._rehearsals = _REHEARSALS if plan.latency_s else 0
-        self._error: BaseException | None = None
-        self._said_held_up = False
+        self._is_reading = self._said_held_up = False
 
     @property
     def position(self) -> float:
@@ -95,9 +97,9 @@ class LiveFft(Fft):
             return replace(self._task(Cut(silence, 0, frames, 0, 0.0, ())), position=-1)
         if self._rehearsals:
             return None
-        if self._reader.ident is None:
-            self.summary.started = time.perf_counter()
-            self._reader.start()
+        if not self._is_reading:
+            self._is_reading, self.summary.started = True, time.perf_counter()
+            self._buffer.fill_from(self._fill)
         cut, self.due_at = self._buffer.cut(self._latencies.delay_s())
         if not cut:
             return None
@@ -124,30 +126,17 @@ class LiveFft(Fft):
         buffer, stride = self._buffer, self.plan.spec.stride_bytes
         with contextlib.closing(buffer):
             for rows, cut, sent in values:
-                if (block := self._assembly.take(rows, cut.frames)) is not None:
+                if (block := self.assembly.take(rows, cut.frames)) is not None:
                     yield from [block] if self.plan.spec.reduction else _as_given(block, cut)
                 now = time.monotonic()
                 self._latencies.add(now - cut.arrived, now - sent)
                 self._say_if_held_up()
-        if self._error:
-            raise self._error
+        buffer.check_end()
         self._report()
-        if extra := max(0, buffer.filled) % stride:
-            log.warning("ignoring a partial sample at the end (%d of %d bytes)", extra, stride)
         self.summary.bytes_in = buffer.samples * stride
         if self._is_pipe:
             self.plan.check_length(buffer.samples)
         yield from self._conclude(buffer.samples)
-
-    def _read(self) -> None:
-        try:
-            self._fill(self._buffer)
-        except Full:
-            pass
-        except BaseException as error:  # raised to the caller after the rows before it
-            self._error = error
-        finally:
-            self._buffer.end()
 
     def _say_if_held_up(self) -> None:
         if self._is_pipe and self._buffer.held_up_s > _HELD_UP_S and not self._said_held_up:
@@ -160,7 +149,7 @@ class LiveFft(Fft):
     def _report(self) -> None:
         details = self.summary.details
         details["back_pressure_s"] = self._buffer.held_up_s
-        if not self._assembly.frames:
+        if not self.assembly.frames:
             return
         latency = details["latency"] = self._latencies.as_dict()
         if self.plan.latency_s and latency["p99_s"] > self.plan.latency_s:

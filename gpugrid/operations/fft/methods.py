@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
 
-import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.client.submitter import Submitter
-from gpugrid.errors import InputError
+from gpugrid.operations.common.destination import Outputs
+from gpugrid.operations.common.reading import open_input
 from gpugrid.operations.fft.arrays import ArrayStream
-from gpugrid.operations.fft.destination import Outputs
 from gpugrid.operations.fft.live import LiveFft
 from gpugrid.operations.fft.options import FftOptions
-from gpugrid.operations.fft.plan import make_plan, open_input, plan_for
-from gpugrid.operations.fft.run import FftRun
+from gpugrid.operations.fft.plan import make_plan, plan_for
+from gpugrid.operations.fft.plot import PlotRanges
+from gpugrid.operations.fft.run import FftRun, fft_of
 from gpugrid.options import keywords
 
 
@@ -27,32 +27,28 @@ class FftMethods(Submitter):
         samples: Any,
         size: int,
         *,
-        out: NDArray[Any] | str | os.PathLike[str] | None = None,
+        out: Any = None,
         force: bool = False,
         resume: bool = False,
         plot: str | os.PathLike[str] | None = None,
+        plot_frequencies: tuple[float, float] | str | None = None,
+        plot_db: tuple[float, float] | str | None = None,
         **options: Unpack[FftOptions],
     ) -> NDArray[Any]:
-        """The spectra of `samples`: a NumPy or Dask array, or the path of a recording.
+        """The spectra of `samples`: an array of any library, or the path of a recording.
 
-        `size` is the samples in each transform. `out` is an array to fill, or a .npy file, which
-        comes back mapped. `plot` is a .png file to draw. `force` replaces a file that exists, and
-        `resume` goes on with an unfinished one.
+        `size` is the points in each transform. `out` is an array to fill, or a .npy file, which
+        comes back mapped. `plot` is a .png file to draw, of which `plot_frequencies` and `plot_db`
+        give the low and high ends. `force` replaces a file that exists, and `resume` goes on with
+        an unfinished one.
         """
-        picture = None if plot is None else os.fspath(plot)
-        if out is None or isinstance(out, np.ndarray):
-            outputs = Outputs(in_memory=True, array=out, plot=picture, force=force, resume=resume)
-        elif os.fspath(out).lower().endswith(".npy"):
-            outputs = Outputs(os.fspath(out), plot=picture, force=force, resume=resume)
-        else:
-            raise InputError(f"out is {os.fspath(out)!r}; name a .npy file, or give an array")
-        recording = open_input(samples, options)
-        run = FftRun(recording, plan_for(recording, size, options), outputs)
+        outputs = Outputs.in_python(out, plot, force, resume)
+        ranges, recording = PlotRanges.of(plot_frequencies, plot_db), open_input(samples, options)
+        fft = fft_of(recording, plan_for(recording, size, options), is_only_a_plot=False)
+        run = FftRun(fft, outputs, ranges)
         run.write(self._run(run.operation))
-        if (result := run.destination.array) is not None:
-            return result
-        mapped: NDArray[Any] = np.load(str(outputs.path), mmap_mode="r")
-        return mapped
+        spectra: NDArray[Any] = run.destination.result()
+        return spectra
 
     @keywords
     def fft_stream(
@@ -69,7 +65,7 @@ class FftMethods(Submitter):
             plan = make_plan(size, options, stream.name, stream.layout, None)
             for block in self._run(LiveFft(plan, stream.fill, is_pipe=False)):
                 assert block is not None
-                yield block.reshape(plan.shape(block.shape[1]))
+                yield block.reshape(plan.row_shape.with_rows(block.shape[1]))
 
     @keywords
     def fft_axes(self, samples: Any, size: int, **options: Unpack[FftOptions]) -> dict[str, Any]:

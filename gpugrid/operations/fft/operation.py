@@ -12,12 +12,13 @@ from gpugrid.client import log
 from gpugrid.client.executors.base import Executor
 from gpugrid.client.operation import Operation, Result, Route, Task
 from gpugrid.data.buffers import Memory
+from gpugrid.operations.common.resume import Progress
+from gpugrid.operations.common.targets import Target
 from gpugrid.operations.fft.assembly import Assembly
 from gpugrid.operations.fft.plan import FftPlan
-from gpugrid.operations.fft.targets import Target
 from gpugrid.operations.fft.task import FftTask
 from gpugrid.operations.sizing import SMALL_CHUNK_BYTES, auto_chunk_bytes, chunks_per_task
-from gpugrid.readers.recording import Recording
+from gpugrid.readers.recording import LiveRecording, Recording
 from gpugrid.readers.salvage import add_range
 from gpugrid.readers.views import is_lazy
 from gpugrid.runtime.context import Outcome
@@ -30,14 +31,15 @@ class Fft(Operation[Block]):
 
     kind, rates = "fft", ("fft_gbps",)
     plan: FftPlan
+    recording: Recording | LiveRecording
 
-    def __init__(self, plan: FftPlan, assembly: Assembly) -> None:
+    def __init__(self, plan: FftPlan) -> None:
         super().__init__()
-        self.plan, self._assembly = plan, assembly
+        self.plan, self.assembly = plan, Assembly(plan.spec)
 
     def _conclude(self, samples: int) -> Iterator[Block]:
         """The last row, if it is still open; and what there is to say about the whole input."""
-        plan, spec, assembly = self.plan, self.plan.spec, self._assembly
+        plan, spec, assembly = self.plan, self.plan.spec, self.assembly
         if (plan.pad or plan.is_one_row) and (last := assembly.last_row()) is not None:
             yield last
         frames = plan.frames_of(samples)
@@ -59,22 +61,23 @@ class Fft(Operation[Block]):
 
 
 class StoredFft(Fft):
-    """An FFT over an input of known length, from where `assembly` stands.
+    """An FFT over an input of known length. Workers write to `direct` themselves where they can."""
 
-    Workers write to `direct` themselves where they can.
-    """
+    recording: Recording
 
-    def __init__(
-        self, plan: FftPlan, assembly: Assembly, recording: Recording, direct: Target | None
-    ) -> None:
-        super().__init__(plan, assembly)
-        self._recording, self._direct = recording, None if plan.spec.reduction else direct
-        self._samples, spec = plan.samples or 0, plan.spec
-        self._uncut = [(assembly.frames, plan.frames)] if assembly.frames < plan.frames else []
-        self.route, self.sources = Route.WRITTEN, [recording.source]
-        self.total_bytes = max(0, self._samples - assembly.frames * spec.hop) * spec.stride_bytes
-        if assembly.frames:
-            self.summary.details["resumed_frames"] = assembly.frames
+    def __init__(self, plan: FftPlan, recording: Recording) -> None:
+        super().__init__(plan)
+        self.recording, self.sources = recording, [recording.source]
+        self.direct: Target | None = None
+        self._samples, self._uncut = plan.samples or 0, [(0, plan.frames)]
+        self.route, self.total_bytes = Route.WRITTEN, self._samples * plan.spec.stride_bytes
+
+    def resume(self, progress: Progress) -> None:
+        plan, spec = self.plan, self.plan.spec
+        self.assembly = Assembly.resumed(spec, progress)
+        frames = self.summary.details["resumed_frames"] = self.assembly.frames
+        self._uncut = [(frames, plan.frames)] if frames < plan.frames else []
+        self.total_bytes = max(0, self._samples - frames * spec.hop) * spec.stride_bytes
 
     @property
     def position(self) -> float:
@@ -83,9 +86,11 @@ class StoredFft(Fft):
     def cut(self, executor: Executor) -> Task | None:
         if not self._uncut:
             return None
-        spec, source, total = self.plan.spec, self._recording.source, self.plan.frames
-        sink = self._direct.sink(executor.shares_memory) if self._direct else None
-        can_read = self._recording.files or (executor.shares_memory and not is_lazy(source))
+        spec, source, total = self.plan.spec, self.recording.source, self.plan.frames
+        sink = (
+            self.direct.sink(executor.shares_memory) if self.direct and not spec.reduction else None
+        )
+        can_read = self.recording.files or (executor.shares_memory and not is_lazy(source))
         route = min(self.route, Route.WRITTEN if sink else Route.READ) if can_read else Route.SENT
         self.summary.details["by_reference"] = route > Route.SENT
         whole, step = self._sized(executor, route)
@@ -110,7 +115,7 @@ class StoredFft(Fft):
         """One call for the whole input, with its chunk size chosen; and the frames in a task."""
         plan, spec = self.plan, self.plan.spec
         origin, size = plan.first_sample * spec.stride_bytes, self._samples * spec.stride_bytes
-        source = self._recording.source
+        source = self.recording.source
         whole = FftTask(spec, source, origin, origin + size, 0, plan.frames, plan.chunk_frames)
         if plan.chunk_bytes is None:
             larger = spec.chunk_frames(auto_chunk_bytes(size))
@@ -136,7 +141,7 @@ class StoredFft(Fft):
 
     def combine(self, values: Iterator[Any]) -> Generator[Block, None, None]:
         for rows, frames in values:
-            yield self._assembly.take(rows, frames)
+            yield self.assembly.take(rows, frames)
         yield from self._conclude(self._samples)
 
 

@@ -1,39 +1,34 @@
 """The FFT's options as users give them, and their checks."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from gpugrid.errors import InputError
-from gpugrid.options import MAX_COUNT, Option, choice, whole
-from gpugrid.units import parse_size, parse_time
+from gpugrid.operations.common.options import ReadOptions
+from gpugrid.options import Option, choice
+from gpugrid.units import parse_time
 
 if TYPE_CHECKING:
-    from gpugrid.readers.recording import Layout
-
-Window = str | tuple[Any, ...]
+    from gpugrid.operations.fft.spec import Window
 
 
-class FftOptions(TypedDict, total=False):
+class FftOptions(ReadOptions, total=False):
     """How to read the input, and what to compute."""
 
     output: Annotated[
         str | None, Option("complex (the default), power, or its mean or max.", "KIND")
     ]
-    format: Annotated[str | None, Option("Raw samples: cf32, ci16, cu8, f32, ...", "TYPE")]
-    rate: Annotated[float | str | None, Option("The sample rate, such as 2.4M.", "HZ")]
-    center: Annotated[float | str | None, Option("The centre frequency.", "HZ")]
-    channel: Annotated[int | None, Option("Only this channel, from 0.", "K")]
-    iq: Annotated[bool, Option("Two channels are I and Q.")]
-    hop: Annotated[int | None, Option("Samples between frames; by default the size.", "H")]
-    window: Annotated[Window | None, Option("One of SciPy's: hann, or kaiser,8.", "NAME")]
+    frame: Annotated[int | None, Option("Samples in a frame, padded with zeros to the size.", "M")]
+    hop: Annotated[int | None, Option("Samples between frames; by default a frame.", "H")]
+    window: Annotated[Any, Option("One of SciPy's (hann, or kaiser,8), or an array.", "NAME|FILE")]
+    detrend: Annotated[bool, Option("Remove each frame's mean.")]
     tail: Annotated[str, Option("Whether to drop or pad a part-filled end.", "drop|pad", "drop")]
     inverse: Annotated[bool, Option("The inverse transform.")]
+    real: Annotated[bool, Option("The inverse gives real samples, from one-sided spectra.")]
     shift: Annotated[bool, Option("Frequencies in ascending order.")]
     db: Annotated[bool, Option("Power in decibels.")]
     scaling: Annotated[str, Option("raw, or spectrum or density as in Welch's.", "KIND", "raw")]
     average: Annotated[int | None, Option("One row for each K frames.", "K")]
-    start: Annotated[int | str | None, Option("A time (1.5s) or a count of samples.", "AT")]
-    duration: Annotated[int | str | None, Option("A time or a count of samples.", "SPAN")]
     chunk: Annotated[int | str, Option("Input bytes in each chunk.", "auto|SIZE", "auto")]
     latency: Annotated[float | str | None, Option("For a stream: each row's deadline.", "TIME")]
 
@@ -61,44 +56,44 @@ def latency_of(options: FftOptions) -> float | None:
     return seconds
 
 
-def window_of(options: FftOptions, size: int) -> Window | None:
-    """SciPy's name, or its name and parameters, from text such as ``kaiser,8``."""
+def window_of(options: FftOptions, frame: int) -> "Window | None":
+    """SciPy's name, or its name and parameters, from text such as ``kaiser,8``; or an array."""
     from gpugrid.operations.fft.spec import taper  # late: --help loads no NumPy
 
     window = options["window"]
     if window is None:
         return None
+    if isinstance(window, str) and window.lower().endswith((".npy", ".csv", ".txt")):
+        return _weights(window, frame)
+    if not isinstance(window[0] if isinstance(window, tuple) and window else window, str):
+        return _weights(window, frame)
     try:
         if isinstance(window, str):
             name, *numbers = re.split(r"[\s,:()]+", window.strip(" ()").lower())
             values = (float(n) if "." in n or "e" in n else int(n) for n in numbers)
             window = (name, *values) if numbers else name
-        if not isinstance(window, str | tuple):
-            raise TypeError("not a name")
         hash(window)
-        taper(window, min(size, 64))
+        taper(window, min(frame, 64))
     except (ValueError, TypeError, IndexError) as error:
         shown = repr(options["window"])[:40]
         raise InputError(
             f"--window {shown} is not one of SciPy's ({str(error).splitlines()[0][:80]});"
             " write it like hann, or like kaiser,8"
         ) from None
-    return window
+    return cast("Window", window)
 
 
-def samples_of(name: str, value: int | str, layout: "Layout") -> int:
-    """A position or span: a bare count of samples, a time, or a size in bytes."""
-    if not isinstance(value, str):
-        return whole(name, value, least=-MAX_COUNT)
-    text = value.strip().lower()
-    if re.fullmatch(r"-?\d{1,15}", text):
-        return int(text)
-    sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
-    if text.endswith("b"):
-        return sign * (parse_size(text) // layout.stride_bytes)
-    if not text[-1:].isalpha() or re.fullmatch(r"[\d.]+\s*[kmg]", text):
-        raise InputError(f"--{name} {value} is unclear; write 1.5s, 2min, or a count of samples")
-    seconds = parse_time(text)
-    if layout.rate_hz is None:
-        raise InputError(f"--{name} {value} needs the sample rate; pass --rate")
-    return sign * round(seconds * layout.rate_hz)
+def _weights(window: Any, frame: int) -> "Window":
+    import numpy as np
+
+    from gpugrid.operations.common.numbers import load_arrays
+    from gpugrid.operations.fft.spec import WindowArray
+
+    weights, *others = load_arrays(window)
+    is_real = weights.dtype.kind in "biuf" and np.isfinite(weights).all()
+    if others or weights.shape != (frame,) or not is_real:
+        raise InputError(
+            f"--window is {weights.dtype} in the shape {weights.shape}; give {frame} finite real"
+            " numbers, one for each sample of a frame, or a name such as hann"
+        )
+    return WindowArray(weights.astype(np.float64).tobytes())

@@ -1,5 +1,6 @@
 """What an FFT job will do with one input: its frames, its result's shape, and its axes."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.errors import InputError
+from gpugrid.operations.common.reading import channel_of, span_of
+from gpugrid.operations.common.targets import RowShape
 from gpugrid.operations.fft import options as given
 from gpugrid.operations.fft.options import FftOptions
-from gpugrid.operations.fft.spec import MAX_SIZE, Spec, taper
+from gpugrid.operations.fft.spec import MAX_SIZE, Spec, WindowArray, taper
 from gpugrid.operations.sizing import SMALL_CHUNK_BYTES, chunk_bytes_of
 from gpugrid.options import choice, whole
 from gpugrid.readers.formats import format_name
-from gpugrid.readers.opening import open_recording
 from gpugrid.readers.recording import Layout, LiveRecording, Recording
 from gpugrid.units import GIB, format_size
 
@@ -62,21 +64,24 @@ class FftPlan:
             return 1
         return None if self.is_live else -(-self.frames // (self.average or 1))
 
-    def shape(self, rows: int) -> tuple[int, ...]:
-        channels = (self.spec.channels,) if self.spec.channels > 1 else ()
-        return (*channels, *(() if self.is_one_row else (rows,)), self.spec.bins)
+    @property
+    def row_shape(self) -> RowShape:
+        spec = self.spec
+        kept = spec.channels > 1, not self.is_one_row, True
+        return RowShape(spec.channels, self.rows, spec.bins, spec.dtype, kept)
 
     def check_length(self, samples: int) -> None:
         if self.frames_of(samples):
             return
-        if samples >= self.spec.size:
+        if samples >= self.spec.length:
             raise InputError(
                 f"{self.name} has {self.spec.frames_in(samples, False)} frames, fewer than"
                 f" --average {self.average}; lower it, or pass --tail pad"
             )
+        spec = self.spec
+        needed = f"a frame of {spec.frame}" if spec.frame else f"--size {spec.size}"
         raise InputError(
-            f"{self.name} has {samples} samples, fewer than --size {self.spec.size};"
-            " lower it, or pass --tail pad"
+            f"{self.name} has {samples} samples, fewer than {needed}; lower it, or pass --tail pad"
         )
 
     def frequencies_hz(self) -> NDArray[np.float64]:
@@ -93,8 +98,7 @@ class FftPlan:
     @property
     def center_hz(self) -> float:
         """The tuning at the first sample."""
-        earlier = [hz for sample, hz in self.layout.retunes if sample <= self.first_sample]
-        return earlier[-1] if earlier else self.layout.center_hz or 0.0
+        return self.layout.center_at(self.first_sample) or 0.0
 
     def seconds(self, samples: int) -> float | None:
         return samples / self.layout.rate_hz if self.layout.rate_hz else None
@@ -109,7 +113,7 @@ class FftPlan:
             return None
         row_samples = spec.group * spec.hop
         mixed = [
-            at for at in inside if spec.reduction and (at % row_samples or spec.size > spec.hop)
+            at for at in inside if spec.reduction and (at % row_samples or spec.length > spec.hop)
         ]
         effect = "an average mixes two tunings" if mixed else "the frequency axis fits only before"
         sample = (mixed or inside)[0] + self.first_sample
@@ -120,11 +124,16 @@ class FftPlan:
 
     def settings(self) -> dict[str, Any]:
         """Everything that decides the result, as JSON data."""
-        spec = self.spec
+        spec, window = self.spec, self.spec.window
+        if isinstance(window, WindowArray):
+            window = "array", hashlib.sha256(window.doubles).hexdigest()
         return {
             "size": spec.size,
+            "frame": spec.length,
+            "detrend": spec.detrend,
+            "real": spec.real_output,
             "hop": spec.hop,
-            "window": list(spec.window) if isinstance(spec.window, tuple) else spec.window,
+            "window": list(window) if isinstance(window, tuple) else window,
             "output": self.output,
             "tail": "pad" if self.pad else "drop",
             "inverse": spec.inverse,
@@ -133,6 +142,7 @@ class FftPlan:
             "scaling": self.scaling,
             "average": self.average,
             "format": format_name(spec.format),
+            "integers": "samples" if spec.format.is_scaled else "numbers",
             "channels": spec.stored_channels,
             "channel": spec.channel,
             "start": self.first_sample,
@@ -141,6 +151,24 @@ class FftPlan:
             "center_hz": None if self.layout.center_hz is None else self.center_hz,
         }
 
+    def caption(self) -> str:
+        """The settings that a reader of a plot needs."""
+        spec, rate_hz, window = self.spec, self.layout.rate_hz, self.spec.window
+        name = ",".join(map(str, window)) if isinstance(window, tuple) else window or "no"
+        rows = "all" if self.is_one_row else spec.group
+        parts = [
+            f"size {spec.size}",
+            spec.frame and f"frame {spec.frame}",
+            f"hop {spec.hop}",
+            f"{'custom' if isinstance(name, WindowArray) else name} window",
+            spec.detrend and "detrended",
+            spec.reduction and f"{spec.reduction} of {rows} frames",
+            f"{self.scaling} scaling",
+            rate_hz and f"rate {rate_hz:.9g} Hz, {rate_hz / spec.size:.4g} Hz a bin",
+            self.center_hz and f"centre {self.center_hz:.12g} Hz",
+        ]
+        return ", ".join(part for part in parts if isinstance(part, str))
+
     def axes(self) -> dict[str, Any]:
         return {
             "frequencies_hz": self.frequencies_hz(),
@@ -148,13 +176,6 @@ class FftPlan:
             "row_s": None if self.is_one_row else self.seconds(self.spec.hop * (self.average or 1)),
             "settings": self.settings(),
         }
-
-
-def open_input(samples: Any, options: FftOptions) -> Recording | LiveRecording:
-    rate, center = options["rate"], options["center"]
-    return open_recording(
-        samples, format=options["format"], rate_hz=rate, center_hz=center, iq=options["iq"]
-    )
 
 
 def plan_for(recording: Recording | LiveRecording, size: int, options: FftOptions) -> FftPlan:
@@ -170,7 +191,7 @@ def make_plan(
     average = None if options["average"] is None else whole("average", options["average"])
     scaling = choice("scaling", options["scaling"], "raw", "spectrum", "density")
     spec = _scaled(_spec(size, options, name, layout, output, average), scaling, layout.rate_hz)
-    first, span = _span(options, name, layout, samples)
+    first, span = span_of(options, name, layout, samples)
     plan = FftPlan(
         name=name,
         layout=layout,
@@ -185,8 +206,8 @@ def make_plan(
         chunk_bytes=chunk_bytes_of(options["chunk"]),
         latency_s=given.latency_of(options),
     )
-    if layout.row_length and first % spec.size:
-        raise InputError(f"{name} is a list of frames; make --start a multiple of {spec.size}")
+    if layout.row_length and first % spec.length:
+        raise InputError(f"{name} is a list of frames; make --start a multiple of {spec.length}")
     if span is not None:
         plan.check_length(span)
     return plan
@@ -196,26 +217,34 @@ def _spec(
     size: int, options: FftOptions, name: str, layout: Layout, output: str, average: int | None
 ) -> Spec:
     size = whole("size", size, most=MAX_SIZE)
-    hop = size if options["hop"] is None else whole("hop", options["hop"])
-    if layout.row_length is not None and (size, hop) != (layout.row_length,) * 2:
+    is_real = bool(options["real"])
+    if is_real and (not options["inverse"] or options["shift"] or output != "complex"):
+        raise InputError("--real needs --inverse, and gives neither power nor a --shift")
+    points = size // 2 + 1 if is_real else size
+    frame = points if options["frame"] is None else whole("frame", options["frame"], most=points)
+    if frame < size and options["inverse"] and options["shift"]:
+        raise InputError("a shifted spectrum cannot be padded; leave out --frame or --shift")
+    hop = frame if options["hop"] is None else whole("hop", options["hop"])
+    if (row := layout.row_length) is not None and (frame, hop) != (row, row):
+        fit = f"--size {2 * row - 2}" if is_real else f"--size {row} (or --frame {row})"
         raise InputError(
-            f"{name} is 2-D, so its rows of {layout.row_length} are the frames; pass --size"
-            f" {layout.row_length} without --hop, or give one channel as a 1-D array"
+            f"{name} is 2-D, so its rows of {row} are the frames; pass {fit} without --hop,"
+            " or name the time axis of its channels with --axis"
         )
-    channel = None
-    if options["channel"] is not None:
-        channel = whole("channel", options["channel"], 0, layout.channels - 1)
     spec = Spec(
         size=size,
         hop=hop,
         format=layout.format,
         stored_channels=layout.channels,
-        channel=channel,
-        window=given.window_of(options, size),
+        channel=channel_of(options, layout),
+        window=given.window_of(options, frame),
         inverse=bool(options["inverse"]),
         shift=bool(options["shift"]),
         power=output != "complex",
         db=bool(options["db"]),
+        frame=frame if frame < size else None,
+        detrend=bool(options["detrend"]),
+        real_output=is_real,
     )
     if (frame_bytes := max(spec.frame_bytes, size * spec.stride_bytes)) > _MAX_FRAME_BYTES:
         raise InputError(
@@ -233,31 +262,13 @@ def _scaled(spec: Spec, scaling: str, rate_hz: float | None) -> Spec:
         return spec
     if spec.inverse:
         raise InputError("--scaling describes a spectrum; leave it out, or leave out --inverse")
-    window = np.ones(1) if spec.window is None else taper(spec.window, spec.size)
+    window = np.ones(1) if spec.window is None else taper(spec.window, spec.length)
     if scaling == "spectrum":
-        total = float(spec.size * window.mean()) ** 2
+        total = float(spec.length * window.mean()) ** 2
     elif rate_hz is None:
         raise InputError("--scaling density needs the sample rate; pass --rate")
     else:
-        total = rate_hz * spec.size * float(np.square(window).mean())
+        total = rate_hz * spec.length * float(np.square(window).mean())
     if not total > 0:
         raise InputError(f"the window is zero at --size {spec.size}; choose another")
     return replace(spec, scale=1 / total, doubled=not spec.two_sided)
-
-
-def _span(
-    options: FftOptions, name: str, layout: Layout, samples: int | None
-) -> tuple[int, int | None]:
-    first = 0 if options["start"] is None else given.samples_of("start", options["start"], layout)
-    if first < 0:
-        if samples is None:
-            raise InputError(f"{name} is a stream, whose end is unknown; count --start from 0")
-        first += samples
-    if samples is not None and not 0 <= first < samples:
-        raise InputError(f"--start {options['start']} lies outside the {samples} samples of {name}")
-    left = None if samples is None else samples - first
-    if options["duration"] is None:
-        return first, left
-    if (duration := given.samples_of("duration", options["duration"], layout)) <= 0:
-        raise InputError(f"--duration {options['duration']} holds no sample; give a longer one")
-    return first, min(duration, left or duration)

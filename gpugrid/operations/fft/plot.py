@@ -6,12 +6,14 @@ least a pixel wide and high, so that neither a short burst nor a narrow line dis
 
 import math
 import warnings
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.errors import printable
+from gpugrid.errors import InputError, printable
+from gpugrid.units import parse_rate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,6 +26,33 @@ _DPI = 100
 # In pixels.
 _WIDTH, _HEIGHT, _SHARED_HEIGHT = 1100, 620, 310
 _LEFT, _RIGHT, _TOP, _BOTTOM, _GAP = 100, 120, 50, 70, 34
+
+
+@dataclass(frozen=True)
+class PlotRanges:
+    """The frequencies and levels to show, each as its low and high end. None is automatic."""
+
+    frequencies_hz: tuple[float, float] | None = None
+    levels_db: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, frequencies: Any, levels: Any) -> "PlotRanges":
+        """From pairs, or from text such as ``433M:434M`` and ``-90:-20``."""
+        return cls(
+            _range("--plot-frequencies", frequencies, "1k:4k"), _range("--plot-db", levels, "-90:0")
+        )
+
+
+def _range(name: str, value: Any, example: str) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    try:
+        low, high = map(parse_rate, value.split(":") if isinstance(value, str) else value)
+    except (ValueError, TypeError):
+        low = high = 0
+    if low >= high:
+        raise InputError(f"{name} is {value!r}; give the low and the high end, like {example}")
+    return low, high
 
 
 class Picture:
@@ -43,17 +72,19 @@ class Picture:
         title: str,
         unit: str,
         has_rate: bool,
+        ranges: PlotRanges = PlotRanges(),
+        caption: str = "",
     ) -> None:
         self._row_seconds, self._start_seconds = row_seconds, start_seconds
         self._title, self._unit, self._has_rate = title, unit, has_rate
-        self._channels = channels
-        bins = len(frequencies_hz)
-        self._lowest_bin = int(np.argmin(frequencies_hz))
+        self._channels, self._range_db, self._caption = channels, ranges.levels_db, caption
+        self._bins = _bins_within(frequencies_hz, ranges.frequencies_hz)  # by frequency
+        bins, shown_hz = len(self._bins), frequencies_hz[self._bins]
         self._column_starts = _even_starts(bins, _MAX_COLUMNS)
         self._panel_starts = _even_starts(channels, _MAX_PANELS)
         middles = (self._column_starts + np.append(self._column_starts[1:], bins)) // 2
-        self._column_hz = frequencies_hz[(middles + self._lowest_bin) % bins]
-        low, high = frequencies_hz[self._lowest_bin], frequencies_hz[self._lowest_bin - 1]
+        self._column_hz = shown_hz[middles]
+        low, high = shown_hz[0], shown_hz[-1]
         half_bin = (high - low) / (bins - 1) / 2 if high > low else 0.5
         self._span_hz = float(low - half_bin), float(high + half_bin)
         self._rows_per_line = max(1, math.ceil((rows or 0) / _MAX_LINES))
@@ -75,7 +106,7 @@ class Picture:
             lines = min(lines, max(1, _SLAB_VALUES // (channels * bins)))
             slab, block = block[:, : lines * depth], block[:, lines * depth :]
             pooled = np.fmax.reduce(slab.reshape(channels, lines, depth, bins), axis=2)
-            pooled = np.roll(pooled, -self._lowest_bin, axis=2)
+            pooled = np.take(pooled, self._bins, axis=2)
             pooled = np.fmax.reduceat(pooled, self._column_starts, axis=2)
             cells = self._cells[:, line : line + lines]
             np.fmax(cells, np.fmax.reduceat(pooled, self._panel_starts, axis=0), out=cells)
@@ -84,10 +115,11 @@ class Picture:
     def save(self, file: BinaryIO) -> None:
         import matplotlib.style
 
+        notes = {"Description": self._caption}
         # The user's matplotlibrc could resize the figure, or hand the title to TeX.
         with matplotlib.style.context("default"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            self._figure().savefig(file, format="png", dpi=_DPI)
+            self._figure().savefig(file, format="png", dpi=_DPI, metadata=notes)
 
     def _figure(self) -> "Figure":
         from matplotlib.figure import Figure
@@ -113,11 +145,11 @@ class Picture:
             if self._rows <= 1:
                 marker = "." if panel.size <= 64 else ""
                 axes.plot(self._column_hz / scale, panel[0], linewidth=1, marker=marker)
-                axes.set(xlim=span, ylabel=level_label)
+                axes.set(xlim=span, ylim=self._range_db, ylabel=level_label)
                 axes.grid(alpha=0.3)
             else:
                 image = self._waterfall(axes, panel, span)
-                image.set_clim(floor_db, top_db)
+                image.set_clim(self._range_db or (floor_db, top_db))
             axes.ticklabel_format(useOffset=False, style="plain")
             axes.tick_params(labelbottom=index == panels - 1)
             if self._channels > 1:
@@ -129,6 +161,7 @@ class Picture:
         title = printable(self._title)
         title = title if len(title) <= 110 else f"…{title[-110:]}"
         figure.suptitle(title, y=1 - 12 / height, parse_math=False)
+        figure.text(0.5, 8 / height, self._caption, ha="center", fontsize=9, parse_math=False)
         return figure
 
     def _waterfall(
@@ -155,7 +188,8 @@ class Picture:
         silent = bool(np.isneginf(levels).any())
         floor = top - _RANGE_DB if silent else float(np.percentile(finite, 2))
         floor = min(max(floor, top - _RANGE_DB), top - 10)
-        return np.clip(levels, min(lowest, floor), top), floor, top
+        asked = self._range_db[0] if self._range_db and silent else floor
+        return np.clip(levels, min(lowest, floor, asked), top), floor, top
 
     def _frequency_unit(self) -> tuple[float, str]:
         if not self._has_rate:
@@ -169,6 +203,19 @@ class Picture:
         if stop == first + 1:
             return f"channel {first}"
         return f"channels {first} to {stop - 1}, maximum"
+
+
+def _bins_within(frequencies: NDArray[Any], ends: tuple[float, float] | None) -> NDArray[np.intp]:
+    bins = np.roll(np.arange(len(frequencies)), -int(np.argmin(frequencies)))
+    if ends is None:
+        return bins
+    ascending = frequencies[bins]
+    if not (inside := bins[(ascending >= ends[0]) & (ascending <= ends[1])]).size:
+        raise InputError(
+            f"--plot-frequencies holds no bin; they run from {ascending[0]:.9g} to"
+            f" {ascending[-1]:.9g}"
+        )
+    return inside
 
 
 def _even_starts(count: int, limit: int) -> NDArray[np.int64]:

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.operations.fft.options import Window
 from gpugrid.samples import SampleFormat
 
 MAX_SIZE = 2**24
@@ -18,8 +17,18 @@ Reduction = Literal["mean", "max"]
 
 
 @dataclass(frozen=True)
+class WindowArray:
+    """A window that was given as its weights."""
+
+    doubles: bytes
+
+
+Window = str | tuple[Any, ...] | WindowArray  # the first two as SciPy names it
+
+
+@dataclass(frozen=True)
 class Spec:
-    """One kind of transform. Frame `i` is samples ``[i * hop, i * hop + size)``, zero-padded."""
+    """One kind of transform. Frame `i` is samples ``[i * hop, i * hop + length)``, zero-padded."""
 
     size: int
     hop: int
@@ -35,6 +44,18 @@ class Spec:
     scale: float = 1.0  # of the power
     doubled: bool = False  # each bin also counts its negative twin
     db: bool = False
+    frame: int | None = None  # the samples in a frame, if fewer than the size
+    detrend: bool = False
+    real_output: bool = False  # of an inverse transform, whose input is one-sided
+
+    @property
+    def length(self) -> int:
+        return self.frame or self.size
+
+    @property
+    def points(self) -> int:
+        """The length of a transform's input, padding included."""
+        return self.size // 2 + 1 if self.real_output else self.size
 
     @property
     def channels(self) -> int:
@@ -62,7 +83,7 @@ class Spec:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.real_dtype if self.power else self.complex_dtype
+        return self.real_dtype if self.power or self.real_output else self.complex_dtype
 
     @property
     def row_bytes(self) -> int:
@@ -83,17 +104,20 @@ class Spec:
         return self.size // 2 if self.shift and self.two_sided and not self.inverse else 0
 
     def frames_in(self, samples: int, pad: bool) -> int:
-        whole = max(0, (samples - self.size) // self.hop + 1)
+        whole = max(0, (samples - self.length) // self.hop + 1)
         uncovered = samples > max(self.span(whole), whole * self.hop)
         return whole + (pad and uncovered)
 
+    def start(self, frame: int) -> int:
+        return frame * self.hop
+
     def span(self, frames: int) -> int:
         """The samples from the start of a run of frames to its end."""
-        return (frames - 1) * self.hop + self.size if frames else 0
+        return (frames - 1) * self.hop + self.length if frames else 0
 
     def chunk_frames(self, chunk_bytes: int) -> int:
         by_input = chunk_bytes // (self.hop * self.stride_bytes)
-        if self.size > self.hop:  # the last frame sticks out
+        if self.length > self.hop:  # the last frame sticks out
             by_input = self.frames_in(chunk_bytes // self.stride_bytes, pad=False) or by_input
         return max(1, min(by_input, _GROWTH * chunk_bytes // self.frame_bytes))
 
@@ -104,7 +128,7 @@ class Spec:
         """What each frame is multiplied by, or None for 1."""
         if self.window is None and not self.inverse:
             return None
-        weights = np.ones(self.size) if self.window is None else taper(self.window, self.size)
+        weights = np.ones(self.length) if self.window is None else taper(self.window, self.length)
         return (weights / (self.size if self.inverse else 1)).astype(self.real_dtype)
 
     def present(self, power: NDArray[Any]) -> NDArray[Any]:
@@ -120,6 +144,8 @@ class Spec:
 
 @functools.lru_cache(maxsize=1)
 def taper(window: Window, size: int) -> NDArray[np.float64]:
+    if isinstance(window, WindowArray):
+        return np.frombuffer(window.doubles)
     from scipy.signal import get_window  # late: it takes half a second
 
     return np.asarray(get_window(window, size), np.float64)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 import typer
 
@@ -25,13 +25,16 @@ class _Flags(SearchOptions, SubmitOptions):
 
 @with_flags
 def command(
-    input: Annotated[
-        str | None, typer.Argument(metavar="[INPUT]", help="A file or block device; - or a FIFO.")
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[INPUT...]", help="Files, folders or block devices; - or a FIFO."),
     ] = None,
     text: Annotated[list[str] | None, option("S", "Text to find. May be repeated.")] = None,
     patterns: Annotated[str | None, option("FILE", "Up to 100,000 patterns, one a line.")] = None,
     context: Annotated[int | None, option("N", "Show each hit, with N bytes each side.")] = None,
-    out: Annotated[str | None, option("OUT.npy", "Save the offsets.", "-o", "--out")] = None,
+    out: Annotated[
+        str | None, option("OUT.npy", "Save the offsets; a folder for many.", "-o", "--out")
+    ] = None,
     **options: Unpack[_Flags],
 ) -> None:
     """Find bytes or values, and print their offsets. Exits with 1 if there are none."""
@@ -42,7 +45,12 @@ def command(
         raise InputError("say what to find with one of --text, --hex, --patterns, --type --where")
     if hex and options["encoding"] not in ("utf-8", "hex"):
         raise InputError("--encoding applies to text, not to --hex; leave it out")
-    if out is not None and not out.lower().endswith(".npy"):
+    input = inputs[0] if inputs else None
+
+    from gpugrid.operations.common.many import are_many
+
+    is_many = bool(inputs and are_many(inputs, out))
+    if out is not None and not is_many and not out.lower().endswith(".npy"):
         raise InputError(f"-o {out}: name a .npy file, or redirect standard output to get text")
     with contextlib.suppress(OSError):
         if out and input and os.path.samefile(out, input):
@@ -60,6 +68,9 @@ def command(
     options["hex"], options["count"] = None, count and out is None
     options["encoding"] = "hex" if hex else options["encoding"]
     pattern = pattern if patterns is None else read_patterns(patterns)
+    if inputs and is_many:
+        _search_many(inputs, pattern, options, settings, context, out, prints_count=count)
+        return
     search = Search(input, pattern, options, margin=context or 0)
     printer = printing.Printer(search.plan.wanted, context, as_json)
     stays_here = options["pid"] is not None and not options["send_memory"]
@@ -81,6 +92,47 @@ def command(
     if error:
         raise error
     raise typer.Exit(0 if search.count else 1)
+
+
+def _search_many(
+    inputs: list[str],
+    pattern: Any,
+    options: _Flags,
+    settings: Settings,
+    context: int | None,
+    out: str | None,
+    prints_count: bool,
+) -> None:
+    from gpugrid.data.output_file import OutputFile
+    from gpugrid.operations.common import many
+    from gpugrid.operations.common.destination import Outputs
+    from gpugrid.operations.search.operation import Search
+    from gpugrid.operations.search.plan import make_plan
+    from gpugrid.operations.search.printed import PrintedSearch
+    from gpugrid.operations.search.printing import Printer
+
+    if options["pid"] is not None or options["within"] is not None:
+        raise InputError("--pid and --within are about one input; name only one")
+    found, as_json = many.find_inputs(inputs, [out], recordings=False), options["json"]
+    folders, plan = many.OutputFolders(found, Outputs(out)), make_plan(inputs[0], pattern, options)
+    printer = Printer(plan.wanted, context, as_json)
+
+    def open_run(each: many.NamedInput) -> PrintedSearch:
+        search = Search(each.path, plan, options, margin=context or 0)
+        path = folders.prepare(each).path
+        file = OutputFile(path, options["force"]) if path else None
+        return PrintedSearch(search, printer, file, prints_count and not as_json)
+
+    with contextlib.suppress(BrokenPipeError):
+        series = many.run_many(Search, found, open_run, settings)
+        details = series.summary.details
+        details["matches"] = sum(each.get("matches", 0) for each in details["inputs"])
+        if as_json and not (prints_count or out):
+            printer.finish(series.summary.as_dict())
+        else:
+            report(series, as_json)
+        many.check_all_done(series)
+        raise typer.Exit(0 if details["matches"] else 1)
 
 
 def _place(settings: Settings, search: "Search", stays_here: bool) -> Settings:

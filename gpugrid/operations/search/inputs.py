@@ -16,6 +16,7 @@ from gpugrid.data.buffers import Bytes, Memory, Source
 from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError, JobError
 from gpugrid.operations.search.task import ByteRange
+from gpugrid.readers.arrays import on_host
 from gpugrid.readers.containers import HEAD_BYTES, compressed_container
 from gpugrid.readers.process import ProcessMemory
 from gpugrid.readers.salvage import salvage
@@ -136,15 +137,13 @@ def _has_no_stated_size(path: str) -> bool:
 
 
 def _array_source(array: Any) -> Source:
-    if hasattr(array, "__cuda_array_interface__"):
-        raise InputError("the array is on a GPU; pass array.get()")
     if isinstance(array, bytearray | mmap.mmap):
         return _Borrowed(array)
     if isinstance(array, bytes):
         array = np.frombuffer(array, np.uint8)
     elif hasattr(array, "chunks") and len(array.shape) in (1, 2):
         return SlicedArray(array)
-    array = np.asarray(array)
+    array = np.asarray(on_host(array))
     if array.dtype.hasobject or array.dtype.kind == "T":
         raise InputError("the input is not a path, bytes or an array of plain values")
     if array.flags.c_contiguous or array.ndim > 2:

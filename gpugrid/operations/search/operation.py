@@ -49,6 +49,7 @@ class _PartTask(Task):
 class Search(Operation[Batch]):
     """A search, whose batches ascend. An empty one comes now and then, as a chance to stop.
 
+    `pattern` may be a plan that several inputs share.
     `margin` is how many bytes around a hit its batch must hold. `keeps_all` says that the caller
     holds every hit anyway, so tasks need not be kept small.
     """
@@ -66,7 +67,9 @@ class Search(Operation[Batch]):
         keeps_all: bool = False,
     ) -> None:
         super().__init__()
-        self.plan = make_plan(input, pattern, options)
+        self.plan = (
+            pattern if isinstance(pattern, SearchPlan) else make_plan(input, pattern, options)
+        )
         self._within = None if options["within"] is None else Within(options["within"])
         pid = None if options["pid"] is None else whole("pid", options["pid"])
         self.input = open_input(input, pid)

@@ -32,24 +32,32 @@ class Printer:
         query = wanted.query
         self._lengths = query.lengths.tolist() if isinstance(query, Patterns) else [query.longest]
         self._has_begun = False
+        self.input: str | None = None  # shown with each hit, where there are several inputs
         self._shown: Callable[[str], str] = str if as_json else functools.cache(printable)
 
     def add(self, batch: Batch) -> None:
         for table, columns in self._tables(batch):
-            if not (columns or self._as_json):
+            if not (columns or self._as_json or self.input):
                 write(decimal_lines(table))
                 continue
             offsets = table.tolist()
             if self._as_json:
                 names, rows = ("offset", *columns), zip(offsets, *columns.values(), strict=True)
-                items = [dict(zip(names, row, strict=True)) for row in rows] if columns else offsets
+                named = {"input": self.input} if self.input else {}
+                items = offsets
+                if columns or named:
+                    items = [named | dict(zip(names, row, strict=True)) for row in rows]
                 write((", " if self._has_begun else _JSON_START) + json.dumps(items)[1:-1])
                 self._has_begun = True
             else:
-                texts = columns.values()
-                write("\n".join(map("\t".join, zip(map(str, offsets), *texts, strict=True))) + "\n")
+                lead = f"{printable(self.input)}\t" if self.input else ""
+                lines = map("\t".join, zip(map(str, offsets), *columns.values(), strict=True))
+                write(lead + f"\n{lead}".join(lines) + "\n")
         if not batch.hits:
             _check_reader()
+
+    def add_count(self, count: int) -> None:
+        write(f"{printable(self.input or '')}\t{count}\n")
 
     def finish(self, summary: dict[str, Any]) -> None:
         if self._as_json:

@@ -161,7 +161,7 @@ def test_results_can_go_to_the_callers_array_or_a_file(grid, tmp_path):
         ({"windwo": "hann"}, "did you mean 'window'"),
         ({"window": "han n"}, "not one of SciPy's"),
         ({"window": "kaiser"}, "like kaiser,8"),
-        ({"window": np.ones(10)}, "not one of SciPy's"),
+        ({"window": np.ones(11)}, "give 10 finite real"),
         ({"output": "complex", "db": True}, "db=True applies to power"),
         ({"scaling": "density"}, "pass rate="),
         ({"start": "1s"}, "pass rate="),

@@ -5,36 +5,44 @@ since a killed process leaves the page cache whole. The durable one follows a fl
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import threading
 import time
 import zipfile
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
 from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import InputError
-from gpugrid.operations.fft.assembly import Assembly
-from gpugrid.operations.fft.plan import FftPlan
-from gpugrid.operations.fft.sums import Sums
 
 VERSION = 1
 RECENT_EVERY_S = 0.1
 DURABLE_EVERY_S = 10.0
 
 
-class Checkpoints:
-    """Saves and loads the progress of one output file."""
+class Progress(NamedTuple):
+    """How far a job has got. Its arrays no longer change."""
 
-    def __init__(self, file: OutputFile, plan: FftPlan, fingerprint: str) -> None:
-        self._file, self._plan = file, plan
+    counts: dict[str, int]
+    arrays: dict[str, NDArray[Any]]
+
+
+class Checkpoints:
+    """Saves and loads the progress of one output file.
+
+    `identity` has the job's ``input``, as a fingerprint, and its ``settings``.
+    """
+
+    def __init__(self, file: OutputFile, identity: dict[str, Any], is_growing: bool) -> None:
+        self._file, self._identity, self._is_growing = file, identity, is_growing
         self._recent, self._durable = f"{file.part}.recent", f"{file.part}.durable"
-        self._identity = {"input": fingerprint, "settings": plan.settings()}
         self._boot = _boot_id()
         self._recent_due = 0.0
         self._durable_due = time.monotonic() + DURABLE_EVERY_S
@@ -43,21 +51,22 @@ class Checkpoints:
         self._removed = False
         self.saved = False
 
-    def load(self) -> Assembly | None:
+    def load(self) -> Progress | None:
         """Where the earlier run got to. Raises InputError if it was another job."""
         for path in (self._recent, self._durable):
             try:
                 with np.load(path, allow_pickle=False) as stored:
-                    state, carry = json.loads(stored["state"].item()), stored["carry"]
+                    arrays = dict(stored)
+                state = json.loads(arrays.pop("state").item())
             except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
                 continue
             self._check(state)
-            same_file = state["file"] == self._file_identity()
+            (inode, size), (old_inode, old_size) = self._file_identity(), state["file"]
+            same_file = inode == old_inode and (size == old_size or self._is_growing)
+            same_file &= size >= state.get("bytes", 0)
             if same_file and (path == self._durable or state["boot"] == self._boot):
                 self.saved = True
-                spec, frames = self._plan.spec, state["frames"]
-                sums = Sums(frames - frames % spec.group, frames, carry) if carry.size else None
-                return Assembly(spec, frames, state["bad_frames"], sums)
+                return Progress(state, arrays)
         return None
 
     def _check(self, state: dict[str, Any]) -> None:
@@ -66,32 +75,32 @@ class Checkpoints:
             raise InputError(f"{prefix}: a newer gpugrid began it; upgrade, or {fix}")
         if state["input"] != self._identity["input"]:
             raise InputError(f"{prefix}: the input has changed; {fix}")
-        for name, now in self._plan.settings().items():
+        for name, now in self._identity["settings"].items():
             if (then := state["settings"].get(name, now)) != now:
                 raise InputError(f"{prefix}: {name} changed from {then} to {now}; {fix}")
 
-    def note(self, assembly: Assembly) -> None:
+    def note(self, progress: Callable[[], Progress]) -> None:
         """Say that everything up to here has been written. Saves now and then."""
         now = time.monotonic()
         if now >= self._recent_due:
-            self._save(self._recent, assembly, flush=False)
+            self._save(self._recent, progress(), flush=False)
             # A large carry is slow to write: spend a twentieth of the time at most.
             self._recent_due = now + max(RECENT_EVERY_S, 20 * (time.monotonic() - now))
         if now >= self._durable_due and not (self._flusher and self._flusher.is_alive()):
             self._durable_due = now + DURABLE_EVERY_S
-            arguments = os.dup(self._file.fd), replace(assembly)
+            arguments = os.dup(self._file.fd), progress()
             self._flusher = threading.Thread(target=self._flush, args=arguments, daemon=True)
             self._flusher.start()
 
-    def _flush(self, fd: int, assembly: Assembly) -> None:
+    def _flush(self, fd: int, progress: Progress) -> None:
         try:
             with contextlib.suppress(OSError):
                 os.fsync(fd)
-                self._save(self._durable, assembly, flush=True)
+                self._save(self._durable, progress, flush=True)
         finally:
             os.close(fd)
 
-    def _save(self, path: str, assembly: Assembly, flush: bool) -> None:
+    def _save(self, path: str, progress: Progress, flush: bool) -> None:
         # A checkpoint that cannot be written must not fail a job whose output can.
         with self._lock, contextlib.suppress(OSError):
             if self._removed:
@@ -101,12 +110,10 @@ class Checkpoints:
                 **self._identity,
                 "file": self._file_identity(),
                 "boot": self._boot,
-                "frames": assembly.frames,
-                "bad_frames": assembly.bad_frames,
+                **progress.counts,
             }
-            carry = assembly.carry.values if assembly.carry else np.empty(0)
             with open(f"{path}.new", "wb") as stream:
-                np.savez(stream, state=json.dumps(state), carry=carry)
+                np.savez(stream, state=json.dumps(state), **progress.arrays)  # type: ignore[arg-type]
                 if flush:
                     stream.flush()
                     os.fsync(stream.fileno())
@@ -130,6 +137,29 @@ class Checkpoints:
     def _file_identity(self) -> list[int]:
         status = os.fstat(self._file.fd)
         return [status.st_ino, status.st_size]
+
+
+class FinishedOutputs:
+    """A list, in a folder of results, of the job that made each. --resume skips by it."""
+
+    def __init__(self, folder: str) -> None:
+        self._path = Path(folder, ".gpugrid-finished")
+        self._marks: set[str] = set()
+        with contextlib.suppress(OSError):
+            self._marks.update(self._path.read_text("ascii", "replace").splitlines())
+
+    def has(self, path: str, identity: dict[str, Any]) -> bool:
+        return os.path.isfile(path) and _mark(path, identity) in self._marks
+
+    def add(self, path: str, identity: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError), self._path.open("a", encoding="ascii") as file:
+            print(_mark(path, identity), file=file)
+
+
+def _mark(path: str, identity: dict[str, Any]) -> str:
+    status = os.stat(path)
+    facts = json.dumps([os.path.basename(path), status.st_size, status.st_mtime_ns, identity])
+    return f"{VERSION} {hashlib.sha256(facts.encode()).hexdigest()}"
 
 
 def _boot_id() -> str:

@@ -1,28 +1,42 @@
 """Collects a stream's bytes as they arrive, and cuts them into runs of whole frames."""
 
-import contextlib
-import fcntl
 import math
-import select
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
+from gpugrid import portable
 from gpugrid.client import log
 from gpugrid.data.buffers import Bytes, Memory
 from gpugrid.errors import JobError
-from gpugrid.operations.fft.plan import FftPlan
 from gpugrid.readers.recording import LiveRecording
 from gpugrid.units import MIB
 
 _MOST_MARKS = 64  # so that small arrays are not read far ahead
 
 
-class Full(Exception):
+class _Full(Exception):
     """The buffer wants no more: the span asked for is complete, or the job has ended."""
+
+
+class Framing(Protocol):
+    """How a stream's samples make up frames, each of which gives one result."""
+
+    @property
+    def stride_bytes(self) -> int: ...
+
+    def start(self, frame: int) -> int:
+        """The first sample that it needs."""
+
+    def span(self, frames: int) -> int:
+        """The samples that the first so many frames need."""
+
+    def frames_in(self, samples: int, pad: bool) -> int:
+        """With `pad`, the samples are all that there will be."""
 
 
 @dataclass(frozen=True)
@@ -40,20 +54,56 @@ class Cut:
 class StreamBuffer:
     """The bytes of a stream that are in no task yet. Filling it waits while it holds a full run."""
 
-    def __init__(self, plan: FftPlan, wake: Callable[[], None]) -> None:
-        self._plan, self._spec, self._most_frames = plan, plan.spec, plan.chunk_frames
+    def __init__(
+        self,
+        framing: Framing,
+        wake: Callable[[], None],
+        *,
+        first_sample: int,
+        samples: int | None,
+        most_frames: int,
+        pad: bool,
+    ) -> None:
+        self._framing, self._most_frames, self._pad = framing, most_frames, pad
         self._wake = wake
-        self._stride = plan.spec.stride_bytes
+        self._stride = framing.stride_bytes
         self._changed = threading.Condition()
         # Byte positions count from the first sample asked for, so they start at or below 0.
-        self._base = self.filled = -plan.first_sample * self._stride
-        self._limit = None if plan.samples is None else plan.samples * self._stride
+        self._base = self.filled = -first_sample * self._stride
+        self._limit = None if samples is None else samples * self._stride
         self._buffer = np.empty(0, np.uint8)
         self.cut_frames = self._cut_bytes = 0
         self._arrived: float | None = None
         self._marks: list[int] = []
         self._ended = self._closed = False
         self.held_up_s = 0.0
+        self.error: BaseException | None = None  # to raise after the results before it
+
+    def fill_from(self, fill: Callable[["StreamBuffer"], None]) -> None:
+        """Start a thread in which `fill` puts the stream's bytes here."""
+
+        def read() -> None:
+            try:
+                fill(self)
+            except _Full:
+                pass
+            except BaseException as error:
+                self.error = error
+            finally:
+                with self._changed:
+                    self._ended = True
+                self._wake()
+
+        threading.Thread(target=read, name="gpugrid-stream", daemon=True).start()
+
+    def check_end(self) -> None:
+        """Raise what the stream failed with, or warn if it ended inside a sample."""
+        if self.error:
+            raise self.error
+        if extra := max(0, self.filled) % self._stride:
+            log.warning(
+                "ignoring a partial sample at the end (%d of %d bytes)", extra, self._stride
+            )
 
     @property
     def samples(self) -> int:
@@ -67,10 +117,10 @@ class StreamBuffer:
                 self._changed.wait_for(lambda: self._closed or not self._is_due())
                 self.held_up_s += time.monotonic() - began
             if self._closed or self.filled == self._limit:
-                raise Full
+                raise _Full
             if self.filled == self._base + self._buffer.size:
                 self._renew()
-            end = self._spec.span(self.cut_frames + self._most_frames) * self._stride
+            end = self._framing.span(self.cut_frames + self._most_frames) * self._stride
             return self._buffer[
                 self.filled - self._base : min(end, self._limit or end) - self._base
             ]
@@ -93,11 +143,6 @@ class StreamBuffer:
             room[:count], data = data[:count], data[count:]
             self.advance(count, mark and not data.size)
 
-    def end(self) -> None:
-        with self._changed:
-            self._ended = True
-        self._wake()
-
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -105,14 +150,14 @@ class StreamBuffer:
 
     @property
     def is_spent(self) -> bool:
-        return self._ended and not self._waiting(pad=self._plan.pad)
+        return self._ended and not self._waiting(pad=self._pad)
 
     def cut(self, delay_s: float) -> tuple[Cut | None, float]:
         """A run that is full, or whose first frame has waited `delay_s`; or else when to ask."""
         with self._changed:
             due_at = self._arrived + delay_s if self._arrived else math.inf
             is_due = self._ended or self._is_due() or time.monotonic() >= due_at
-            if is_due and (frames := self._waiting(pad=self._ended and self._plan.pad)):
+            if is_due and (frames := self._waiting(pad=self._ended and self._pad)):
                 return self._cut(frames), math.inf
             return None, due_at
 
@@ -127,19 +172,19 @@ class StreamBuffer:
         return cut
 
     def _waiting(self, pad: bool = False) -> int:
-        return self._spec.frames_in(self.samples, pad) - self.cut_frames
+        return self._framing.frames_in(self.samples, pad) - self.cut_frames
 
     def _is_due(self) -> bool:
         return self._waiting() >= self._most_frames or len(self._marks) >= _MOST_MARKS
 
     def _frame_start(self) -> int:
-        return self.cut_frames * self._spec.hop * self._stride
+        return self._framing.start(self.cut_frames) * self._stride
 
     def _renew(self) -> None:
         """Go on in a new buffer: tasks in flight still read the old one."""
         start = min(self._frame_start(), self.filled)
         kept = self._buffer[start - self._base :]
-        run_bytes = self._spec.span(self._most_frames) * self._stride
+        run_bytes = self._framing.span(self._most_frames) * self._stride
         self._buffer = np.empty(run_bytes + max(MIB, min(3 * run_bytes, 16 * MIB)), np.uint8)
         self._buffer[: kept.size] = kept
         self._base = start
@@ -147,8 +192,7 @@ class StreamBuffer:
 
 def read_pipe(recording: LiveRecording, buffer: StreamBuffer) -> None:
     # The default 64 KiB would stall the writer whenever this process is busy for a moment.
-    with contextlib.suppress(OSError, AttributeError):
-        fcntl.fcntl(recording.stream, fcntl.F_SETPIPE_SZ, MIB)
+    portable.widen_pipe(recording.stream.fileno(), MIB)
     before = buffer.filled
     try:
         with recording.stream:
@@ -168,7 +212,7 @@ def _copy(recording: LiveRecording, buffer: StreamBuffer) -> None:
         room = buffer.room()
         count = recording.stream.readinto(room[: int(min(room.size, left))])  # type: ignore[attr-defined]
         if count is None:  # a non-blocking pipe, for now empty
-            select.select([recording.stream], [], [])
+            portable.wait_readable(recording.stream.fileno(), None)
         elif count == 0:
             return
         else:

@@ -1,0 +1,1 @@
+"""What the operations on recordings share: reading, streams, outputs, resuming and many inputs."""
