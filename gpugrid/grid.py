@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from gpugrid import config
 from gpugrid.client import log
 from gpugrid.client.jobs.methods import JobMethods
+from gpugrid.operations.correlate.methods import CorrelateMethods
 from gpugrid.operations.fft.methods import FftMethods
+from gpugrid.operations.filter.methods import FilterMethods
 from gpugrid.operations.map.methods import MapMethods
 from gpugrid.operations.search.methods import SearchMethods
 from gpugrid.options import as_keywords, naming_keywords
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
-class Grid(FftMethods, SearchMethods, MapMethods, JobMethods):
+class Grid(FftMethods, CorrelateMethods, FilterMethods, SearchMethods, MapMethods, JobMethods):
     """A pool of GPUs: the one at `scheduler`, the configured one, or else this machine's own.
 
     `scheduler` is an address, a Dask client, or ``"local"`` for this machine whatever is

@@ -22,6 +22,12 @@ class _TransferCase(StrEnum):
     SHARED = "shared"
 
 
+class _CorrelateCase(StrEnum):
+    GPU = "gpu"
+    CPU = "cpu"
+    LINK = "link"
+
+
 Folder = Annotated[
     Path | None,
     typer.Option(
@@ -88,6 +94,20 @@ def search(
     from gpugrid.bench.search.run import run
 
     show(run(sizes, folder))
+
+
+@app.command()
+def correlate(
+    samples: Annotated[int, typer.Option(min=2**20, help="Of the GPU's input.")] = 2**25,
+    case: Annotated[
+        list[_CorrelateCase] | None,
+        typer.Option(help="May be repeated; by default all. The link needs root."),
+    ] = None,
+) -> None:
+    """A bank of templates against CuPy, cuFFT and SciPy, and over a gigabit link."""
+    from gpugrid.bench.correlate import run
+
+    show(run(samples, list(case or _CorrelateCase)))
 
 
 @app.command()

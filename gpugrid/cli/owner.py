@@ -111,7 +111,9 @@ def calibrate(
             print(f"  {'desktop':<9} {held} of VRAM, {quiet.load_percent:.0f}% load, {programs}")
         for key, rate in to_builtins(known.scores).items() if known.scores else ():
             what, unit = key.split("_")
-            print(f"  {what:<9} {rate:,.1f} {'GB/s' if unit == 'gbps' else 'GFLOP/s'}")
+            units = {"gbps": "GB/s", "gflops": "GFLOP/s", "gsps": "G template-samples/s"}
+            if rate is not None:
+                print(f"  {what:<9} {rate:,.1f} {units[unit]}")
     if failed := [f"{title(gpu)}: {known.wrong}" for gpu, known in results if known.wrong]:
         raise JobError("; ".join(failed))
 

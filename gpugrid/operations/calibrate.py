@@ -9,6 +9,11 @@ from numpy.typing import NDArray
 
 from gpugrid.data.buffers import Memory
 from gpugrid.errors import JobError
+from gpugrid.operations.correlate.channel import Channel
+from gpugrid.operations.correlate.scorer import Work
+from gpugrid.operations.correlate.spec import Scoring
+from gpugrid.operations.correlate.task import PeaksTask
+from gpugrid.operations.correlate.templates import TemplateGroup
 from gpugrid.operations.fft.spec import Spec
 from gpugrid.operations.fft.task import FftTask
 from gpugrid.pipeline.engine import Engine
@@ -18,7 +23,7 @@ from gpugrid.runtime.context import Context
 from gpugrid.samples import SampleFormat
 from gpugrid.units import MIB
 
-_FFT_SIZE = 1024
+_FFT_SIZE, _TEMPLATE_SAMPLES = 1024, 4096
 
 
 def measure(engine: Engine) -> Scores:
@@ -32,6 +37,7 @@ def measure(engine: Engine) -> Scores:
         fft_gbps=_fft_rate(engine),
         single_gflops=engine.submit(lambda lane: _matrix_rate(lane, np.float32)).result(),
         double_gflops=engine.submit(lambda lane: _matrix_rate(lane, np.float64)).result(),
+        correlate_gsps=_correlate_rate(engine),
     )
 
 
@@ -92,6 +98,24 @@ def _fft_rate(engine: Engine) -> float:
     expected = np.fft.fft(block.astype(np.complex128))
     _check("FFT", _is_close(spectra[0], expected, 1e-5) and (spectra == spectra[0]).all())
     return samples.nbytes / seconds / 1e9
+
+
+def _correlate_rate(engine: Engine) -> float:
+    count, samples = (32, engine.lanes * 98304) if engine.device.is_host else (512, 3 * MIB)
+    noise = np.random.default_rng(4).standard_normal(2 * samples, np.float32).view(np.complex64)
+    starts, numbers = np.arange(count) * 2003, np.arange(count)
+    bank = noise[starts[:, None] + np.arange(_TEMPLATE_SAMPLES)]
+    bank[4:] = bank[4:, ::-1]  # so that only the first four match
+    lengths = np.full(count, _TEMPLATE_SAMPLES)
+    group = TemplateGroup(Memory(bank), 0, bank.dtype.str, _TEMPLATE_SAMPLES, numbers, lengths)
+    channel = Channel(Memory(noise), SampleFormat("float", 4, is_complex=True), 0, samples)
+    work = Work(channel, "calibration", (group,), Scoring("template", is_complex=True), 0, samples)
+    task, found = PeaksTask(work, 45.0, lengths, MIB), []
+    seconds = _best_seconds(lambda: found.append(task(Context(engine))))
+    _check(
+        "correlation", all(e is not None and list(e["offset"]) == list(starts[:4]) for e in found)
+    )
+    return count * samples / seconds / 1e9
 
 
 def _matrix_rate(lane: Lane, dtype: type[np.floating[Any]]) -> float:

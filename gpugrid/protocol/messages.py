@@ -38,6 +38,7 @@ class Scores(Struct, frozen=True):
     fft_gbps: Finite  # host to host, through the pipeline
     single_gflops: Finite
     double_gflops: Finite
+    correlate_gsps: Finite | None = None  # 10^9 template-samples a second; None if stored before it
 
 
 class DeviceReport(Struct, frozen=True):

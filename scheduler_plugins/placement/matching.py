@@ -18,6 +18,7 @@ _SCRIPT_KINDS: dict[str | None, tuple[Rate, ...]] = {
     "single": ("single_gflops",),
     "double": ("double_gflops",),
 }
+_FLOPS_PER_SCORE = 300
 _GENERAL: tuple[Rate, ...] = ("fft_gbps", "memory_gbps", "single_gflops")
 
 
@@ -53,8 +54,14 @@ def score(scores: Scores | None, rates: tuple[Rate, ...] = ()) -> float:
     """The geometric mean of these `rates`: how fast a device is, against other devices."""
     if scores is None:
         return 1.0
-    parts = [max(getattr(scores, rate), 1e-3) for rate in rates or _GENERAL]
+    parts = [max(_rate(scores, rate), 1e-3) for rate in rates or _GENERAL]
     return float(math.prod(parts) ** (1 / len(parts)))
+
+
+def _rate(scores: Scores, rate: Rate) -> float:
+    measured: float | None = getattr(scores, rate)
+    # An older calibration lacks only the rate of correlation, which arithmetic limits.
+    return scores.single_gflops / _FLOPS_PER_SCORE if measured is None else measured
 
 
 def facts(device: KnownDevice) -> Facts:

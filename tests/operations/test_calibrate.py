@@ -20,7 +20,10 @@ def test_each_score_is_the_work_done_over_the_best_time(engine, monkeypatch):
     )
     gbps, gflops = 2**20 / 1e6, 2 * order**3 / 1e6
     expected = [*[copied * gbps] * 3, 2 * moved * gbps, transformed * gbps, gflops, gflops]
-    assert list(msgspec.to_builtins(measure(engine)).values()) == pytest.approx(expected)
+    *rates, correlate_gsps = msgspec.to_builtins(measure(engine)).values()
+    assert rates == pytest.approx(expected)
+    scores = 32 * engine.lanes * 98304 if engine.device.is_host else 512 * 3 * 2**20
+    assert correlate_gsps == pytest.approx(scores / 1e6)
 
 
 class FlippingStream(CpuStream):

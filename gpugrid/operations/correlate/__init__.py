@@ -1,0 +1,1 @@
+"""Correlation of a recording with a bank of templates."""

@@ -1,0 +1,220 @@
+"""A group of templates on a GPU."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugrid.data.buffers import Memory
+from gpugrid.operations.common import cufft
+from gpugrid.operations.correlate.backend import (
+    FEW_PER_PAIR,
+    Bounds,
+    Indices,
+    Matches,
+    Pairs,
+    TooManyCandidates,
+)
+from gpugrid.operations.correlate.channel import Excerpt
+from gpugrid.operations.correlate.cuda_rows import CudaBounds, CudaRows, batch_of
+from gpugrid.operations.correlate.launching import (
+    EXACT,
+    FACTS,
+    MATCH,
+    SCREEN_TILE,
+    THREADS,
+    Launcher,
+    launcher,
+    struct,
+    tiles_in,
+)
+from gpugrid.operations.correlate.spec import LEAST_BLOCK, MOST_FUSED_BLOCK, Scoring
+from gpugrid.operations.correlate.templates import TemplateGroup
+from gpugrid.pipeline.lane import Lane
+from gpugrid.readers.formats import format_of_dtype
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """A batch of pairs after the inverse transform."""
+
+    pairs: Pairs
+    exact: np.void  # the kernels' struct
+    arrays: tuple[Any, ...]  # that it points to
+
+
+class CudaGroup:
+    """A LoadedGroup that takes `points` of spectra at a time."""
+
+    def __init__(self, raw: Any, group: TemplateGroup, scoring: Scoring, points: int) -> None:
+        self._stored = Excerpt(raw, format_of_dtype(group.dtype), len(group) * group.width)
+        self._group, self._scoring, self._blocking = group, scoring, group.blocking
+        self._window = group.width if scoring.normalize == "pearson" else None
+        self._points, self._batch = points, max(1, points // group.blocking.size)
+        self._share = 1 if scoring.is_complex else 2  # templates in a spectrum of the screen
+        self._lock = threading.Lock()
+        self._screening: tuple[Any, Any, Any] | None = None
+
+    def screen(self, lane: Lane, excerpt: Excerpt, starts: Indices) -> Bounds:
+        xp, size, count, launch = lane.xp, self._blocking.size, len(starts), self._launcher(excerpt)
+        blocks, spectra = self._blocks(lane, excerpt, starts), xp.empty((count, size), np.complex64)
+        launch.for_each("narrow_blocks", spectra.size, blocks.spectra, blocks.facts, spectra)
+        with self._lock:
+            self._screening = self._screening or self._prepare(lane, launch)
+        (templates, facts, roots), weights = self._screening, blocks.scaled_weights
+        tops = xp.zeros((self._share * len(templates), count), np.float32)
+        if size <= MOST_FUSED_BLOCK:
+            grid = count * -(-len(templates) // SCREEN_TILE)
+            launch(
+                "screen",
+                grid,
+                size // 32,
+                spectra,
+                count,
+                templates,
+                len(templates),
+                weights,
+                roots,
+                tops,
+            )
+        else:
+            batch = max(1, self._batch // count)
+            for first in range(0, len(templates), batch):
+                pairs = count * len(some := templates[first : first + batch])
+                scores = batch_of(lane, pairs, size, np.complex64)
+                launch.for_each("multiply_narrow", pairs * size, spectra, count, some, scores)
+                cufft.in_place(lane, scores, inverse=True)
+                grid, rows = pairs * tiles_in(self._blocking), tops[self._share * first :]
+                launch("keep_tops", grid, THREADS, scores, count, weights, rows)
+        return CudaBounds(lane, launch, tops, blocks.facts, facts, self._group.width)
+
+    def _prepare(self, lane: Lane, launch: Launcher) -> tuple[Any, Any, Any]:
+        """The templates' spectra in single precision, their facts, and the fused kernel's roots."""
+        xp, size, count, share = lane.xp, self._blocking.size, len(self._group), self._share
+        spectra = xp.empty((-(-count // share), size), np.complex64)
+        facts = xp.empty((count, FACTS.itemsize), np.uint8)
+        for first in range(0, count, batch := max(2, self._batch)):
+            which = np.arange(first, min(first + batch, count))
+            rows = self._templates(lane, which, facts[first:])
+            arguments = rows.spectra, rows.facts, len(which), spectra[first // share :]
+            launch.for_each("narrow_templates", -(-len(which) // share) * size, *arguments)
+        roots = xp.asarray(np.exp(2j * np.pi * np.arange(LEAST_BLOCK) / size).astype(np.complex64))
+        lane.wait()  # other lanes' streams will read them
+        return spectra, facts, roots
+
+    def best(self, lane: Lane, excerpt: Excerpt, pairs: Pairs) -> Iterator[tuple[Pairs, Matches]]:
+        for scored in self._exact(lane, excerpt, pairs):
+            _, best = self._judge(lane, excerpt, scored, -np.inf)
+            yield scored.pairs, self._matches(best, True)
+
+    def candidates(
+        self, lane: Lane, excerpt: Excerpt, pairs: Pairs, threshold: float, gaps: Indices, most: int
+    ) -> Iterator[tuple[Pairs, Matches]]:
+        launch, least = self._launcher(excerpt), np.float64(threshold)
+        for scored in self._exact(lane, excerpt, pairs):
+            scores, best = self._judge(lane, excerpt, scored, threshold)
+            if best["count"].max() <= 1:
+                yield scored.pairs, self._matches(best[best["count"] == 1], True)
+                continue
+            passed = int(best["count"].sum())
+            own_gaps = np.minimum(gaps[scored.pairs.templates], self._blocking.step)
+            on_device, largest = lane.xp.asarray(own_gaps), None
+            if passed > FEW_PER_PAIR * len(scores):
+                for width in 0, *(2**n for n in range(int(own_gaps.max() - 1).bit_length())):
+                    wider = lane.xp.empty(scores.shape, np.complex128)
+                    launch.for_each(
+                        "widen", scores.size, scores, least, on_device, width, largest, wider
+                    )
+                    largest = wider
+            room = min(passed, most)
+            found = lane.xp.zeros((1 + room, MATCH.itemsize), np.uint8)
+            launch.for_each("collect", scores.size, scores, least, on_device, largest, room, found)
+            count = room if largest is None else int(lane.fetch(found[0]).view(MATCH)["count"][0])
+            if (passed if largest is None else count) > room:
+                raise TooManyCandidates
+            matches = lane.fetch(found[: 1 + count]).view(MATCH)[1:, 0]
+            yield scored.pairs, self._matches(matches, matches["count"] == 1)
+
+    def scores(
+        self, lane: Lane, excerpt: Excerpt, starts: Indices, offsets: range, is_rounded: bool
+    ) -> Iterator[tuple[int, Any]]:
+        count, columns = len(self._group), len(offsets)
+        pairs = Pairs(np.arange(count).repeat(len(starts)), np.tile(starts, count), offsets)
+        batch = max(1, self._batch // len(starts)) * len(starts)
+        for scored in self._exact(lane, excerpt, pairs, batch):
+            templates = scored.pairs.templates[:: len(starts)].tolist()
+            out = lane.xp.empty((len(templates), columns), self._scoring.dtype)
+            shape = len(starts), columns, offsets.step, int(is_rounded), out.size
+            self._launcher(excerpt).for_each("store_scores", out.size, scored.exact, *shape, out)
+            yield from zip(templates, out, strict=True)
+
+    def _exact(
+        self, lane: Lane, excerpt: Excerpt, pairs: Pairs, batch: int | None = None
+    ) -> Iterator[_Scored]:
+        size, starts = self._blocking.size, np.unique(pairs.starts)
+        blocks = self._blocks(lane, excerpt, starts)
+        has_quiet = np.zeros(len(starts), bool)
+        if self._window:
+            has_quiet = lane.fetch(blocks.facts).view(FACTS)["has_quiet"][:, 0] != 0
+        for some in pairs.batches(batch or self._batch):
+            distinct, places = np.unique(some.templates, return_inverse=True)
+            templates, rows = self._templates(lane, distinct), starts.searchsorted(some.starts)
+            lengths = self._group.lengths[some.templates]
+            table = lane.xp.asarray(np.column_stack([rows, places, some.starts, lengths]))
+            scores = batch_of(lane, len(rows), size, np.complex128)
+            arrays = (
+                table,
+                scores,
+                blocks.facts,
+                templates.facts,
+                blocks.weights,
+                blocks.next_missing,
+            )
+            exact = struct(EXACT, *arrays, pairs.offsets.start, pairs.offsets.stop)
+            launch = self._launcher(excerpt)
+            launch.for_each("multiply", len(rows) * size, exact, blocks.spectra, templates.spectra)
+            cufft.in_place(lane, scores, inverse=True)
+            if (quiet := np.flatnonzero(has_quiet[rows])).size:
+                self._score_on_cpu(lane, excerpt, some, quiet, scores)
+            yield _Scored(some, exact, arrays)
+
+    def _score_on_cpu(
+        self, lane: Lane, excerpt: Excerpt, pairs: Pairs, chosen: Indices, scores: Any
+    ) -> None:
+        """Quiet windows are rare, and take several rounds, which only the CPU's code has."""
+        from gpugrid.operations.correlate.cpu import CpuGroup  # late: SciPy is slow to load
+
+        group = CpuGroup(lane.fetch(self._stored.raw), self._group, self._scoring, self._points)
+        some = Pairs(pairs.templates[chosen], pairs.starts[chosen], pairs.offsets)
+        batches = group.exact(excerpt._replace(raw=lane.fetch(excerpt.raw)), some)
+        for pair, row in zip(chosen, (row for _, rows in batches for row in rows), strict=True):
+            target = scores[int(pair), : len(row)].view(np.uint8)
+            lane.upload_into(target, Memory(row.astype(np.complex128)), 0)
+
+    def _judge(
+        self, lane: Lane, excerpt: Excerpt, scored: _Scored, threshold: float
+    ) -> tuple[Any, NDArray[np.void]]:
+        """The scores as reported, on the device; and the best of each tile that passes."""
+        scores = lane.xp.empty((len(scored.pairs.starts), self._blocking.step))
+        best = lane.xp.empty((len(scores) * tiles_in(self._blocking), MATCH.itemsize), np.uint8)
+        arguments = scored.exact, np.float64(threshold), scores, best
+        self._launcher(excerpt)("judge", len(best), THREADS, *arguments)
+        return scores, lane.fetch(best).view(MATCH)[:, 0]
+
+    def _matches(self, found: NDArray[np.void], are_peaks: Any) -> Matches:
+        pairs, columns = np.divmod(found["place"], self._blocking.step)
+        return Matches(pairs, columns, found["score"], are_peaks)
+
+    def _blocks(self, lane: Lane, excerpt: Excerpt, starts: Indices) -> CudaRows:
+        return CudaRows(lane, excerpt, starts, self._blocking, self._scoring, window=self._window)
+
+    def _templates(self, lane: Lane, which: Indices, facts: Any = None) -> CudaRows:
+        width = self._group.width
+        arguments = self._stored, which * width, self._blocking, self._scoring
+        return CudaRows(lane, *arguments, length=width, facts=facts)
+
+    def _launcher(self, excerpt: Excerpt) -> Launcher:
+        return launcher(excerpt.format, self._blocking, self._scoring)

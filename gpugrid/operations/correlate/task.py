@@ -1,0 +1,152 @@
+"""The three tasks of a correlation: peaks, each template's best score, and all scores."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugrid.data.buffers import Memory, Sink
+from gpugrid.operations.correlate import peaks
+from gpugrid.operations.correlate.backend import Matches, Pairs, TooManyCandidates
+from gpugrid.operations.correlate.peaks import CANDIDATE, Candidates
+from gpugrid.operations.correlate.scorer import Piece, Scorer, Work
+from gpugrid.pipeline.lane import Lane
+from gpugrid.runtime.context import Context
+
+
+@dataclass(frozen=True)
+class PeaksTask:
+    """Gives the candidates for peaks, or None if there are more than `most`."""
+
+    work: Work
+    threshold: float
+    gaps: NDArray[np.int64]  # for each template of the bank
+    most: int
+
+    def __call__(self, context: Context) -> Candidates | None:
+        scorer, work = Scorer(context, self.work), self.work
+        with np.errstate(over="ignore"):
+            threshold = float(work.scoring.rounded(np.array(self.threshold)))
+        counts: list[int] = []
+
+        def search(lane: Lane, piece: Piece) -> Candidates:
+            scorer.screen(lane, piece)
+            low, high = np.full((2, len(piece.group)), [[threshold], [np.nan]])
+            pairs, found, piece.bounds = scorer.pairs(lane, piece, low, high), [], None
+            if pairs:
+                group, excerpt = scorer.group(lane, piece), scorer.excerpt(lane, piece)
+                gaps = self.gaps[piece.group.numbers]
+                for each in group.candidates(lane, excerpt, pairs, threshold, gaps, self.most):
+                    found.append(_candidates(piece, *each))
+                    counts.append(len(found[-1]))
+                    if sum(counts) > self.most:
+                        raise TooManyCandidates
+            return peaks.joined(found)
+
+        try:
+            found = peaks.joined(scorer.run(search, scorer.pieces))
+        except TooManyCandidates:
+            return None
+        return peaks.thin(found, work.scoring, self.gaps, work.start, work.stop)
+
+
+@dataclass(frozen=True)
+class MaxTask:
+    """Gives each template's best score, unless it is sure to be below the best so far."""
+
+    work: Work
+    floors: NDArray[np.float64]  # the best so far, for each template of the bank
+
+    def __call__(self, context: Context) -> Candidates:
+        scorer, scoring = Scorer(context, self.work), self.work.scoring
+        bounds = scorer.run(scorer.screen, scorer.pieces)
+
+        def search(low: NDArray[np.float64], high: NDArray[np.float64]) -> Candidates:
+            def on_piece(lane: Lane, piece: Piece) -> Candidates:
+                numbers = piece.group.numbers
+                if not (pairs := scorer.pairs(lane, piece, low[numbers], high[numbers])):
+                    return peaks.joined([])
+                batches = scorer.group(lane, piece).best(lane, scorer.excerpt(lane, piece), pairs)
+                return peaks.best(
+                    peaks.joined([_candidates(piece, *each) for each in batches]), scoring
+                )
+
+            return peaks.joined(scorer.run(on_piece, scorer.pieces))
+
+        # First each template's likeliest block, whose exact score then rules out nearly all others.
+        highest, floors = self.floors.copy(), self.floors.copy()
+        for piece, each in zip(scorer.pieces, bounds, strict=True):
+            np.fmax.at(highest, piece.group.numbers, each.highest)
+        likeliest = search(highest, np.full(len(highest), np.nan))
+        np.fmax.at(floors, likeliest["template"], scoring.judged(likeliest["score"]))
+        return peaks.best(peaks.joined([likeliest, search(floors, highest)]), scoring)
+
+
+@dataclass(frozen=True)
+class ScoresTask:
+    """Gives the scores at multiples of `decimate`, or writes them to the output.
+
+    There is a row for each template and, for a filter, for each of `channels`.
+    """
+
+    work: Work
+    channels: tuple[int, ...]
+    decimate: int
+    is_rounded: bool
+    sink: Sink | None = None  # the whole output
+    sink_columns: int = 0
+
+    def writing_to(self, sink: Sink | None, columns: int) -> "ScoresTask":
+        return replace(self, sink=sink, sink_columns=columns)
+
+    @property
+    def _columns(self) -> range:
+        return range(-(-self.work.start // self.decimate), -(-self.work.stop // self.decimate))
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return len(self.channels) * sum(map(len, self.work.groups)), len(self._columns)
+
+    @property
+    def result_bytes(self) -> int:
+        return math.prod(self._shape) * self.work.scoring.dtype.itemsize
+
+    def __call__(self, context: Context) -> NDArray[Any] | None:
+        work, values = self.work, None
+        sink, pitch = self.sink, self.sink_columns
+        if sink is None:
+            values, pitch = np.empty(self._shape, work.scoring.dtype), len(self._columns)
+            first_row = min(int(group.numbers[0]) for group in work.groups)
+            sink = Memory(values, (first_row * pitch + self._columns.start) * values.itemsize)
+        sink.attach()
+        try:
+            for row, index in enumerate(self.channels):
+                scorer = Scorer(context, replace(work, channel=replace(work.channel, index=index)))
+                scorer.run(partial(self._write, scorer, sink, row, pitch), scorer.pieces)
+        finally:
+            sink.detach()
+        return values
+
+    def _write(
+        self, scorer: Scorer, sink: Sink, row: int, pitch: int, lane: Lane, piece: Piece
+    ) -> None:
+        work, decimate = self.work, self.decimate
+        column = -(-max(int(piece.starts[0]), work.start) // decimate)
+        stop = min(int(piece.starts[-1]) + piece.group.blocking.step, work.stop)
+        if not (offsets := range(column * decimate, stop, decimate)):
+            return
+        group, excerpt = scorer.group(lane, piece), scorer.excerpt(lane, piece)
+        for index, scores in group.scores(lane, excerpt, piece.starts, offsets, self.is_rounded):
+            place = (row + int(piece.group.numbers[index])) * pitch + column
+            lane.download(scores, sink, place * scores.itemsize)
+
+
+def _candidates(piece: Piece, pairs: Pairs, matches: Matches) -> Candidates:
+    found = np.empty(len(matches.pairs), CANDIDATE)
+    found["template"] = piece.group.numbers[pairs.templates[matches.pairs]]
+    found["offset"] = pairs.starts[matches.pairs] + matches.columns
+    found["score"], found["is_peak"] = matches.scores, matches.are_peaks
+    return found

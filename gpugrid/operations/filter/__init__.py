@@ -1,0 +1,1 @@
+"""A finite impulse response filter: a correlation with the reversed taps."""

@@ -1,0 +1,35 @@
+"""Filtering as an operation."""
+
+from dataclasses import replace
+from typing import Any
+
+from gpugrid.errors import InputError
+from gpugrid.operations.common.reading import open_input
+from gpugrid.operations.correlate.bank import Bank, load_bank
+from gpugrid.operations.correlate.operation import AllScores
+from gpugrid.operations.correlate.plan import sweep_plan
+from gpugrid.operations.filter.options import FilterOptions
+from gpugrid.options import whole
+
+
+class Filter(AllScores):
+    """Scores each channel against one template, whose window ends at the output's sample."""
+
+    kind, rates = "filter", ("fft_gbps",)
+    is_rounded = False
+
+    def __init__(self, input: Any, template: Bank, options: FilterOptions) -> None:
+        decimate = 1 if options["decimate"] is None else whole("decimate", options["decimate"])
+        recording = open_input(input, options)
+        plan = sweep_plan(recording, template, options)
+        plan = replace(plan, delay=plan.longest - 1, decimate=decimate)
+        super().__init__(plan, recording, template)
+
+
+def load_taps(taps: Any, options: FilterOptions) -> Bank:
+    """The template that correlates as `taps` convolve."""
+    bank = load_bank(taps, "--taps", options["iq"])
+    if len(bank) > 1:
+        raise InputError(f"--taps holds {len(bank)} rows; give those of one FIR filter, in 1-D")
+    bank.check("--taps", refuse_zeros=False, refuse_constant=False)
+    return Bank([bank.arrays[0][:, ::-1].conj().copy()], True, bank.rates_hz)
