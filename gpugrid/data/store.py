@@ -8,7 +8,6 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,7 +20,6 @@ from gpugrid.errors import InputError, JobError
 from gpugrid.protocol.transfer import Read, Segment
 from gpugrid.units import MIB
 
-BOX = "blobs"
 _SEGMENT_BYTES = 32 * MIB
 _ABANDONED_S = 600.0
 _NAME = re.compile("[0-9a-f]{64}")
@@ -128,12 +126,11 @@ class BlobStore:
         return self._folder / name
 
 
-def upload(to: DataClient | Callable[[Frames], Frames], blob: Blob) -> None:
-    """Put a blob in the head's store, or in any whose `take` the function leads to.
+def upload(post: Callable[[Frames], Frames], blob: Blob) -> None:
+    """Put a blob in a store. `post` leads to its `take`.
 
     The first segment has no bytes, so nothing is sent that the store has already.
     """
-    post = partial(to.post, BOX) if isinstance(to, DataClient) else to
     assert blob.data is not None
     header = memoryview(
         msgspec.msgpack.encode(Segment(blob.name, blob.size, secrets.token_hex(12)))

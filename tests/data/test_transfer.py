@@ -7,6 +7,7 @@ import random
 import socket
 import threading
 from concurrent.futures import CancelledError
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -179,12 +180,12 @@ def test_an_end_that_stays_away_is_given_up_and_a_cancel_ends_the_wait():
 
 def test_the_store_keeps_whole_blobs_and_takes_each_once(server, client, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_SEGMENT_BYTES", MIB)
-    admitted = []
+    admitted, post = [], partial(client.post, "blobs")
     server.finders.append((blobs := store.BlobStore(tmp_path)).find)
-    server.boxes[store.BOX] = lambda message: blobs.take(message.frames, admitted.append)
+    server.boxes["blobs"] = lambda message: blobs.take(message.frames, admitted.append)
     for size in (0, 5, MIB, 3 * MIB + 1):
         for _ in range(2):
-            store.upload(client, blob := Blob.of(noise(size)))
+            store.upload(post, blob := Blob.of(noise(size)))
         store.download(client, blob, file := io.BytesIO())
         assert store.download(client, blob) == file.getvalue() == blobs.get(blob.name) == blob.data
     assert (
@@ -194,9 +195,9 @@ def test_the_store_keeps_whole_blobs_and_takes_each_once(server, client, tmp_pat
     changing = Blob.of(data := bytearray(2 * MIB))
     data[-1] = 1
     with pytest.raises(JobError, match="changed while it was sent"):
-        store.upload(client, changing)
+        store.upload(post, changing)
     with pytest.raises(InputError, match="not a blob's name"):
-        store.upload(client, Blob("../escape", 1, noise(1)))
+        store.upload(post, Blob("../escape", 1, noise(1)))
     assert len(list(tmp_path.iterdir())) == 4
     (tmp_path / blob.name).write_bytes(noise(blob.size, 1))
     with pytest.raises(JobError, match="damaged"):

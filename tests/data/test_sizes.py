@@ -1,0 +1,91 @@
+"""What a user's data can take, on a pool, around the size at which Dask cuts frames into shards.
+
+`GPUGRID_TEST_BYTES=2147483713 pytest tests/data/test_sizes.py --timeout=900` tries one other size.
+That one takes about 14 GiB of memory.
+"""
+
+import contextlib
+import os
+import sys
+import zlib
+
+import cloudpickle
+import pytest
+
+from gpugrid import Grid, config
+from gpugrid.bench.local_pool import scratch_pool
+from gpugrid.client.executors import open_executor
+from gpugrid.data.transfer import home
+from gpugrid.data.transfer.client import dial
+from gpugrid.errors import JobError
+from tests.data.test_pool import EDGES, noise, run
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+OTHER_SIZE = os.environ.get("GPUGRID_TEST_BYTES")  # read before the fixtures clear it
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with scratch_pool(tls_host="127.0.0.1") as pool:
+        pool.add_member_agent("a")
+        pool.settings_file = pool.member("ada")
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def grid(pool):
+    with Grid(pool.address, config_file=pool.settings_file) as grid:
+        yield grid
+
+
+@pytest.fixture(scope="module", params=[int(OTHER_SIZE)] if OTHER_SIZE else EDGES)
+def array(request):
+    return noise(request.param)
+
+
+def check(data):
+    return len(data), zlib.crc32(data)
+
+
+def test_an_input_and_a_result_of_map(grid, array):
+    [result] = grid.map(lambda x: x, [array])
+    assert check(result) == check(array)
+
+
+def test_a_shared_array(grid, array):
+    assert list(grid.map(lambda _, table: check(table), [0], shared={"table": array})) == [
+        check(array)
+    ]
+
+
+def test_an_array_that_the_function_captures(grid, array):
+    assert list(grid.map(lambda _: check(array), [0])) == [check(array)]
+
+
+def test_bytes_as_an_input(grid, array):
+    assert list(grid.map(check, [array.tobytes()])) == [check(array)]
+
+
+def test_a_scattered_array(pool, array):
+    with pool.client() as client:
+        assert client.submit(check, sent := client.scatter(array, hash=False)).result() == check(
+            array
+        )
+        assert check(sent.result()) == check(array)
+
+
+def test_a_message_and_its_reply_through_the_relay(pool, array, monkeypatch):
+    def only_the_head(connection, **request):
+        if "worker" not in request:
+            raise JobError("a firewall")
+        return dial(connection, **request)
+
+    def echo(context):
+        return check(context.send(context.send(None)))
+
+    monkeypatch.setattr(home, "dial", only_the_head)
+    settings = config.load(pool.settings_file, scheduler=pool.address)
+    with contextlib.closing(open_executor(settings)) as executor:
+        assert run(executor, echo, on_message=lambda m: array if m is None else m) == check(array)
+        assert executor.home(True).is_relayed("a")
