@@ -317,6 +317,9 @@ class _DaskGroup(TaskGroup):
             dask_compat.allowing_large_graphs(sum(reference.sizes) if reference.frames else 0),
         ):
             future: DaskFuture[Outcome] = self._client.submit(
-                partial(run_task, reference, process), key=attempt.key, priority=attempt.priority
+                partial(run_task, reference, process),
+                key=attempt.key,
+                priority=attempt.priority,
+                fifo_timeout="0s",
             )
         return future
