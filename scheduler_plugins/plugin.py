@@ -155,7 +155,8 @@ class PlacementPlugin(SchedulerPlugin):
         assert ts.priority
         # Dask ranks calls submitted within 100 ms as equals; ordered output wants first come first.
         priority = (*ts.priority[:2], order, *ts.priority[2:])
-        return ReadyTask(ts.key, needs, sort, priority, given.work, given.traits, given.avoid)
+        stated = given.work, given.traits, given.avoid
+        return ReadyTask(ts.key, needs, sort, priority, *stated, sent_bytes=given.sent)
 
     def _left_worker(self, task: ReadyTask, finish: str, details: dict[str, Any]) -> None:
         assert task.worker

@@ -24,6 +24,7 @@ class ReadyTask:
     # Bytes of its inputs that each worker, by address, holds already; and of all of them.
     nearby: Mapping[str, float] | None = None
     input_bytes: float = 0.0
+    sent_bytes: float = 0.0  # between the worker and the job's home
     worker: "LentWorker | None" = None
     seceded_on: "LentWorker | None" = None  # where it runs without taking a thread
     waiting: bool = False

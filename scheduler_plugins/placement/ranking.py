@@ -14,7 +14,7 @@ PATIENCE_S = 1.0
 # A task is sent ahead to a worker with no free thread only if it will be done this soon.
 PREFETCH_S = 0.25
 _NETWORK_BYTES_PER_S = 100e6
-_PREFETCH_TRANSFERS = 8  # its own and those of the tasks before it, both ways
+_PREFETCH_TRANSFERS = 6  # its own and those of the tasks before it, with room for a slower link
 _SHARING_COST = 0.5
 
 
@@ -69,7 +69,7 @@ def forecast(
 
 def prefetch_s(task: ReadyTask) -> float:
     """Longer for a large task: the worker fetches its data meanwhile, and the link stays busy."""
-    return PREFETCH_S + _PREFETCH_TRANSFERS * task.work / _NETWORK_BYTES_PER_S
+    return PREFETCH_S + _PREFETCH_TRANSFERS * task.sent_bytes / _NETWORK_BYTES_PER_S
 
 
 def best(

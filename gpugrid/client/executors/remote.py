@@ -304,6 +304,7 @@ class _DaskGroup(TaskGroup):
         annotation = msgspec.structs.replace(
             self._annotation,
             work=task.bytes_in if task.traits.movable else 0,
+            sent=task.held_bytes,
             avoid=frozenset(attempt.avoid),
             traits=task.traits,
             tries=task.tries,
