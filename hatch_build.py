@@ -1,4 +1,4 @@
-"""Compiles the pipeline's copiers into the wheel, or into the checkout for an editable install."""
+"""Compiles the loops that are in C into the wheel, or into the checkout for an editable install."""
 
 import os
 import shlex
@@ -9,29 +9,31 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-LIBRARY = "gpugrid/pipeline/libcopiers.so"
+ROOT = Path(__file__).parent
+SOURCES = {
+    "gpugrid/pipeline/libcopiers.so": "gpugrid/pipeline/copiers.c",
+    "gpugrid/data/libtls_reader.so": "gpugrid/data/tls_reader.c",
+}
 
 
-def compile_copiers(target):
-    source = Path(__file__).parent / "gpugrid/pipeline/copiers.c"
+def compile_library(source, target):
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    subprocess.run(
-        [*compiler, "-O1", "-shared", "-fPIC", "-pthread", "-o", target, source], check=True
-    )
+    command = [*compiler, "-O1", "-shared", "-fPIC", "-pthread", "-o", target, source]
+    subprocess.run(command, check=True)
 
 
-class CopiersHook(BuildHookInterface):
+class CompileHook(BuildHookInterface):
     def initialize(self, version, build_data):
         if sys.platform != "linux":
             return
-        library = Path(self.root, LIBRARY)
         try:
-            library.unlink(missing_ok=True)  # a running process may have the old one mapped
-            compile_copiers(library)
+            for library, source in SOURCES.items():
+                (ROOT / library).unlink(missing_ok=True)  # a running process may have it mapped
+                compile_library(ROOT / source, ROOT / library)
         except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"gpugrid is built without its copiers: {error}")
+            self.app.display_warning(f"gpugrid is built without its C loops: {error}")
             return
         if version != "editable":
             platform = sysconfig.get_platform().replace("-", "_")
             build_data.update(tag=f"py3-none-{platform}", pure_python=False)
-            build_data["artifacts"].append(LIBRARY)
+            build_data["artifacts"] += SOURCES

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = "gpugrid", "workers", "scheduler_plugins", "deploy"
-LIBRARY = "gpugrid/pipeline/libcopiers.so"
+LIBRARIES = {"gpugrid/pipeline/libcopiers.so", "gpugrid/data/libtls_reader.so"}
 
 
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
@@ -23,9 +23,9 @@ def test_a_wheel_built_from_the_source_archive_holds_every_file_and_runs(tmp_pat
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
         wheel.extractall(tmp_path / "site")
     compiles = bool(shutil.which(compiler))
-    assert (LIBRARY in packed) == ("-py3-none-linux_" in wheel.filename) == compiles
-    assert (b"without its copiers" in done.stdout + done.stderr) != compiles
-    assert packed - {LIBRARY} == {
+    assert (packed > LIBRARIES) == ("-py3-none-linux_" in wheel.filename) == compiles
+    assert (b"without its C loops" in done.stdout + done.stderr) != compiles
+    assert packed - LIBRARIES == {
         "gpugrid/" + Path(folder, name).relative_to(ROOT).as_posix().removeprefix("gpugrid/")
         for top in FOLDERS
         for folder, _, names in os.walk(ROOT / top)

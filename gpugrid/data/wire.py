@@ -7,12 +7,13 @@ import struct
 import msgspec
 
 from gpugrid.data.frames import SMALL_BYTES, Frames, allocate, sizes_of
+from gpugrid.data.tls_reader import read_records
 from gpugrid.protocol.transfer import Header, Reply
-from gpugrid.units import KIB, MIB
+from gpugrid.units import GIB, MIB
 
 _LENGTHS = struct.Struct("<IQ")  # of the header and of the bytes
 _MOST_HEADER_BYTES = 16 * MIB
-_FORWARD_BYTES = 256 * KIB
+_FORWARD_BYTES = MIB
 _decoder: msgspec.msgpack.Decoder[Header] = msgspec.msgpack.Decoder(Header)
 
 
@@ -85,10 +86,11 @@ class Wire:
         self.socket.close()
 
     def _fill(self, buffer: memoryview | bytearray) -> None:
-        view, receive_into, done = memoryview(buffer), self.socket.recv_into, 0
-        size = view.nbytes
-        while done < size:
+        view, done = memoryview(buffer), 0
+        while done < view.nbytes:
+            if view.nbytes - done > SMALL_BYTES:  # the last byte is left for the call below
+                done += read_records(self.socket, view[done:-1])
             # TLS takes the size as a C int.
-            if not (count := receive_into(view[done : done + (1 << 30)])):
+            if not (count := self.socket.recv_into(view[done : done + GIB])):
                 raise ConnectionResetError("the other end hung up")
             done += count

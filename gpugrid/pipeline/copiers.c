@@ -5,6 +5,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 #ifdef __SSE2__
@@ -140,15 +141,23 @@ static void land(struct pool* pool, struct piece* piece, void* stream) {
     piece->link_s = now() - began;
 }
 
-// Past the cache, which the pinned buffers need more than a large result does.
+static int is_resident(const char* byte) {
+    unsigned char flags;
+    return !mincore((void*)((uintptr_t)byte & -(uintptr_t)getpagesize()), 1, &flags) && flags & 1;
+}
+
+// Past the cache, which the pinned buffers need more than a large result does. But a new page is
+// in the cache already, since the kernel has just zeroed it.
 static void copy_out(char* to, const char* from, size_t size) {
     size_t done = 0;
 #ifdef __SSE2__
-    size_t unaligned = -(uintptr_t)to % 64;
-    memcpy(to, from, done = unaligned < size ? unaligned : size);
-    for (; done + 16 <= size; done += 16)
-        _mm_stream_si128((__m128i*)(to + done), _mm_loadu_si128((const __m128i*)(from + done)));
-    _mm_sfence();
+    if (is_resident(to + size - 1)) {
+        size_t unaligned = -(uintptr_t)to % 64;
+        memcpy(to, from, done = unaligned < size ? unaligned : size);
+        for (; done + 16 <= size; done += 16)
+            _mm_stream_si128((__m128i*)(to + done), _mm_loadu_si128((__m128i*)(from + done)));
+        _mm_sfence();
+    }
 #endif
     memcpy(to + done, from + done, size - done);
 }

@@ -36,7 +36,7 @@ MAX_LANES = 16
 # Chunks of one run in flight beside the copiers: one in each stage, and one more.
 GPU_WIDTH = 4
 
-_MOST_QUEUED_BYTES = 12 * MIB
+_MOST_QUEUED_BYTES = 8 * MIB
 _LEAST_QUEUED = 64  # chunks, for their recording to pay
 _LEAST_QUEUED_MEMORY_BYTES = 2 * GIB  # recordings keep their arrays and plans
 _IDLE_POOL_BYTES = 2 * GIB

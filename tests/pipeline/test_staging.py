@@ -19,7 +19,7 @@ from gpugrid.pipeline.engine import MAX_LANES, Engine, EngineOptions
 from gpugrid.pipeline.lane import Lane
 from gpugrid.readers.views import Extents
 from gpugrid.units import MIB
-from hatch_build import compile_copiers
+from hatch_build import compile_library
 from tests.pipeline.test_engine import copy_through
 
 Copy = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)
@@ -88,7 +88,8 @@ def library(tmp_path_factory):
     """Compiled afresh, so that the tests need no install and see the present source."""
     if not shutil.which("cc"):
         pytest.skip("no C compiler")
-    compile_copiers(path := tmp_path_factory.mktemp("copiers") / copiers.LIBRARY.name)
+    path = tmp_path_factory.mktemp("copiers") / copiers.LIBRARY.name
+    compile_library(copiers.LIBRARY.with_name("copiers.c"), path)
     return path
 
 
