@@ -80,7 +80,7 @@ def copiers_built() -> Finding:
 
     if LIBRARY.exists():
         return Finding("copiers", True, "compiled")
-    cost = "not compiled, so large copies to and from the GPU run at about half speed"
+    cost = "not compiled, so copies to the GPU and from a fast network run at about half speed"
     return Finding("copiers", False, f"{cost}; install a C compiler, then gpugrid again")
 
 

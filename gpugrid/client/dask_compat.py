@@ -38,6 +38,11 @@ def connection_like(client: Client) -> Connection:
     return Connection(scheduler.address, client.connection_args.get("ssl_context"))
 
 
+async def until_ended(future: Any) -> None:
+    """Until a Dask future has finished, failed or been cancelled. It gathers nothing."""
+    await future._state.wait()
+
+
 def send_at_once(client: Client) -> None:
     """Dask holds each message for up to 10 ms, and keeps the last thousand with their data."""
     stream: Any = client.scheduler_comm

@@ -10,14 +10,17 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple
 
+import psutil
+
 from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup
 from gpugrid.client.operation import Operation, Result, Route, T, Task
 from gpugrid.data.files import NotVisible
 from gpugrid.errors import GridError, JobError
 from gpugrid.runtime.context import Outcome
-from gpugrid.units import KIB, MIB
+from gpugrid.units import GIB, KIB, MIB
 
 WINDOW_BYTES = 192 * MIB
+_MOST_WINDOW_BYTES = min(2 * GIB, psutil.virtual_memory().total // 8)
 _TASKS_PER_WORKER = 4
 _LEAST_RESULT_BYTES = KIB  # what any waiting result is taken to hold
 _LONG_TASK_S = 0.5
@@ -98,7 +101,12 @@ class JobRunner(Generic[T]):
         is_held_up = time.monotonic() - (running[0].awaited_since or math.inf) > _LONG_TASK_S
         tasks = len(running) + (0 if is_held_up else self._waiting_tasks)
         most = _TASKS_PER_WORKER * (1 + workers)
-        return tasks < most and held + self._task_bytes <= WINDOW_BYTES
+        return tasks < most and held + self._task_bytes <= self._window_bytes(workers)
+
+    def _window_bytes(self, workers: int) -> int:
+        """On a pool, room for large tasks to be sent while others run and others come back."""
+        wanted = (2 * workers + 3) * self._task_bytes if self._executor.is_remote else 0
+        return max(WINDOW_BYTES, min(wanted, _MOST_WINDOW_BYTES))
 
     def _group(self, require: str | None) -> TaskGroup:
         executor = self._executor.current()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import pickle
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -62,7 +63,10 @@ def run_task(task: TaskReference | Call, process: ProcessKey | None = None) -> O
             else:
                 outcome = runtime.perform(_load_call(attempt), name, cancelled, send, attempt.fetch)
                 outcome = replace(outcome, value=dumps(outcome.value))
-            return replace(outcome, value=None if outcome.error else attempt.deliver(outcome.value))
+            frames, outcome = outcome.value, replace(outcome, value=None)
+            if outcome.error:
+                return outcome
+            return replace(outcome, value=attempt.deliver(frames, pickle.dumps(outcome)))
     except TransferFailed as error:
         return Outcome(error=error.with_traceback(None), worker=name)
     except CancelledError:

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import sys
-from dataclasses import dataclass
 from functools import partial
 
 import cloudpickle
@@ -16,8 +15,7 @@ from gpugrid import Grid, config
 from gpugrid.bench.local_pool import scratch_pool
 from gpugrid.client.executors import open_executor
 from gpugrid.client.executors.base import Placement
-from gpugrid.client.operation import Route, Task
-from gpugrid.client.summary import Summary
+from gpugrid.client.operation import Operation, Route, Task
 from gpugrid.connect import Connection
 from gpugrid.data.blobs import Blob
 from gpugrid.data.transfer.client import head_client
@@ -40,20 +38,18 @@ def digest(data):
     return hashlib.sha256(data).hexdigest()
 
 
-@dataclass
-class Probe:
-    """As much of an operation as an executor looks at."""
+class Probe(Operation):
+    """An operation whose tasks are made by hand."""
 
-    summary: Summary
-    kind = "probe"
-    rates = ()
+    kind, rates = "probe", ()
+    position = cut = put_back = receive = combine = None
 
 
 @contextlib.contextmanager
 def tasks_on(executor, worker=None):
     """Gives a function that starts one call, and returns the future of its outcome."""
     placement = Placement(require=worker and f"name == '{worker}'")
-    with contextlib.closing(executor.open(Probe(Summary()), placement)) as group:
+    with contextlib.closing(executor.open(Probe(), placement)) as group:
         yield lambda call, **more: group.start(Task(call, 0, Route.SENT, 0, **more)).outcome
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import pickle
 import threading
 import time
 import uuid
@@ -10,7 +11,7 @@ import warnings
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import dask
 import msgspec
@@ -38,7 +39,6 @@ from gpugrid.protocol.answers import PoolStatus
 from gpugrid.protocol.attempts import Save
 from gpugrid.protocol.messages import KEY, PROTOCOL
 from gpugrid.protocol.tasks import TaskAnnotation
-from gpugrid.protocol.transfer import TaskReference
 from gpugrid.runtime.context import Outcome
 from gpugrid.runtime.dask_task import run_task
 from gpugrid.units import GIB, MIB
@@ -51,8 +51,9 @@ class RemoteExecutor(Executor):
     """A pool, or any Dask cluster. A client that was passed in is left open."""
 
     is_remote = True
-    # Enough tasks to share among a pool, and little work to lose in an eviction.
-    limits = TaskLimits(16, 256 * MIB, 16 * MIB, GIB, 32 * MIB, 128 * MIB)
+    # Enough tasks to share among a pool, and little work to lose in an eviction. Each takes some
+    # milliseconds of the scheduler, in which a fast network moves tens of MiB.
+    limits = TaskLimits(16, 256 * MIB, 136 * MIB, GIB, 64 * MIB, 128 * MIB)
 
     def __init__(self, settings: Settings, client: Client | None) -> None:
         if client and client.asynchronous:
@@ -114,7 +115,9 @@ class RemoteExecutor(Executor):
         with self._founding:
             if not self._home and has_plugin:
                 self._home = SubmitterHome(dask_compat.connection_like(self.client))
-            self._home = self._home or PlainHome(self.client)
+            elif not self._home:
+                self._home = PlainHome(self.client)
+                self.limits = replace(self.limits, held_bytes=16 * MIB, batch_held_bytes=32 * MIB)
             return self._home
 
     def vram_bytes(self) -> dict[str, int]:
@@ -148,7 +151,7 @@ class RemoteExecutor(Executor):
 class _Attempt:
     """One of the copies of a task that race for its outcome."""
 
-    reference: TaskReference
+    shipment: Shipment
     avoid: set[str]
     priority: int
     key: str = ""  # new each time, since a late word about the last one must not end this one
@@ -213,7 +216,7 @@ class _DaskGroup(TaskGroup):
         attempts: dict[asyncio.Future[Outcome], _Attempt] = {}
 
         def launch(avoid: set[str]) -> None:
-            attempt = _Attempt(shipment.reference, avoid, priority=len(attempts))
+            attempt = _Attempt(shipment, avoid, priority=len(attempts))
             attempts[asyncio.ensure_future(self._attempt(task, attempt))] = attempt
 
         began, cut_off = time.monotonic(), list[str]()
@@ -277,13 +280,8 @@ class _DaskGroup(TaskGroup):
             while client.status != "running":  # the watch gives up in the end
                 await asyncio.sleep(0.1)
             future = self._submit(task, attempt)
-            # Dask's gathers share one request, so cancelling ours would cancel others'.
-            # Releasing the future ends it instead.
-            gathering = asyncio.ensure_future(client.gather(future, asynchronous=True))
-            gathering.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
             try:
-                outcome: Outcome = await asyncio.shield(gathering)
-                return outcome
+                return await self._outcome_of(future, attempt.shipment)
             except KilledWorker as error:
                 return Outcome(error=WorkerCrashed(str(error)))
             except WorkerCrashed as error:
@@ -299,6 +297,18 @@ class _DaskGroup(TaskGroup):
             self._summary.retried += 1
             await asyncio.sleep(0.2)
 
+    async def _outcome_of(self, future: DaskFuture[Outcome], shipment: Shipment) -> Outcome:
+        await dask_compat.until_ended(future)
+        if future.status == "finished" and shipment.delivered:  # which spares the scheduler
+            report, receipt = shipment.delivered
+            return replace(cast(Outcome, pickle.loads(report)), value=receipt)
+        # Dask's gathers share one request, so cancelling ours would cancel others'.
+        # Releasing the future ends it instead.
+        gathering = asyncio.ensure_future(self._client.gather(future, asynchronous=True))
+        gathering.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+        outcome: Outcome = await asyncio.shield(gathering)
+        return outcome
+
     def _submit(self, task: Task, attempt: _Attempt) -> DaskFuture[Outcome]:
         attempt.key = f"gpugrid-{self._annotation.kind}-{self._id}{next(self._numbers):08x}"
         annotation = msgspec.structs.replace(
@@ -309,7 +319,7 @@ class _DaskGroup(TaskGroup):
             traits=task.traits,
             tries=task.tries,
         )
-        reference = attempt.reference
+        reference = attempt.shipment.reference
         self._keys[reference.key] = attempt.key
         process = task.process and msgspec.structs.replace(task.process, owner=self._client.id)
         dask_compat.send_at_once(self._client)  # each reconnection brings a new stream

@@ -42,8 +42,8 @@ class Attempt(ABC):
     def send(self, frames: Frames) -> Frames:
         """The reply of the job's home to a message."""
 
-    def deliver(self, frames: Frames) -> Receipt:
-        """What to return through the scheduler for this result."""
+    def deliver(self, frames: Frames, report: bytes) -> Receipt:
+        """What to return through the scheduler for this result. `report` goes home with it."""
         return carried(frames)
 
     def fetch(self, blob: Blob) -> memoryview:

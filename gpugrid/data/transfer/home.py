@@ -33,6 +33,7 @@ class Shipment:
         self.blobs = blobs  # that the task may fetch; a reply can add to them
         self._home, self._key = home, (key := secrets.token_hex(12))
         self._results: dict[str, Frames] = {}
+        self.delivered: tuple[memoryview, Receipt] | None = None  # the last report, if one came
         sizes = sizes_of(frames)
         inline = None if home.has_wires and sum(sizes) > SMALL_BYTES else carried(frames)
         self.reference = TaskReference(home.name, key, sizes, inline, home.has_wires)
@@ -57,7 +58,8 @@ class Shipment:
         self._results.clear()
 
     def _take_result(self, message: Message) -> Frames:
-        self._results[message.attempt] = message.frames
+        self._results[message.attempt] = message.frames[1:]
+        self.delivered = message.frames[0], message.attempt
         return ()
 
 

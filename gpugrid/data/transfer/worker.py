@@ -48,6 +48,7 @@ class WorkerData(WorkerPlugin):
         self._worker, self._head = worker, head
         self._lock, self._asking = threading.Lock(), threading.Lock()
         self._routes: dict[str, _Route] = {}
+        self._most_early_bytes = cache_bytes
         self._early: dict[Any, _LentAttempt] = {}  # by Dask's key
         worker.extensions[EXTENSION] = worker.plugins[EXTENSION] = self
         worker.handlers["gpugrid_wire"] = self._on_wire
@@ -63,7 +64,8 @@ class WorkerData(WorkerPlugin):
         """Fetch a task's call while it waits for a thread, so that the link is never idle."""
         if finish == "waiting" and key not in self._early:
             task = _reference_in(self._worker.state.tasks[key].run_spec)
-            if task and task.frames is None:
+            waiting = sum(each.call_bytes for each in self._early.copy().values())
+            if task and task.frames is None and waiting + sum(task.sizes) <= self._most_early_bytes:
                 self._early[key] = attempt = self._begin(task)
                 attempt.start_fetching()
         elif finish in _ENDED and (early := self._early.pop(key, None)):
@@ -130,6 +132,7 @@ def _reference_in(spec: Any) -> TaskReference | None:
 class _LentAttempt(Attempt):
     def __init__(self, data: WorkerData, route: _Route, task: TaskReference) -> None:
         super().__init__(data.cache, task, self._is_unwanted)
+        self.call_bytes = sum(task.sizes)
         self.task_cancelled: Callable[[], bool] = bool
         self._data, self._route, self._home = data, route, route.client
         self._fetching: threading.Thread | None = None
@@ -163,13 +166,14 @@ class _LentAttempt(Attempt):
     def send(self, frames: Frames) -> Frames:
         return self._home.post(self._task.key, frames, self._id, self._cancelled)
 
-    def deliver(self, frames: Frames) -> Receipt:
-        if sum(sizes_of(frames)) > SMALL_BYTES:
+    def deliver(self, frames: Frames, report: bytes) -> Receipt:
+        if self._task.frames is None or sum(sizes_of(frames)) > SMALL_BYTES:
+            message = [memoryview(report), *frames]
             # If the submitter is asleep, the result waits with Dask, and the device is free.
             with contextlib.suppress(TransferFailed):
-                self._home.post(result_box(self._task.key), frames, self._id, self._cancelled)
+                self._home.post(result_box(self._task.key), message, self._id, self._cancelled)
                 return self._id
-        return super().deliver(frames)
+        return super().deliver(frames, report)
 
     def _fill(self, copy: BlobCopy, ask_peers: bool) -> None:
         for peer, key in self._data.peers(copy) if ask_peers else ():
