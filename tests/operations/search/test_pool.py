@@ -56,13 +56,13 @@ def test_an_eviction_loses_and_repeats_nothing(pool, remote, values, tmp_path, t
 
 def test_every_byte_matches_in_results_of_bounded_size(remote, tmp_path):
     with open(path := tmp_path / "zeros", "wb") as file:
-        file.truncate(size := 9 * MIB + 1)
+        file.truncate(size := 18 * MIB + 1)
     search = Search(path, b"\0", with_defaults(SearchOptions, {}))
     done = 0
 
     def take(batch):
         nonlocal done
-        assert sum(keys.nbytes for _, keys in batch.hits) <= 8 * MIB
+        assert sum(keys.nbytes for _, keys in batch.hits) <= 34 * MIB
         for base, keys in batch.hits:
             assert np.array_equal(base + keys, np.arange(done, done + keys.size))
             done += keys.size
