@@ -14,6 +14,7 @@ from gpugrid.flags import say
 from gpugrid.operations.common.destination import Outputs
 from gpugrid.operations.common.resume import FinishedOutputs
 from gpugrid.operations.common.series import InputRun, Series
+from gpugrid.operations.detached.journal import remembered
 from gpugrid.operations.submitting import submit
 from gpugrid.readers import sigmf
 from gpugrid.readers.streams import is_stream
@@ -26,12 +27,14 @@ class NamedInput(NamedTuple):
     stem: str  # of its outputs, below their folder
 
 
+@remembered
 def are_many(inputs: Sequence[str], out: str | None) -> bool:
     """Also for one file with a folder as its output, since a pattern may match only one."""
     is_folder = out is not None and (out.endswith(("/", os.sep)) or os.path.isdir(out))
     return len(inputs) > 1 or os.path.isdir(inputs[0]) or (is_folder and not is_stream(inputs[0]))
 
 
+@remembered
 def find_inputs(
     inputs: Sequence[str], outputs: Sequence[str | None], recordings: bool = True
 ) -> list[NamedInput]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.errors import InputError
+from gpugrid.operations.detached.journal import remembered
 from gpugrid.readers.arrays import on_host
 
 _SUFFIXES = (".npy", ".npz", ".csv", ".txt")
@@ -17,6 +18,7 @@ def holds_numbers(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).lower().endswith(_SUFFIXES)
 
 
+@remembered
 def load_arrays(given: Any) -> list[NDArray[Any]]:
     """An array of any library, or those in a file. Integers are not scaled."""
     if not isinstance(given, str | os.PathLike):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from gpugrid.client import log
 from gpugrid.client.executors.base import Executor
 from gpugrid.client.operation import Operation, Result, Route, Task
 from gpugrid.errors import GridError, JobError
@@ -47,6 +48,8 @@ class _JobFailed(Exception):
 
 class Series(Operation[InputReport]):
     """Runs an operation of the class `like` on each input. `open_run` is called in its turn."""
+
+    input_stride = _STRIDE
 
     def __init__(
         self,
@@ -102,6 +105,12 @@ class Series(Operation[InputReport]):
         except GridError as error:
             self._reports[index] = InputReport(self._names[index], {}, error)
         return index
+
+    def drop_inputs(self) -> None:
+        while self._runs:
+            self._runs.popitem()[1].close()
+        while self._reports:
+            log.warning("%s", self._reports.popitem()[1].error)
 
     def put_back(self, task: Task) -> None:
         assert isinstance(task, _InputTask)

@@ -103,7 +103,9 @@ class _FetchJournal:
                     yield heapq.heappop(waiting)[2].value
         if self._outlines:
             raise self._mismatch()
-        operation.summary.stop()
+        info, summary = self._job.info(), operation.summary
+        summary.seconds = (info.ended_at or 0) - info.submitted_at
+        summary.evictions, summary.lost_s = info.evictions, info.lost_s
 
     def _cut_again(self, operation: Operation[Any]) -> deque[Task | Result]:
         """The work on the next input, as the submit cut it, but with no data in it."""

@@ -8,6 +8,7 @@ from gpugrid.operations.common.reading import open_input
 from gpugrid.operations.correlate.bank import Bank, load_bank
 from gpugrid.operations.correlate.operation import AllScores
 from gpugrid.operations.correlate.plan import sweep_plan
+from gpugrid.operations.detached.journal import remembered
 from gpugrid.operations.filter.options import FilterOptions
 from gpugrid.options import whole
 
@@ -26,6 +27,7 @@ class Filter(AllScores):
         super().__init__(plan, recording, template)
 
 
+@remembered
 def load_taps(taps: Any, options: FilterOptions) -> Bank:
     """The template that correlates as `taps` convolve."""
     bank = load_bank(taps, "--taps", options["iq"])

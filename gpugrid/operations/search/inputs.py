@@ -15,6 +15,7 @@ from gpugrid.client import log
 from gpugrid.data.buffers import Bytes, Memory, Source
 from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError, JobError
+from gpugrid.operations.detached.journal import remembered
 from gpugrid.operations.search.task import ByteRange
 from gpugrid.readers.arrays import on_host
 from gpugrid.readers.containers import HEAD_BYTES, compressed_container
@@ -113,6 +114,7 @@ class _Borrowed(Source):
         out[:] = self.view(offset, out.size)
 
 
+@remembered
 def open_input(input: Any, pid: int | None) -> StoredInput | StreamInput:
     if (input is None) == (pid is None):
         raise InputError("name one thing to search: an INPUT, or --pid")

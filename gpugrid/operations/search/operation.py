@@ -14,6 +14,7 @@ from gpugrid.client.executors.base import Executor
 from gpugrid.client.operation import Operation, Result, Route, Task
 from gpugrid.data.buffers import Source
 from gpugrid.data.files import FileSource
+from gpugrid.operations.detached.journal import remembered
 from gpugrid.operations.search.inputs import Part, StoredInput, StreamInput, open_input
 from gpugrid.operations.search.options import SearchOptions
 from gpugrid.operations.search.plan import SearchPlan, make_plan
@@ -70,7 +71,7 @@ class Search(Operation[Batch]):
         self.plan = (
             pattern if isinstance(pattern, SearchPlan) else make_plan(input, pattern, options)
         )
-        self._within = None if options["within"] is None else Within(options["within"])
+        self._within = None if options["within"] is None else remembered(Within)(options["within"])
         pid = None if options["pid"] is None else whole("pid", options["pid"])
         self.input = open_input(input, pid)
         self.count, self.total_bytes = 0, self.input.size

@@ -1,0 +1,110 @@
+"""A detached command, fetched once its inputs are gone, gives what an attached one does."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpugrid import Grid
+from tests.pool import DEADLINE_S, Pool
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with Pool(tmp_path_factory.mktemp("pool"), ["desk"]) as pool:
+        yield pool
+
+
+@pytest.fixture
+def command(pool, submit, monkeypatch, capfd):
+    """Runs a `job` command in this process, and gives its status, stdout and stderr."""
+    from gpugrid.cli import main
+
+    def run(words):
+        monkeypatch.setattr(sys, "argv", ["gpugrid", "job", *words.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capfd.readouterr()
+
+    monkeypatch.setenv("GPUGRID_SCHEDULER", pool.address)
+    return run
+
+
+@pytest.fixture(autouse=True)
+def inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.makedirs("in/many")
+    os.mkdir("out")
+    noise = np.random.default_rng(0).standard_normal(2**19 + 6, np.float32)
+    noise.tofile("in/a.cf32")
+    noise[:4000].tofile("in/many/b.cf32")
+    noise[4000:9000].tofile("in/many/c.cf32")
+    np.save("in/h.npy", noise[1000:1064].view(np.complex64))
+    np.save("in/window.npy", np.hanning(16))
+    np.save("in/bank.npy", noise[:64].view(np.complex64).reshape(8, 4))
+    np.save("in/within.npy", np.arange(0, 9000, 3))
+    Path("in/words.txt").write_text("ab\nzz\n")
+    Path("in/dense.bin").write_bytes(bytes(3 * 2**20))
+
+
+def outputs():
+    files = (each for each in Path("out").rglob("*") if each.is_file() and each.name[0] != ".")
+    return {each: each.read_bytes() for each in files}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "fft in/a.cf32 --size 64 --hop 48 --chunk 256KiB -o out/x.npy --axes out/x.json",
+        "fft in/a.cf32 --size 16 --output mean --window in/window.npy",
+        "fft in/many --size 8 -o out/",
+        "search in/a.cf32 --patterns in/words.txt --context 4",
+        "search in/a.cf32 --type f32 --where v>1 --within in/within.npy",
+        "search in/many --text absent",
+        "search in/dense.bin --hex 00 -o out/dense.npy",
+        "correlate in/a.cf32 --templates in/h.npy --normalize pearson --threshold 0.6",
+        "correlate in/a.cf32 --templates in/bank.npy --threshold 0 --min-gap 0 -o out/all.npy",
+        "filter in/a.cf32 --taps in/h.npy --decimate 3 -o out/y.npy",
+    ],
+)
+def test_a_fetch_gives_what_an_attached_run_would(submit, command, words):
+    status, printed, said = submit(words)
+    assert status in (0, 1), said
+    written = outputs()
+    shutil.rmtree("out")
+    os.mkdir("out")
+    assert submit(f"{words} --detach")[0] == 0
+    assert not outputs()
+    shutil.rmtree("in")
+    assert command(f"wait last --timeout {DEADLINE_S}")[0] == 0
+    assert command("fetch last")[:2] == (status, printed)
+    assert outputs() == written
+
+
+def test_a_fetch_can_go_elsewhere_but_replaces_nothing_unasked(pool, submit, command):
+    _, printed, _ = submit("fft in/a.cf32 --size 64 -o out/x.npy --detach --json --name night")
+    with Grid(pool.address) as grid:
+        job = grid.job(json.loads(printed)["job"])
+    assert (job.wait(DEADLINE_S), job.name, job.fetch("y.npy")) == ("done", "night", "y.npy")
+    expected = np.fft.fft(np.fromfile("in/a.cf32", np.complex64)[: 2**18].reshape(-1, 64))
+    assert np.allclose(np.load("y.npy"), expected, atol=1e-4)
+    assert command("fetch last -o y.npy")[0] == 2
+    assert "another kind of output" in command("fetch last -o y.csv")[2]
+    assert sorted(os.listdir()) == ["in", "out", "y.npy"]
+
+
+def test_what_cannot_be_kept_is_refused_and_leaves_nothing(submit, command):
+    before = command("list --json")[1].count('"id"')
+    for words, cause in (
+        (f"search --pid {os.getpid()} --text a", "needs a file"),
+        ("search /proc/self/status --text a", "needs a file"),
+        ("fft in/a.cf32 --size 8 -o out/x.npy --resume", "--resume"),
+        ("fft in/a.cf32 --size 8 -o out/x.npy --scheduler local", "gpugrid scheduler"),
+    ):
+        status, _, said = submit(f"{words} --detach")
+        assert (status, cause in said) == (2, True), said
+    assert (command("list --json")[1].count('"id"'), outputs()) == (before, {})
