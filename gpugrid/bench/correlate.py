@@ -29,7 +29,7 @@ from gpugrid.units import KIB
 _UNIT = "G/s"
 _TEMPLATES, _LENGTH, _SHORT_LENGTH = 1024, 4096, 256
 _MATCHES, _PEER_TEMPLATES = 16, 16
-_CPU_SAMPLES_PER_CORE = 2**17
+_CPU_SAMPLES_PER_CORE = 2**18
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def _cpu() -> Iterator[Figure]:
 
 def _link(samples: int) -> Iterator[Figure]:
     """Each timed job sends its bank as well as its samples."""
-    small = _Case.make(_CPU_SAMPLES_PER_CORE * usable_cores(), 4 * _TEMPLATES, _LENGTH, "c8")
+    small = _Case.make(_CPU_SAMPLES_PER_CORE * usable_cores() // 2, 4 * _TEMPLATES, _LENGTH, "c8")
     with Grid("local", device="cpu") as grid:
         grid.correlate(small.samples, small.bank[:_MATCHES])
         cpu = small.ours(grid, runs=1)

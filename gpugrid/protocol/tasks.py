@@ -21,6 +21,7 @@ Rate = Literal[
     "fft_gbps",
     "single_gflops",
     "double_gflops",
+    "correlate_gsps",
 ]
 
 

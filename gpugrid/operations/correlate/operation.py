@@ -30,7 +30,7 @@ class Correlate(Sweep[T]):
     """Any correlation."""
 
     kind = "correlate"
-    rates: ClassVar[tuple[Rate, ...]] = ("single_gflops",)
+    rates: ClassVar[tuple[Rate, ...]] = ("correlate_gsps",)
 
     def _records(self, found: peaks.Candidates) -> Records:
         records, rate_hz = np.empty(len(found), self.plan.record_dtype), self.plan.layout.rate_hz
