@@ -21,8 +21,8 @@ _DASK_IN_FLIGHT = 4
 
 
 @contextlib.contextmanager
-def bare_tls(files: Tls, array: NDArray[Any]) -> Iterator[Callable[[], object]]:
-    """Gives a function that sends `array` to another process, a part on each stream."""
+def bare_tls(files: Tls, array: NDArray[Any], readers: int = 1) -> Iterator[Callable[[], object]]:
+    """Gives a function that sends `array` to `readers` processes, a part on each stream."""
     data, credential = as_bytes(array).data, Credential(files, 0)
     size = data.nbytes // BARE_STREAMS
     credential.revoke(())
@@ -34,10 +34,11 @@ def bare_tls(files: Tls, array: NDArray[Any]) -> Iterator[Callable[[], object]]:
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.settimeout(60)
-        arguments = files, listener.getsockname()[1], size
-        receiver = multiprocessing.get_context("spawn").Process(target=_receive, args=arguments)
-        receiver.start()
-        stack.callback(receiver.join)
+        arguments = files, listener.getsockname()[1], size, BARE_STREAMS // readers
+        for _ in range(readers):
+            reader = multiprocessing.get_context("spawn").Process(target=_receive, args=arguments)
+            reader.start()
+            stack.callback(reader.join)
         streams = [
             stack.enter_context(credential.server.wrap_socket(listener.accept()[0], True))
             for _ in range(BARE_STREAMS)
@@ -46,19 +47,19 @@ def bare_tls(files: Tls, array: NDArray[Any]) -> Iterator[Callable[[], object]]:
         yield lambda: list(threads.map(send, range(BARE_STREAMS)))
 
 
-def _receive(files: Tls, port: int, size: int) -> None:
+def _receive(files: Tls, port: int, size: int, streams: int) -> None:
     context = Credential(files, 0).client
 
     def drain(_: int) -> None:
         buffer, left = memoryview(bytearray(16 * MIB)), size
         with context.wrap_socket(socket.create_connection(("127.0.0.1", port))) as stream:
-            while count := stream.recv_into(buffer[left % buffer.nbytes :]):
+            while count := stream.recv_into(buffer[-left % buffer.nbytes :]):
                 if not (left := left - count):
                     stream.sendall(b"!")
                     left = size
 
-    with ThreadPoolExecutor(BARE_STREAMS) as threads:
-        list(threads.map(drain, range(BARE_STREAMS)))
+    with ThreadPoolExecutor(streams) as threads:
+        list(threads.map(drain, range(streams)))
 
 
 @contextlib.contextmanager

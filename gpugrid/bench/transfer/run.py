@@ -13,7 +13,7 @@ from gpugrid import config
 from gpugrid.bench.local_pool import scratch_pool
 from gpugrid.bench.network.lab import HEAD, SUBMITTER, Lab
 from gpugrid.bench.report import Figure, check_close, fill_with_noise, gbps, seconds
-from gpugrid.bench.transfer.peers import bare_tls, dask_direct
+from gpugrid.bench.transfer.peers import BARE_STREAMS, bare_tls, dask_direct
 from gpugrid.errors import JobError
 from gpugrid.grid import Grid
 from gpugrid.units import GIB, MIB
@@ -44,14 +44,18 @@ def _lending(device: str) -> dict[str, Any]:
     return {"device": device, "score": None if device == "gpu" else 1.0}
 
 
-def _jobs(grid: Grid, samples: NDArray[np.complex64]) -> dict[str, Callable[[], object]]:
-    """Each has been checked, which also warms it up."""
+def _check(grid: Grid, samples: NDArray[np.complex64]) -> None:
+    """This also warms the worker up."""
     items = np.split(samples, samples.nbytes // _ITEM_BYTES)
     check_close("the spectra", grid.fft(samples, _SIZE)[-len(items[0]) :], np.fft.fft(items[-1]))
     power = (abs(np.fft.fft(items[0])) ** 2).mean(axis=0, dtype=float)
     check_close("the mean", grid.fft(items[0], _SIZE, output="mean"), power)
     for item, result in zip(items, grid.map(np.negative, items), strict=True):
         check_close("a result of map", result[::1024], -item[::1024])
+
+
+def _jobs(grid: Grid, samples: NDArray[np.complex64]) -> dict[str, Callable[[], object]]:
+    items = np.split(samples, samples.nbytes // _ITEM_BYTES)
     return {
         "array to its mean spectrum": lambda: grid.fft(samples, _SIZE, output="mean"),
         "array in and out": lambda: grid.fft(samples, _SIZE),
@@ -61,23 +65,26 @@ def _jobs(grid: Grid, samples: NDArray[np.complex64]) -> dict[str, Callable[[], 
 
 def loopback(device: str, samples: NDArray[np.complex64]) -> Iterator[Figure | str]:
     yield f"TLS on loopback, {samples.nbytes / GIB:g} GiB, {psutil.cpu_count()} cores, {device}"
-    rates, loads = {}, []
+    rates, loads, bare, part = {}, [], [], samples[: GIB // (8 * _SIZE)]
     with scratch_pool(tls_host="127.0.0.1") as pool:
         pool.add_member_agent("desk", **_lending(device))
         scheduler, settings_file = psutil.Process(pool.scheduler.pid), pool.member("submitter")
         with Grid(pool.address, config_file=settings_file) as grid:
+            _check(grid, part)
             for case, job in _jobs(grid, samples).items():
                 scheduler.cpu_percent()
                 rates[case] = gbps(samples.nbytes, job)
                 loads.append(scheduler.cpu_percent())
-        with bare_tls(config.load(settings_file).tls, samples) as send:
-            bare = gbps(samples.nbytes, send)
-    items = np.split(samples, samples.nbytes // _ITEM_BYTES)[:64]
+        for readers in (1, BARE_STREAMS):
+            with bare_tls(config.load(settings_file).tls, part, readers) as send:
+                bare.append(gbps(part.nbytes, send))
+    items = np.split(samples, samples.nbytes // _ITEM_BYTES)[:32]
     with dask_direct() as map_all:
         map_all(np.negative, items[:4])
         direct = gbps(len(items) * _ITEM_BYTES, lambda: map_all(np.negative, items))
     (case, rate), *both_ways = rates.items()
-    yield Figure(case, rate, "GB/s", "four bare TLS streams", bare, at_least=0.6)
+    yield Figure(case, rate, "GB/s", "four bare TLS streams", bare[0], at_least=0.6)
+    yield Figure(case, rate, "GB/s", "those, each with a process", bare[1])
     for case, rate in both_ways:
         yield Figure(case, rate, "GB/s", "Dask's direct=True", direct, at_least=3)
     for case, load in zip(rates, loads, strict=True):
@@ -89,15 +96,15 @@ def link(device: str, samples: NDArray[np.complex64]) -> Iterator[Figure | str]:
     link_mbps = _LINK_BITS_PER_S / 8e6
     with Lab(["desk"], _LINK_BITS_PER_S, _ROUND_TRIP_S, **_lending(device)) as lab:
         with lab.grid() as grid:
-            _jobs(grid, samples[: _ITEM_BYTES // (8 * _SIZE)])
-            jobs = _jobs(grid, samples)
-            for case, job in jobs.items():
+            _check(grid, samples[: 2 * _ITEM_BYTES // (8 * _SIZE)])
+            for case, job in _jobs(grid, samples).items():
                 rate = 1e3 * gbps(samples.nbytes, job, runs=1)
                 yield Figure(case, rate, "MB/s", "the link", link_mbps, at_least=0.9)
         lab.network.cut(SUBMITTER, "desk")
         with lab.grid() as grid:
             first_s = seconds(lambda: grid.fft(samples[: 2**14], _SIZE))
-            rate = 1e3 * gbps(samples.nbytes, lambda: grid.fft(samples, _SIZE, output="mean"), 1)
+            half = samples[: len(samples) // 2]
+            rate = 1e3 * gbps(half.nbytes, lambda: grid.fft(half, _SIZE, output="mean"), 1)
     yield Figure("first job behind a firewall", first_s, "s", "limit", 5, at_most=1)
     yield Figure("mean spectrum, relayed by the head", rate, "MB/s", "the link", link_mbps)
 
