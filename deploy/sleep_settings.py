@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
 from jeepney.io.blocking import open_dbus_connection
 
 from gpugrid.bus import ERRORS, LOGIND, read_property
@@ -20,22 +21,46 @@ _SCHEMAS = {
     "Cinnamon": "org.cinnamon.settings-daemon.plugins.power",
     "MATE": "org.mate.power-manager",
 }
+_POWER_MANAGERS = {
+    "gsd-power": "GNOME",
+    "csd-power": "Cinnamon",
+    "mate-power-manager": "MATE",
+    "org_kde_powerdevil": "KDE",
+    "xfce4-power-manager": "Xfce",
+}
 _KDE_DEFAULT_S = 900
 
 
 def idle_timers() -> list[str]:
-    """Each timer on mains power, in words: logind's, the login screen's, and the caller's."""
+    """Each timer on mains power, in words: logind's, the login screen's, and the desktops'."""
     found = list(_logind())
-    with contextlib.suppress(KeyError):
-        user = pwd.getpwuid(int(os.environ.get("SUDO_UID") or os.getuid()))
-        home = Path(user.pw_dir) if user.pw_uid != os.getuid() else Path.home()
-        found += [*_gsettings(user, home), *_kde(home / ".config"), *_xfce(home / ".config")]
+    for uid, running in _desktops_by_user().items():
+        with contextlib.suppress(KeyError):
+            user = pwd.getpwuid(uid)
+            home = Path(user.pw_dir) if uid != os.getuid() else Path.home()
+            timers = [*_gsettings(user, home), *_kde(home / ".config"), *_xfce(home / ".config")]
+            if user.pw_name not in _GREETERS:
+                found += [each for each in timers if each[0] in running or not running]
     for greeter in _GREETERS if os.getuid() == 0 else ():
         with contextlib.suppress(KeyError):
             user = pwd.getpwnam(greeter)
             timers = dict(_gsettings(user, Path(user.pw_dir), DCONF_PROFILE="gdm"))
             found.append(("the login screen", timers["GNOME"]))
-    return [f"{who} after {format_time(seconds)}" for who, seconds in found if seconds > 0]
+    return [
+        f"{who} after {format_time(seconds)}"
+        for who, seconds in dict.fromkeys(found)
+        if seconds > 0
+    ]
+
+
+def _desktops_by_user() -> dict[int, set[str]]:
+    """The desktops that run, as far as the caller may look. With none, any of the caller's."""
+    found: dict[int, set[str]] = {}
+    for process in psutil.process_iter(["name", "uids"]):
+        desktop = _POWER_MANAGERS.get(process.info["name"])
+        if desktop and os.getuid() in (0, uid := process.info["uids"].real):
+            found.setdefault(uid, set()).add(desktop)
+    return found or {int(os.environ.get("SUDO_UID") or os.getuid()): set()}
 
 
 def _logind() -> Iterator[tuple[str, float]]:

@@ -22,6 +22,7 @@ def home(tmp_path, monkeypatch):
     for name in ("HOME", "XDG_DATA_DIRS", "GSETTINGS_SCHEMA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.delenv("SUDO_UID", raising=False)
+    monkeypatch.setattr("psutil.process_iter", lambda _: ())  # not the desktop that runs the tests
     return tmp_path
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import pwd
+import re
 import shlex
 import time
 from pathlib import Path
@@ -9,14 +10,19 @@ from pathlib import Path
 from guest import check, is_kept_awake, job_processes, joins, let_the_head_sleep, working
 from proof import SETTINGS, expect, make_a_pool, prove, sh, until
 
-IDLE_S = 25  # GNOME's timer
+IDLE_S = 25  # the desktops' timer
 LOGIND = "org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager"
-XFCE_FILM = """
-import time
+POWER = (
+    "/org/freedesktop/PowerManagement/Inhibit",
+    "org.freedesktop.PowerManagement",
+    "org.freedesktop.PowerManagement.Inhibit",
+)
+SCREEN = "/ScreenSaver", "org.freedesktop.ScreenSaver", "org.freedesktop.ScreenSaver"
+FILM = """
+import sys, time
 from jeepney import DBusAddress, new_method_call
 from jeepney.io.blocking import open_dbus_connection
-name = "org.freedesktop.PowerManagement"
-target = DBusAddress("/org/freedesktop/PowerManagement/Inhibit", name, name + ".Inhibit")
+target = DBusAddress(*sys.argv[1:])
 (bus := open_dbus_connection()).send(new_method_call(target, "Inhibit", "ss", ("vlc", "a film")))
 time.sleep(600)
 """
@@ -61,6 +67,14 @@ def logged_in(desktop, command):
     until("it ends with the session", lambda: not sh("pgrep -u alice", check=False))
 
 
+def idle_s():
+    return float((re.findall(r"was used (\d+) s ago", check()) or [0])[0])
+
+
+def doctor():
+    return sh("gpugrid doctor", check=False)
+
+
 def come_back():
     """Call while a task runs."""
     before = set(job_processes())
@@ -89,8 +103,7 @@ def gnome():
         sh(as_owner("gsettings set org.gnome.desktop.session idle-delay 10"))
         with working():
             sh(as_owner(f"{power}-type suspend") + ";" + as_owner(f"{power}-timeout {IDLE_S}"))
-            time.sleep(IDLE_S + 10)
-            expect("GNOME tried to suspend", "Error calling suspend" in sh("journalctl -b -o cat"))
+            until("GNOME tries to suspend", lambda: "Error calling suspend" in sh("journalctl -b"))
             expect("but the machine stayed awake", not suspends() and is_kept_awake("gpugrid"))
             expect(
                 "its screen still goes idle", "true" in sh(f"busctl get-property {LOGIND} IdleHint")
@@ -100,8 +113,7 @@ def gnome():
             until("an owner who asks for sleep gets it", lambda: suspends() == 1)
         touch()
         until("without work, GNOME suspends by itself", lambda: suspends() == 2)
-        doctor = sh("SUDO_UID=$(id -u alice) gpugrid doctor", check=False)
-        expect("as doctor says", f"GNOME after {IDLE_S} s), so it will leave the grid" in doctor)
+        expect("as doctor says", f"GNOME after {IDLE_S} s), so it will leave the grid" in doctor())
         with running("film", as_owner("gnome-session-inhibit --app-id totem --inhibit-only")):
             until("check names a film's player", lambda: "(totem)" in check())
 
@@ -109,10 +121,41 @@ def gnome():
 def xfce():
     with logged_in("XFCE", "xfce4-session"):
         with working():
+            until("the lock is not taken for use", lambda: idle_s() > IDLE_S)
             come_back()
-        with running("film", as_owner(f"/opt/gpugrid/bin/python -c {shlex.quote(XFCE_FILM)}")):
-            until("check names a film's player", lambda: "(vlc)" in check())
+        watch_a_film(POWER)
+
+
+def kde():
+    path, name, interface = POWER
+    has_inhibit = as_owner(f"busctl --user call {name} {path} {interface} HasInhibit")
+    profile = f"[AC]\nicon=x\n[AC][SuspendSession]\nidleTime={IDLE_S}000\nsuspendType=1"
+    sh(f"echo '{profile}' | " + as_owner("tee /home/alice/.config/powermanagementprofilesrc"))
+    before = suspends()
+    with logged_in("KDE", "startplasma-x11"):
+        until("its power manager runs", lambda: sh(has_inhibit, check=False))
+        with working():
+            until("KDE's time is up", lambda: idle_s() > IDLE_S + 5)
+            expect("the machine stays awake", suspends() == before and is_kept_awake("gpugrid"))
+            come_back()
+        with inhibiting(POWER):
+            until("a backup keeps KDE from sleeping", lambda: "true" in sh(has_inhibit))
+            time.sleep(3)
+            expect("but is no film", "screensaver" not in check())
+        watch_a_film(SCREEN)
+        touch()
+        until("without work, KDE suspends by itself", lambda: suspends() > before)
+        expect("as doctor says", f"(KDE after {IDLE_S} s)" in doctor())
+
+
+def inhibiting(address):
+    return running("film", as_owner(shlex.join(["/opt/gpugrid/bin/python", "-c", FILM, *address])))
+
+
+def watch_a_film(address):
+    with inhibiting(address):
+        until("check names a film's player", lambda: "(vlc)" in check())
 
 
 if __name__ == "__main__":
-    prove(set_up, (xfce, gnome))
+    prove(set_up, (xfce, gnome, kde))

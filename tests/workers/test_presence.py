@@ -32,6 +32,31 @@ def test_a_key_on_x11_evicts_and_the_machine_rejoins(pool, agent, logind):
     desk.objects("sensor does not answer")
 
 
+@pytest.mark.skipif(not shutil.which("xdotool"), reason="xdotool is not installed")
+def test_kdes_reset_of_the_idle_time_when_a_lock_comes_is_no_input(bus, monkeypatch):
+    with x_server() as display, Service(bus, "org.kde.Solid.PowerManagement") as kde:
+        script = "from gpugrid.workers.sensors.session import Desktop; desktop = Desktop()\n"
+        script += "while input(): print(desktop.idle_s(), flush=True); desktop.inhibitors()"
+        monkeypatch.setenv("DISPLAY", display)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        with running(sys.executable, "-c", script, **pipes) as helper:  # Xlib exits with X
+
+            def idle_s():
+                helper.stdin.write(b"?\n")
+                return float(helper.stdout.readline())
+
+            kde.methods = {"HasInhibition": ("b", False)}
+            wait_for(lambda: idle_s() > 2)
+            wait_for(lambda: kde.calls[-1] == ("HasInhibition", 4))
+            kde.methods = {"HasInhibition": ("b", True)}
+            subprocess.run(["xdotool", "key", "a"], check=True)  # the reset
+            before_s = idle_s()
+            assert before_s > 2
+            wait_for(lambda: idle_s() > before_s + 1.5)
+            subprocess.run(["xdotool", "key", "a"], check=True)
+            assert idle_s() < 2
+
+
 def test_typing_over_ssh_is_use(agent, logind):
     master, slave = pty.openpty()
     os.utime(slave, (0, 0))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import time
 from typing import Any
@@ -35,7 +36,8 @@ _XFCE = service(
     "/org/freedesktop/PowerManagement/Inhibit",
 )
 _NOTIFICATIONS = service("org.freedesktop.Notifications")
-_KDE_SCREEN_POLICY = 4
+_KDE_SLEEP_POLICY, _KDE_SCREEN_POLICY = 1, 4
+_KDE_RESET_S = 0.3
 
 
 class _ScreenSaverInfo(ctypes.Structure):
@@ -70,6 +72,8 @@ class Desktop:
 
     def __init__(self) -> None:
         self._x = self._bus = None
+        self._x_idle_s = self._skipped_s = 0.0
+        self._kde_stays_awake: tuple[bool | None, float] = None, -math.inf  # and since when
         # Xwayland sees only the input that goes to X programs.
         if os.environ.get("DISPLAY") and not os.environ.get("WAYLAND_DISPLAY"):
             with contextlib.suppress(OSError):
@@ -79,12 +83,32 @@ class Desktop:
 
     def idle_s(self) -> float | None:
         if self._x:
-            return self._x.idle_s()
+            return self._without_false_resets(self._x.idle_s())
         idle_ms = self._ask(_MUTTER, "GetIdletime")
         return None if idle_ms is None else float(idle_ms / 1000)
 
+    def _without_false_resets(self, idle_s: float | None) -> float | None:
+        """KDE resets X's idle time whenever a lock against sleep, such as ours, comes or goes."""
+        if idle_s is None:
+            return None
+        before_s, self._x_idle_s = self._x_idle_s, idle_s
+        if idle_s < before_s:
+            is_false = before_s + self._skipped_s > _KDE_RESET_S and self._kde_lock_has_changed()
+            self._skipped_s = self._skipped_s + before_s if is_false else 0.0
+        return idle_s + self._skipped_s
+
+    def _kde_lock_has_changed(self) -> bool:
+        """Whether it did so just now. It has to be called every second or so."""
+        (before, since), now = self._kde_stays_awake, time.monotonic()
+        held = self._ask(_KDE, "HasInhibition", "u", _KDE_SLEEP_POLICY)
+        since = now if before is not None and held != before else since
+        self._kde_stays_awake = held, since
+        return now - since < _KDE_RESET_S
+
     def inhibitors(self) -> list[str] | None:
         """The programs that hold off the screensaver, where it says. None if nothing does."""
+        if self._x:
+            self._kde_lock_has_changed()
         if self._ask(_GNOME, "IsInhibited", "u", _GNOME_IDLE_FLAG):
             paths = self._ask(_GNOME, "GetInhibitors") or ()
             each = (service(_GNOME.bus_name, f"{_GNOME.bus_name}.Inhibitor", x) for x in paths)

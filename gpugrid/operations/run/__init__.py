@@ -1,1 +1,0 @@
-"""`submit run`: any program, once for each of many parameters or files."""
