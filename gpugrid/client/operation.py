@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import msgspec
+
 from gpugrid.client.summary import Summary
+from gpugrid.data.blobs import Blob
 from gpugrid.data.buffers import Source
 from gpugrid.errors import GridError
 from gpugrid.protocol.tasks import ProcessKey, Rate, Traits
@@ -51,6 +54,14 @@ class Task:
         return self.sent_bytes + self.result_bytes
 
 
+def process_key(
+    key: ProcessKey | None, environment: Blob | None, owner: str = ""
+) -> ProcessKey | None:
+    """A task's key, with what its job adds to it."""
+    recipe = environment and (environment.name, environment.size)
+    return key and msgspec.structs.replace(key, owner=owner, environment=recipe)
+
+
 class Result(NamedTuple):
     """A finished part of a job, which waits for the parts before it."""
 
@@ -78,6 +89,7 @@ class Operation(ABC, Generic[T]):
     plan: Any  # what was asked for, as plain data: all but the input and a user's function
     total_bytes: int | None = None  # of the input that is left, if that is known
     total_chunks: int | None = None  # to show progress in chunks instead; 0 if unknown
+    environment: Blob | None = None  # the recipe for the packages that its processes need
     sources: Sequence[Source] = ()  # the job fails if one of these is rewritten under it
     route = Route.READ
     due_at = math.inf  # when `cut` may have a task with no call of `wake`, by time.monotonic

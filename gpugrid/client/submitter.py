@@ -14,6 +14,7 @@ from gpugrid.client.operation import Operation, T
 from gpugrid.client.progress import progress_bar
 from gpugrid.client.summary import Summary
 from gpugrid.config import Settings
+from gpugrid.environments.wanted import WantedPackages
 from gpugrid.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +32,10 @@ class Submitter:
         isolate: bool,
         client: "Client | None" = None,
         progress: bool | None = None,
+        packages: WantedPackages | None = None,
     ) -> None:
+        self._packages = packages or WantedPackages(settings)
+        self._packages.is_local &= client is None
         self._settings, self._placement, self._progress = settings, Placement.of(settings), progress
         self._client = client
         self._executor, self._pid = open_executor(settings, isolate, client), os.getpid()
@@ -50,11 +54,16 @@ class Submitter:
         self._check_open()
         self._summary = self._this_thread.summary = operation.summary
         with progress_bar(operation, self._progress) as on_progress:
-            runner = JobRunner(operation, self._executor, self._placement, on_progress)
+            runner = JobRunner(
+                operation, self._executor_for(operation), self._placement, on_progress
+            )
             with contextlib.closing(runner.run()) as items:
                 for item in items:
                     yield item
                     self._check_open()
+
+    def _executor_for(self, operation: Operation[Any]) -> Executor:
+        return self._executor.isolated() if operation.environment else self._executor
 
     def _check_open(self) -> None:
         if os.getpid() != self._pid:

@@ -1,3 +1,3 @@
 """The kinds of job, a folder each. `docs/architecture.md` says how to add one."""
 
-NAMES = ("fft", "correlate", "filter", "search", "map")
+NAMES = ("fft", "correlate", "filter", "search", "map", "run")

@@ -38,6 +38,8 @@ class ProcessKey(Struct, frozen=True):
 
     owner: str = ""  # a Dask client's id, or the name of a job that the head keeps
     code: str = ""  # stands for the user's modules
+    environment: tuple[str, int] | None = None  # the name and size of a blob that holds its recipe
+    runs_programs: bool = False  # one at a time, so the process itself needs no environment
 
 
 class TaskAnnotation(Struct, frozen=True, kw_only=True):

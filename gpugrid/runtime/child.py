@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -48,6 +49,7 @@ class ChildTask:
     send: Callable[[Frames], Frames] = lambda message: dumps(None)
     fetch: Fetch = own_bytes
     mean_idle_s: Callable[[], float | None] = unknown
+    environment: Path | None = None
     is_alone: bool = False  # no other task may share its process
     has_shared: bool = False  # another did, so a crash may be that one's
     cancelled_at: float | None = None
@@ -59,7 +61,8 @@ class SubmitterProcess:
     On a lender it works in a folder of its own, and what it prints goes to the submitter.
     """
 
-    def __init__(self, width: int, is_lent: bool) -> None:
+    def __init__(self, width: int, is_lent: bool, environment: Path | None) -> None:
+        self.environment = environment  # whose Python it runs on
         self.key: ProcessKey | None = None  # None until it has run a user's code
         self.tasks: dict[int, ChildTask] = {}  # by socket
         self.used_at = time.monotonic()
@@ -77,10 +80,14 @@ class SubmitterProcess:
             variables["TMPDIR"] = variables["PWD"] = self._folder
             options |= {"cwd": self._folder, "stderr": subprocess.PIPE}
         orders = json.dumps([[each.fileno() for each in theirs], self._folder, is_lent])
-        path = json.dumps([os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)])
+        python, path = sys.executable, [os.path.abspath(e) for e in sys.path if isinstance(e, str)]
+        if environment:
+            python = str(environment / "bin" / "python")
+            path[:0] = map(str, environment.glob("lib/*/site-packages"))
+            variables["PATH"] = os.pathsep.join([str(environment / "bin"), *os.get_exec_path()])
         try:
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, orders, path],
+                [python, "-P", "-c", _START, orders, json.dumps(path)],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 env=os.environ | variables,
@@ -117,7 +124,9 @@ class SubmitterProcess:
         if output:
             output.listeners[line] = listener
         try:
-            wire.send_frames([memoryview(pickle.dumps((options, task.worker))), *task.call])
+            wire.send_frames(
+                [memoryview(pickle.dumps((options, task.worker, task.environment))), *task.call]
+            )
             while (message := wire.receive_frames())[0][0] != Kind.DONE:
                 wire.send_frames(_answer(task, message))
             outcome: Outcome = pickle.loads(message[1])

@@ -72,7 +72,7 @@ class _Line:
     def _perform(
         self, header: memoryview, call: Frames, scratch: str, is_lent: bool
     ) -> tuple[Outcome, Frames]:
-        options, worker = pickle.loads(header)
+        options, worker, environment = pickle.loads(header)
         self._task = task = object()
         os.environ["GPUGRID_WORKER"] = worker
         labels = output.Labels(self._number, is_on=is_lent)
@@ -92,6 +92,7 @@ class _Line:
             worker=worker,
             backend=options.backend,
             scratch=scratch,
+            environment=environment,
             label=labels.set,
             mean_idle_s=lambda: loads(self._ask(task, Kind.MEAN_IDLE, [])),
         )

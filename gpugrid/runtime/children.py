@@ -1,9 +1,13 @@
 """The processes in which one worker runs submitters' code: never two submitters in one."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+from gpugrid.config import Settings
+from gpugrid.data.blobs import Blob
 from gpugrid.errors import JobError, WorkerCrashed, describe_exit
 from gpugrid.pipeline.engine import EngineOptions
 from gpugrid.protocol.tasks import ProcessKey
@@ -28,8 +32,30 @@ class SubmitterProcesses:
         self._processes: list[SubmitterProcess] = []
         self._is_tended = self._is_closed = False
 
-    def perform(self, task: ChildTask, key: ProcessKey | None) -> Outcome:
-        """The outcome, whose value is still frames. Without a key, the call is gpugrid's own."""
+    def perform(
+        self, task: ChildTask, key: ProcessKey | None, settings: Settings | None = None
+    ) -> Outcome:
+        """The outcome, whose value is still frames. Without a key, the call is gpugrid's own.
+
+        `settings` are the embedded grid's, for building an environment.
+        """
+        task.is_alone |= bool(key and key.runs_programs)
+        if not (key and key.environment):
+            return self._perform(task, key)
+        recipe = Blob(*key.environment)
+        try:
+            if sys.platform == "win32":
+                raise JobError("Windows builds no environment; pass --environment none")
+            from gpugrid.environments.store import store_for  # late: most jobs need none
+
+            use = store_for(settings).use(recipe.name, lambda: task.fetch(recipe), task.cancelled)
+            with use as task.environment:
+                return self._perform(task, key)
+        except JobError as error:
+            error.args = (f"{task.worker}: {error}",)
+            return Outcome(None, error.with_traceback(None), task.worker)
+
+    def _perform(self, task: ChildTask, key: ProcessKey | None) -> Outcome:
         crashes = 0
         while taken := self._take(task, key):
             process, line = taken
@@ -74,8 +100,11 @@ class SubmitterProcesses:
             process.wait()
 
     def _take(self, task: ChildTask, key: ProcessKey | None) -> tuple[SubmitterProcess, int] | None:
+        environment = None if key and key.runs_programs else task.environment
+
         def suitable() -> list[SubmitterProcess]:
-            living = (each for each in self._processes if not each.has_ended)
+            alike = (each for each in self._processes if each.environment == environment)
+            living = (each for each in alike if not each.has_ended)
             return [each for each in living if key is None or each.key in (None, key)]
 
         def free() -> SubmitterProcess | None:
@@ -86,19 +115,20 @@ class SubmitterProcesses:
                 self._changed.wait_for(free, _PATIENCE_S)
             if self._is_closed or task.cancelled():
                 return None
-            process = free() or self._start()
+            process = free() or self._start(environment)
             process.key = key or process.key
             line = process.take(task)
             if self.options.backend == "cuda":
                 self.end_unused(lambda other: time.monotonic() - other.used_at > _SPARE_S)
             return process, line
 
-    def _start(self) -> SubmitterProcess:
+    def _start(self, environment: Path | None) -> SubmitterProcess:
         # One unused process may stay, for a submitter whose tasks alternate with the new one's.
         unused = [each for each in self._processes if not (each.tasks or each.has_ended)]
         for spare in sorted(unused, key=lambda each: each.used_at)[:-1]:
             spare.stop()
-        process = SubmitterProcess(2 if self.options.backend == "cuda" else 1, self._is_lent)
+        width = 2 if self.options.backend == "cuda" else 1
+        process = SubmitterProcess(width, self._is_lent, environment)
         self._processes.append(process)
         if not self._is_tended:
             self._is_tended = True

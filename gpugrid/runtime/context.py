@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gpugrid.data.blobs import Blob
@@ -43,6 +44,7 @@ class Context:
     worker: str = ""  # its name
     backend: Backend = "cpu"
     scratch: str | None = None  # in a submitter's process, a folder that goes with the process
+    environment: Path | None = None  # the folder of the job's own packages
     label: Callable[[str], None] = ignore  # says what the output from now on belongs to
     # The mean time until the owner returns, at the present risk. Each call may ask the head.
     mean_idle_s: Callable[[], float | None] = unknown

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 
-from gpugrid import scratch
+from gpugrid import landlock, scratch
 
 
 def main() -> None:
@@ -21,6 +21,8 @@ def main() -> None:
         _stay_behind(orders, sockets, folder)
     else:  # the parent ends the tree itself
         threading.Thread(target=lambda: (os.read(orders, 1), os._exit(1)), daemon=True).start()
+    if is_lent and (writable := os.environ.get("GPUGRID_WRITABLE")):
+        landlock.allow_writes_only_in(writable.split(os.pathsep))  # and so in no environment
     if is_lent:
         scratch.record_shared_memory(folder)
     from gpugrid.runtime import child_main  # late, so that the reaper stays small

@@ -23,4 +23,4 @@ def open_executor(
         return RemoteExecutor(settings, client)
     from gpugrid.client.executors.embedded import open_local
 
-    return open_local(settings.device, isolate)
+    return open_local(settings, isolate)

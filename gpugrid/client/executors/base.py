@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from gpugrid.client.operation import Operation, Task
 from gpugrid.config import Settings
+from gpugrid.data.blobs import Blob
 from gpugrid.expressions import check_rank, check_require
 from gpugrid.protocol.messages import Backend
 from gpugrid.runtime.context import Call, Outcome
@@ -31,6 +32,14 @@ class Placement:
         if settings.rank is not None:
             check_rank(settings.rank)
         return cls(settings.require, settings.rank, settings.wait, _BACKENDS.get(settings.device))
+
+    def holding(self, environment: Blob | None) -> Self:
+        """For a job that may have an environment, which not every lender has room for."""
+        if environment is None:
+            return self
+        return replace(
+            self, require=f"({self.require}) and disk > 0" if self.require else "disk > 0"
+        )
 
     def narrowed(self, require: str | None) -> Self:
         """For tasks that need more than their job does. They never wait without end."""
@@ -98,6 +107,10 @@ class Executor(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def isolated(self) -> "Executor":
+        """One whose tasks run outside the caller's process."""
+        return self
 
     def current(self) -> "Executor":
         """The executor for new tasks: another one, if this has broken."""

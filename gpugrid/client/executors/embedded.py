@@ -13,7 +13,9 @@ from typing import Any
 
 from gpugrid.client import log
 from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup, TaskLimits
-from gpugrid.client.operation import Operation, Route, Task
+from gpugrid.client.operation import Operation, Route, Task, process_key
+from gpugrid.config import Settings
+from gpugrid.data.blobs import Blob
 from gpugrid.data.frames import dumps, loads
 from gpugrid.errors import InputError, JobError
 from gpugrid.expressions import check_require, unmet
@@ -22,18 +24,18 @@ from gpugrid.pipeline.engine import EngineOptions
 from gpugrid.protocol.messages import Backend
 from gpugrid.runtime.child import ChildTask
 from gpugrid.runtime.children import SubmitterProcesses
-from gpugrid.runtime.context import Call, Context, Outcome
+from gpugrid.runtime.context import Call, Context, Outcome, own_bytes
 from gpugrid.runtime.worker import TASK_THREADS, Runtime, task_threads
 from gpugrid.units import GIB, MIB
 
 NAME = socket.gethostname()
 
 
-def open_local(device: str, isolate: bool) -> Executor:
+def open_local(settings: Settings, isolate: bool) -> Executor:
     """With `isolate`, or once this process has broken its CUDA context, a child runs the tasks."""
-    if isolate or (device != "cpu" and fault()):
-        return SubprocessExecutor(device)
-    return EmbeddedExecutor(device)
+    if isolate or (settings.device != "cpu" and fault()):
+        return SubprocessExecutor(settings)
+    return EmbeddedExecutor(settings)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ def _describe(context: Context) -> LocalDevice:
 
 
 class _LocalExecutor(Executor):
-    def __init__(self, device: str) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, device = settings, settings.device
         try:
             self.device = self._start(EngineOptions("cpu" if device == "cpu" else "cuda"))
         except NoGpu as error:
@@ -64,6 +67,7 @@ class _LocalExecutor(Executor):
         self.backend = self.device.backend
         threads = TASK_THREADS if self.shares_memory else task_threads(self._processes.options)
         self.threads = ThreadPoolExecutor(threads, "gpugrid-task")
+        self.alone = ThreadPoolExecutor(1, "gpugrid-task")  # for tasks that need the whole device
         batch = min(max(self.device.vram_bytes // 16, 512 * MIB), 4 * GIB)
         # Each task holds the GIL for a moment, in which a GPU gets through many MiB.
         input_bytes = GIB if self.backend == "cuda" else 64 * MIB
@@ -79,20 +83,24 @@ class _LocalExecutor(Executor):
         found: LocalDevice = outcome.value
         return found
 
-    def perform(self, task: Task, cancelled: Callable[[], bool]) -> Outcome:
+    def perform(
+        self, task: Task, cancelled: Callable[[], bool], recipe: Blob | None = None
+    ) -> Outcome:
         child = ChildTask(dumps(task.call), NAME, cancelled, is_alone=task.traits.alone)
         child.send = lambda message: dumps(task.on_message(loads(message)))
-        outcome = self._processes.perform(child, task.process)
+        child.fetch = lambda blob: own_bytes(recipe if recipe and blob == recipe else blob)
+        outcome = self._processes.perform(child, process_key(task.process, recipe), self._settings)
         return outcome if outcome.error else replace(outcome, value=loads(outcome.value))
 
     def open(self, operation: Operation[Any], placement: Placement) -> TaskGroup:
         facts = {"name": NAME, "labels": (), "idle": 0.0, "vram": self.device.vram_bytes}
+        facts["disk"] = self._settings.lend.disk
         if placement.require:
             condition = check_require(placement.require)
             if reasons := unmet(condition, vars(self.device) | facts):
                 raise JobError(f"{NAME}: {'; '.join(reasons)}; relax --require, or use --scheduler")
         operation.summary.backends.setdefault(self.device.backend, 0)
-        return _LocalGroup(self)
+        return _LocalGroup(self, operation.environment)
 
     def __str__(self) -> str:
         return f"on this machine's {self.device.model}" + ", isolated" * (not self.shares_memory)
@@ -101,19 +109,23 @@ class _LocalExecutor(Executor):
         return {NAME: self.device.vram_bytes}
 
     def close(self) -> None:
-        self.threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self.threads, self.alone):
+            threads.shutdown(wait=False, cancel_futures=True)
         self._processes.close()
 
 
 class _LocalGroup(TaskGroup):
-    def __init__(self, executor: _LocalExecutor) -> None:
-        self._executor = executor
+    def __init__(self, executor: _LocalExecutor, recipe: Blob | None) -> None:
+        self._executor, self._recipe = executor, recipe
 
     def start(self, task: Task) -> PendingTask:
         pending, executor = PendingTask(task), self._executor
+        threads = (
+            executor.alone if task.process and task.process.runs_programs else executor.threads
+        )
         try:
-            pending.outcome = executor.threads.submit(
-                executor.perform, task, lambda: pending.is_cancelled
+            pending.outcome = threads.submit(
+                executor.perform, task, lambda: pending.is_cancelled, self._recipe
             )
         except RuntimeError:
             raise JobError("the grid was closed during the job") from None
@@ -132,19 +144,22 @@ class EmbeddedExecutor(_LocalExecutor):
 
     shares_memory = True
 
-    def __init__(self, device: str) -> None:
-        self._replacing = threading.Lock()
+    def __init__(self, settings: Settings) -> None:
+        self._isolated: Executor | None = None
+        self._replacing = threading.RLock()
         self._replacement: Executor | None = None
-        super().__init__(device)
+        super().__init__(settings)
 
     def _start(self, options: EngineOptions) -> LocalDevice:
         self._runtime = Runtime(options)
         self._runtime.on_fault = self._replace
         return super()._start(options)
 
-    def perform(self, task: Task, cancelled: Callable[[], bool]) -> Outcome:
+    def perform(
+        self, task: Task, cancelled: Callable[[], bool], recipe: Blob | None = None
+    ) -> Outcome:
         if task.process:
-            return super().perform(task, cancelled)
+            return super().perform(task, cancelled, recipe)
         return self._runtime.perform(task.call, NAME, cancelled, task.on_message)
 
     def release(self, clean_up: Call) -> None:
@@ -154,17 +169,23 @@ class EmbeddedExecutor(_LocalExecutor):
     def current(self) -> Executor:
         return self._replacement or self
 
+    def isolated(self) -> Executor:
+        with self._replacing:
+            if not self._isolated:
+                device = "gpu" if self.device.backend == "cuda" else "cpu"
+                self._isolated = SubprocessExecutor(replace(self._settings, device=device))
+            return self._isolated
+
     def _replace(self, why: str) -> None:
         """A broken CUDA context cannot be repaired, so later tasks go to a child."""
         with self._replacing:
             if not self._replacement:
                 hush_destructors()
                 log.warning("a kernel broke this process's CUDA context (%s); using a child", why)
-                device = "gpu" if self.device.backend == "cuda" else "cpu"
-                self._replacement = SubprocessExecutor(device)
+                self._replacement = self.isolated()
 
     def close(self) -> None:
         super().close()
         self._runtime.close()
-        if self._replacement:
-            self._replacement.close()
+        if self._isolated:
+            self._isolated.close()

@@ -24,7 +24,7 @@ from gpugrid.client import dask_compat, log
 from gpugrid.client.connecting import connect_client
 from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup, TaskLimits
 from gpugrid.client.jobs.head import user_name
-from gpugrid.client.operation import Operation, Route, Task
+from gpugrid.client.operation import Operation, Route, Task, process_key
 from gpugrid.client.versions import check_python, mismatches
 from gpugrid.client.watch import RECONNECT_S, Watch, unreachable
 from gpugrid.config import Settings
@@ -101,7 +101,9 @@ class RemoteExecutor(Executor):
         for line in set(mismatches(versions or {})) - self._said:
             self._said.add(line)
             log.warning("%s", line)
-        return _DaskGroup(self, operation, placement, has_plugin=versions is not None)
+        return _DaskGroup(
+            self, operation, placement.holding(operation.environment), versions is not None
+        )
 
     def _hello(self) -> Any:
         for _ in range(2):  # the first may fall into the moment of a restart
@@ -177,7 +179,7 @@ class _DaskGroup(TaskGroup):
             rank=placement.rank,
             backend=placement.backend,
         )
-        self._numbers = itertools.count()
+        self._numbers, self._environment = itertools.count(), operation.environment
         self._blind: dict[Route, set[str]] = defaultdict(set)  # workers that lack the job's files
         self._seconds_per_byte = 0.0  # the best seen, the network included
         self._watch = Watch(self._client, self._id, placement.wait_s, operation)
@@ -192,6 +194,8 @@ class _DaskGroup(TaskGroup):
 
     def start(self, task: Task) -> PendingTask:
         pending, blobs = PendingTask(task), dict[str, memoryview]()
+        if self._environment and self._environment.data:
+            blobs[self._environment.name] = self._environment.data
 
         def on_message(message: Message) -> Frames:
             reply = task.on_message(content := loads(message.frames))
@@ -321,7 +325,7 @@ class _DaskGroup(TaskGroup):
         )
         reference = attempt.shipment.reference
         self._keys[reference.key] = attempt.key
-        process = task.process and msgspec.structs.replace(task.process, owner=self._client.id)
+        process = process_key(task.process, self._environment, self._client.id)
         dask_compat.send_at_once(self._client)  # each reconnection brings a new stream
         with (
             dask.annotate(**{KEY: msgspec.to_builtins(annotation)}),

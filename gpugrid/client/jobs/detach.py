@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from gpugrid.client.executors.base import Placement
 from gpugrid.client.jobs.head import HeadClient
 from gpugrid.client.jobs.kept import KeptJob, TaskSet
+from gpugrid.client.operation import process_key
 from gpugrid.client.versions import check_python
 from gpugrid.data.blobs import Blob
 from gpugrid.data.frames import SMALL_BYTES, dumps
@@ -31,13 +32,15 @@ def hand_over(
     upload = _Upload(head, head.ask(jobs.OpenJob(tasks.size), int))
     try:
         count = tasks.items if isinstance(tasks.items, int) else upload.add_items(tasks.items)
+        if tasks.environment:
+            upload.send(tasks.environment)
         annotation = TaskAnnotation(
             kind=tasks.kind,
             rates=tasks.rates,
             traits=tasks.traits,
             tries=tasks.tries,
             backend=placement.backend,
-            require=placement.require,
+            require=placement.holding(tasks.environment).require,
             rank=placement.rank,
         )
         spec = JobSpec(
@@ -46,7 +49,7 @@ def hand_over(
             annotation=annotation,
             template=upload.store(Template(tasks.make, tasks.problem)),
             reader=upload.store(reader),
-            process=tasks.process,
+            process=process_key(tasks.process, tasks.environment),
             retries=tasks.retries,
             max_fails=tasks.max_fails,
             max_running=tasks.max_running,
@@ -69,8 +72,8 @@ class _Upload:
         blobs: dict[str, memoryview] = {}
         frames = dumps(value, blobs)
         for name, data in blobs.items():
-            self._send(Blob(name, data.nbytes, data))
-        return [[bytes(f) if f.nbytes <= SMALL_BYTES else self._send(Blob.of(f))] for f in frames]
+            self.send(Blob(name, data.nbytes, data))
+        return [[bytes(f) if f.nbytes <= SMALL_BYTES else self.send(Blob.of(f))] for f in frames]
 
     def add_items(self, items: Iterable[tuple[int, object]]) -> int:
         """Returns how many there were."""
@@ -86,7 +89,7 @@ class _Upload:
         self._head.tell(jobs.AddTasks(self.job, count - len(batch), batch))
         return count
 
-    def _send(self, blob: Blob) -> StoredPart:
+    def send(self, blob: Blob) -> StoredPart:
         if blob.name not in self._sent:
             self._head.upload(self.job, blob)
             self._sent.add(blob.name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpugrid.client.jobs.results import KeptResults
+from gpugrid.data.blobs import Blob
 from gpugrid.protocol.tasks import ProcessKey, Rate, Traits
 from gpugrid.runtime.context import Call
 
@@ -24,6 +25,7 @@ class TaskSet:
     size: int = 0  # bytes of inputs and results, as far as they are known beforehand
     traits: Traits = Traits()  # noqa: RUF009 (it is frozen)
     process: ProcessKey | None = None  # if the calls run a user's code
+    environment: Blob | None = None  # the recipe for the packages that they need
     tries: int | None = None  # how many workers a task may crash
     retries: int = 0
     max_fails: int | None = None

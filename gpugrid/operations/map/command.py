@@ -46,12 +46,19 @@ def command(
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Go on after an input fails.")
     ] = False,
+    packages: Annotated[
+        list[str] | None, option("PACKAGE", "Add to the environment. May be repeated.", "--with")
+    ] = None,
+    environment: Annotated[
+        str, option("FILE", "The file that lists the packages: auto (default), none or a path.")
+    ] = "auto",
     resume: Annotated[
         bool, typer.Option("--resume", help="Keep the results that still hold.")
     ] = False,
     **options: Unpack[_Flags],
 ) -> None:
     """Run your own CuPy function on each of many arrays."""
+    from gpugrid.environments.wanted import WantedPackages
     from gpugrid.operations.map.folder import Folder
     from gpugrid.operations.map.kept import KeptMap, map_tasks
     from gpugrid.operations.map.operation import Map
@@ -67,16 +74,19 @@ def command(
     origin = origin_of(script, program.shared)
     origins = [f"{origin}-{file.fingerprint}" if file else "" for file in files]
     folder, trace = Folder(out, inputs, origins, options["force"], resume), None
+    recipe = WantedPackages(settings, packages, environment, function.rpartition(":")[0]).recipe
     if options["detach"]:
         if options["trace"] is not None:
             raise InputError("--trace is for an attached job; leave it out, or leave out --detach")
         tasks = map_tasks(program, map(NpyPath, inputs), settings, sum(sizes))
         kept = KeptMap(plan.errors, os.path.abspath(out), options["force"], inputs, origins)
-        return detach(options, replace(tasks, max_fails=None if keep_going else 0), kept)
+        tasks = replace(tasks, max_fails=None if keep_going else 0, environment=recipe)
+        return detach(options, tasks, kept)
     if options["trace"] is not None:
         folder.protect(str(options["trace"]))
         trace = Trace(options["trace"], options["force"] or resume)
     operation = Map(plan, program, [NpyPath(inputs[at]) for at in folder.wanted], trace=trace)
+    operation.environment = recipe
     operation.sends_code = False  # the script travels as its files
     operation.total_bytes = sum(sizes[at] for at in folder.wanted)
     with trace or contextlib.nullcontext():

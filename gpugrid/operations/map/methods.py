@@ -76,7 +76,9 @@ class MapMethods(JobMethods):
         plan, shared = MapPlan("auto", errors), {} if shared is None else shared
         check_arguments(inputs, shared, None)
         tasks = map_tasks(make_program(function, shared), inputs, self._settings, size=0)
-        tasks = replace(tasks, retries=whole("retries", retries, 0))
+        tasks = replace(
+            tasks, retries=whole("retries", retries, 0), environment=self._packages.recipe
+        )
         return self._detach(tasks, KeptMap(plan.errors), name)
 
     def _map(
@@ -97,7 +99,8 @@ class MapMethods(JobMethods):
         self._check_open()
         trace = Trace(options["trace"], force=True) if options["trace"] else None
         operation = Map(plan, make_program(function, shared), inputs, hints, trace)
-        operation.prepare(self._executor.current())
+        operation.environment = self._packages.recipe
+        operation.prepare(self._executor_for(operation).current())
         return operation, trace
 
     def _results(

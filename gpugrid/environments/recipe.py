@@ -1,0 +1,58 @@
+"""What a lender needs to build an environment. It travels as one archive."""
+
+import io
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from gpugrid.data import archive
+from gpugrid.errors import JobError
+
+VERSION = 1
+WHEELS = "wheels"
+_INDEX = "recipe.json"
+
+
+class Pin(msgspec.Struct, frozen=True):
+    """One package, at one version."""
+
+    name: str
+    version: str | None
+    marker: str | None = None  # the machines that need it, as in a requirement
+    hashes: tuple[str, ...] = ()
+    url: str | None = None  # if it does not come from an index
+    travels: bool = False  # its files are in the archive
+
+    def requirement(self) -> str:
+        """As a line of requirements.txt."""
+        line = f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
+        line += f" ; {self.marker}" if self.marker else ""
+        return line + "".join(f" --hash={each}" for each in self.hashes)
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """Every package of an environment, and the Pythons that suit it."""
+
+    pins: tuple[Pin, ...]
+    python: str = ""  # a version specifier
+    inherits: bool = False  # the packages of the lender's own Python are there too
+    scripts: dict[str, str] = {}  # the project's commands, each with its "module:function"
+    version: int = VERSION
+
+
+def pack(recipe: Recipe, wheels: Iterable[Path], scratch: Path) -> bytes:
+    (index := scratch / _INDEX).write_bytes(msgspec.json.encode(recipe))
+    files = {_INDEX: index} | {f"{WHEELS}/{each.name}": each for each in wheels}
+    archive.pack(files, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def unpack(packed: bytes | memoryview, folder: Path) -> Recipe:
+    """The recipe. Its files are left in `folder / WHEELS`."""
+    archive.unpack(io.BytesIO(packed), folder)
+    (folder / WHEELS).mkdir(exist_ok=True)
+    fields = msgspec.json.decode((folder / _INDEX).read_bytes())
+    if fields["version"] > VERSION:
+        raise JobError("the job's environment is from a newer gpugrid; upgrade the lenders")
+    return msgspec.convert(fields, Recipe)

@@ -1,0 +1,1 @@
+"""`submit run`: any program, once for each of many parameters or files."""

@@ -1,0 +1,80 @@
+"""`gpugrid submit run`."""
+
+import os
+import sys
+from collections import Counter, deque
+from pathlib import Path
+from typing import Annotated, Unpack
+
+import typer
+
+from gpugrid.errors import InputError, JobError
+from gpugrid.flags import option, print_json, say
+from gpugrid.operations.run.options import RunOptions
+from gpugrid.operations.submitting import SubmitOptions, detach, load_settings, submit, with_flags
+from gpugrid.units import format_time
+
+
+class _Flags(RunOptions, SubmitOptions):
+    pass
+
+
+@with_flags
+def command(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="-- COMMAND [ARG...]", help="{NAME} and {task} are filled in."),
+    ],
+    param: Annotated[
+        list[str] | None, option("NAME=A,B,C", "One task for each combination. May be repeated.")
+    ] = None,
+    params: Annotated[
+        Path | None, option("FILE.csv", "One task a row; the header gives the names.")
+    ] = None,
+    packages: Annotated[
+        list[str] | None, option("PACKAGE", "Add to the environment. May be repeated.", "--with")
+    ] = None,
+    env: Annotated[
+        list[str] | None, option("NAME[=VALUE]", "Pass a variable on. May be repeated.")
+    ] = None,
+    out: Annotated[
+        Path | None, option("DIR", "Gets the results; by default job-ID.", "-o", "--out")
+    ] = None,
+    **options: Unpack[_Flags],
+) -> None:
+    """Run any program, once for each of many parameters or files."""
+    from gpugrid.operations.run import parameter_file, results, sweep
+    from gpugrid.operations.run.describe import describe
+    from gpugrid.operations.run.kept import keep
+    from gpugrid.operations.run.operation import Run
+
+    settings = load_settings(options)
+    if out:
+        results.check_free(out, options["force"])
+    axes = [parameter_file.read(params, sweep.names_in(words))] if params else []
+    axes += map(sweep.parse_param, param or ())
+    variables = dict(map(_variable, env or ()))
+    submission = describe(words, axes, packages or (), variables, options, settings, out)
+    say(submission.note)
+    if options["detach"]:
+        detach(options, *keep(submission, out, options["force"]))
+        return
+    operation = Run(submission, out, None if options["json"] else sys.stdout.buffer)
+    deque(submit(operation, settings, isolate=True), maxlen=0)
+    count, summary = submission.plan.sweep.count, operation.summary
+    states = Counter(row.state for row in operation.folder.rows.values())
+    done, failed = states["done"], states["failed"]
+    if options["json"]:
+        tasks = {"done": done, "failed": failed, "cancelled": count - done - failed}
+        print_json(summary.as_dict() | {"tasks": tasks, "out": str(operation.folder.path)})
+    ending = f"in {format_time(summary.seconds)}; results are in {operation.folder.path}"
+    if done < count:
+        raise JobError(f"{failed} of {count} tasks failed and {done} are done {ending}")
+    say(f"{count} {'task' if count == 1 else 'tasks'} done {ending}")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise InputError(f"--env {name}: no such variable is set here; write {name}=VALUE")
+    return name, value if equals else os.environ[name]

@@ -1,0 +1,71 @@
+"""A task's own copy of the project, and what the program has done to it."""
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from gpugrid.operations.run.project import is_environment
+
+_AGE_S = 60
+
+
+class Version(NamedTuple):
+    """Differs whenever a file's contents may."""
+
+    inode: int
+    size: int
+    written_ns: int
+
+
+class WorkFolder:
+    """The folder that a program runs in. Make this once the project's files are there."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # A file's time is coarse, so a change straight after unpacking might not show in it.
+        past = time.time() - _AGE_S
+        for name in self.versions():
+            os.utime(path / name, (past, past))
+        self.original = self.versions()
+
+    def versions(self) -> dict[str, Version]:
+        """Of each file, by its name. A link counts if it leads to a file in the folder."""
+        return dict(self._scan(str(self.path), ""))
+
+    def changed(self) -> dict[str, Version]:
+        """The files that the program made or changed."""
+        found = self.versions().items()
+        return {name: version for name, version in found if self.original.get(name) != version}
+
+    def links(self) -> dict[str, str]:
+        """Where each link leads."""
+        found = {}
+        for folder, folders, files in os.walk(self.path):
+            folders[:] = [each for each in folders if not is_environment(Path(folder, each))]
+            for path in (Path(folder, each) for each in (*folders, *files)):
+                with contextlib.suppress(OSError):
+                    found[path.relative_to(self.path).as_posix()] = os.readlink(path)
+        return found
+
+    def _scan(self, folder: str, prefix: str) -> Iterator[tuple[str, Version]]:
+        try:
+            entries = list(os.scandir(folder))
+        except OSError:
+            return
+        for entry in entries:
+            with contextlib.suppress(OSError):  # the program may be removing it
+                if entry.is_dir(follow_symlinks=False):
+                    if entry.name != "__pycache__" and not is_environment(Path(entry)):
+                        yield from self._scan(entry.path, f"{prefix}{entry.name}/")
+                elif not entry.is_symlink() or self._holds(entry.path):
+                    status = entry.stat()
+                    if stat.S_ISREG(status.st_mode):
+                        version = Version(status.st_ino, status.st_size, status.st_mtime_ns)
+                        yield prefix + entry.name, version
+
+    def _holds(self, link: str) -> bool:
+        return Path(os.path.realpath(link)).is_relative_to(self.path)

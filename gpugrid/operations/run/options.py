@@ -1,0 +1,41 @@
+"""What a caller can say about running a program."""
+
+import os
+from collections.abc import Sequence
+from typing import Annotated, TypedDict
+
+from gpugrid.options import Option
+
+StrPath = str | os.PathLike[str]
+
+
+class RunOptions(TypedDict, total=False):
+    """The options that the command and the method share."""
+
+    each: Annotated[
+        str | None, Option("One task a file, which travels with it as {file}.", "'GLOB'")
+    ]
+    array: Annotated[int | None, Option("This many tasks; {task} counts from 0.", "N")]
+    input: Annotated[
+        StrPath | None, Option("A file or folder that every task gets, as {input}.", "PATH")
+    ]
+    environment: Annotated[
+        StrPath,
+        Option("The file that lists the packages: auto (default), none or a path.", "FILE", "auto"),
+    ]
+    time_limit: Annotated[str | float | None, Option("End an attempt after this long.", "TIME")]
+    retries: Annotated[int | None, Option("Run a task that fails up to this many more times.", "N")]
+    max_fails: Annotated[int | None, Option("Cancel the rest once more tasks have failed.", "N")]
+    max_running: Annotated[int | None, Option("Run at most this many tasks at once.", "N")]
+    checkpoint: Annotated[
+        Sequence[str] | str | None,
+        Option("The files that the program resumes from; repeatable.", "'GLOB'", repeats=True),
+    ]
+    checkpoint_every: Annotated[
+        str | float | None, Option("Send a save at most this often; by default each one.", "TIME")
+    ]
+    expect: Annotated[str | float | None, Option("About how long a task runs.", "TIME")]
+    max_folder: Annotated[
+        str | int,
+        Option("Refuse a current folder above this; 256MiB by default.", "SIZE", "256MiB"),
+    ]

@@ -1,0 +1,44 @@
+"""A job of programs as plain data, from which each task follows."""
+
+import msgspec
+
+from gpugrid.data.blobs import Blob
+from gpugrid.operations.run.sweep import Sweep
+
+VERSION = 1
+LOG_FILES = ("stdout.log", "stderr.log")
+
+
+class Program(msgspec.Struct, frozen=True, kw_only=True):
+    """What every task of a job has in common."""
+
+    command: tuple[str, ...]  # with its {names}
+    project: Blob  # an archive, as is `input`
+    input: Blob | None = None
+    import_path: tuple[str, ...] = ()  # folders of the project that hold its packages
+    variables: dict[str, str] = {}  # from --env: they may be secrets
+    time_limit_s: float | None = None
+    checkpoint: tuple[str, ...] = ()  # patterns, as in .gitignore
+    checkpoint_every_s: float = 0.0
+    version: int = VERSION
+
+    @property
+    def name(self) -> str:
+        """For listings, which every member sees: the program, and the script that it is given."""
+        scripts = [each for each in self.command[1:2] if each.endswith((".py", ".sh"))]
+        return " ".join(each.rpartition("/")[2] for each in (self.command[0], *scripts))
+
+    def __repr__(self) -> str:
+        return f"<Program {self.name}>"
+
+
+class RunPlan(msgspec.Struct, frozen=True):
+    """One `submit run`."""
+
+    program: Program
+    sweep: Sweep
+    environment: Blob | None = None  # a packed recipe
+    retries: int = 0
+    max_fails: int | None = None
+    max_running: int | None = None
+    expect_s: float | None = None

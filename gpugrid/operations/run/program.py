@@ -1,0 +1,139 @@
+"""Starts a program, collects its output, and ends it with all that it started."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from gpugrid import processes
+from gpugrid.protocol.attempts import LogName
+from gpugrid.units import KIB, MIB, format_size
+
+LOG_START_BYTES, LOG_END_BYTES = 15 * MIB, MIB
+_TAIL_BYTES = 4 * KIB
+_LAST_OUTPUT_S = 1.0
+
+
+class CappedLog:
+    """The start of a stream as it comes, and its end once it is over."""
+
+    def __init__(self) -> None:
+        self.tail = b""
+        self._lock = threading.Lock()
+        self._unsent, self._end = bytearray(), bytearray()
+        self._total_bytes = 0
+
+    def write(self, data: bytes) -> None:
+        with self._lock:
+            room = max(0, LOG_START_BYTES - self._total_bytes)
+            self._total_bytes += len(data)
+            self._unsent += data[:room]
+            self._end += data[room:]
+            del self._end[:-LOG_END_BYTES]
+            self.tail = (self.tail + data)[-_TAIL_BYTES:]
+
+    def take(self, is_over: bool = False) -> bytes:
+        """What has come since the last call."""
+        with self._lock:
+            data, self._unsent = bytes(self._unsent), bytearray()
+            if is_over and self.lost_bytes:
+                data += f"\n[gpugrid left out {format_size(self.lost_bytes)} here]\n".encode()
+            return data + self._end if is_over else data
+
+    @property
+    def lost_bytes(self) -> int:
+        return max(0, self._total_bytes - LOG_START_BYTES - LOG_END_BYTES)
+
+    def read_from(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            while data := pipe.read(64 * KIB):
+                self.write(data)
+
+
+class RunningProgram:
+    """One run of a command, from a process that runs no other task meanwhile."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        folder: Path,
+        variables: Mapping[str, str],
+        time_limit_s: float | None,
+        logs: Mapping[LogName, CappedLog],
+    ) -> None:
+        self.ended, self.timed_out = threading.Event(), False
+        if sys.platform == "linux":
+            processes.adopt_orphans()
+        self._strangers = _descendants()  # left by the submitter's earlier functions
+        self._popen = subprocess.Popen(
+            command,
+            bufsize=0,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=folder,
+            env=variables,
+            start_new_session=True,  # or a script's `kill 0` would end us too
+        )
+        self._readers = [
+            threading.Thread(target=log.read_from, args=[getattr(self._popen, name)], daemon=True)
+            for name, log in logs.items()
+        ]
+        waiter = threading.Thread(target=self._wait, args=[time_limit_s], daemon=True)
+        for thread in (*self._readers, waiter):
+            thread.start()
+
+    def processes(self) -> set[psutil.Process]:
+        """The program, and all that it started."""
+        return _descendants() - self._strangers
+
+    def is_running(self) -> bool:
+        """False from when it begins to die, which closes the files that it was writing."""
+        with contextlib.suppress(psutil.Error):
+            return not self.ended.is_set() and psutil.Process(self._popen.pid).num_fds() > 0
+        return False
+
+    def end(self) -> int:
+        """Kill whatever is left. Returns the program's status as `subprocess` gives it."""
+        if not self.ended.is_set():
+            self._kill(self.processes())
+        self.ended.wait()
+        while self._kill(left := self.processes()):
+            psutil.wait_procs(left, _LAST_OUTPUT_S)
+        for reader in self._readers:
+            reader.join(_LAST_OUTPUT_S)
+        return self._popen.returncode
+
+    def _wait(self, time_limit_s: float | None) -> None:
+        try:
+            self._popen.wait(time_limit_s)
+        except subprocess.TimeoutExpired:
+            self.timed_out = True
+            self._kill(self.processes())
+            self._popen.wait()
+        self.ended.set()
+
+    @staticmethod
+    def _kill(victims: set[psutil.Process]) -> bool:
+        """Whether any of them could be signalled."""
+        killed = False
+        for process in victims:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+                killed = True
+        return killed
+
+
+def _descendants() -> set[psutil.Process]:
+    if sys.platform == "linux":  # usually there are none, which this tells without reading /proc
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return set()
+    return set(psutil.Process().children(recursive=True))

@@ -1,0 +1,245 @@
+"""One task of a job of programs, on its worker."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from gpugrid.data.archive import place_in
+from gpugrid.data.blobs import Blob
+from gpugrid.environments import seal
+from gpugrid.errors import JobError, describe_exit
+from gpugrid.operations.run import checkpoints, spool, variables
+from gpugrid.operations.run.files import WorkFolder
+from gpugrid.operations.run.plan import LOG_FILES, VERSION, Program
+from gpugrid.operations.run.program import CappedLog, RunningProgram
+from gpugrid.operations.run.sweep import Sweep, fill
+from gpugrid.protocol.attempts import Begin, Begun, Checkpoint, Log, LogName, Recall
+from gpugrid.runtime.context import Context
+from gpugrid.units import format_time
+
+BAD_RESUME_S = 60.0  # a failure this soon after resuming, with no new save, blames the checkpoint
+_LOOK_EVERY_S, _LOOKING_SHARE = 0.05, 0.02
+_LOG_EVERY_S = 0.2
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as a shell has them
+_TAIL_LINES = 10
+
+_latest_sweep: dict[str, Sweep] = {}  # a large one is slow to unpack for each task
+
+
+class Ended(msgspec.Struct, frozen=True):
+    """How an attempt ended, and the files that it made or changed."""
+
+    problem: str | None  # None if it succeeded
+    exit_status: int | None = None  # 128 + N after signal N
+    seconds: float = 0.0
+    attempt: int = 0
+    stderr_tail: str = ""
+    outputs: Blob | None = None  # an archive
+    warnings: tuple[str, ...] = ()
+
+
+class ProgramCall(msgspec.Struct, frozen=True):
+    """Runs the program once, or again from an older checkpoint if the newest lets it down."""
+
+    program: Program
+    task: int
+    parameters: dict[str, str]
+    file: Blob | None = None  # an archive of the one from --each
+
+    def __call__(self, context: Context) -> Ended:
+        if self.program.version > VERSION:
+            raise JobError("the job is from a newer gpugrid; upgrade the lenders")
+        for older in (0, 1):
+            begun: Begun = context.send(Begin(self.task, context.worker))
+            checkpoint = next(iter(begun.checkpoints[older:]), None)
+            with _scratch(context) as scratch:
+                attempt = _Attempt(self, context, begun, scratch)
+                if older:
+                    start = "the one before" if checkpoint else "the beginning"
+                    attempt.warn(
+                        f"it failed on resuming from its last save, so it began at {start}"
+                    )
+                ended = attempt.run(checkpoint)
+            if not attempt.blames_checkpoint:
+                break
+        return ended
+
+
+class NumberedCall(msgspec.Struct, frozen=True):
+    """A `ProgramCall` of a kept job, whose parameters are looked up on the worker."""
+
+    program: Program
+    sweep: Blob  # packed
+    task: int
+    file: Blob | None
+
+    def __call__(self, context: Context) -> Ended:
+        if self.sweep.name not in _latest_sweep:
+            _latest_sweep.clear()
+            packed = context.fetch(self.sweep)
+            _latest_sweep[self.sweep.name] = msgspec.msgpack.decode(packed, type=Sweep)
+        parameters = _latest_sweep[self.sweep.name].parameters(self.task)
+        return ProgramCall(self.program, self.task, parameters, self.file)(context)
+
+
+def explain(ended: Ended) -> str | None:
+    """Why it failed, with the end of its stderr on further lines. None if it did not."""
+    tail = ended.stderr_tail.splitlines()[-_TAIL_LINES:]
+    return ended.problem and "\n".join([ended.problem, *tail])
+
+
+class _Attempt:
+    def __init__(self, call: ProgramCall, context: Context, begun: Begun, scratch: Path) -> None:
+        self.blames_checkpoint = False
+        self._call, self._program, self._context, self._begun = call, call.program, context, begun
+        self._work, self._temporary = scratch / "work", scratch / "tmp"
+        self._logs: dict[LogName, CappedLog] = {"stdout": CappedLog(), "stderr": CappedLog()}
+        self._warnings: list[str] = []
+        self._watcher: checkpoints.CheckpointWatcher | None = None
+
+    def warn(self, message: str) -> None:
+        self._warnings.append(message)
+
+    def run(self, checkpoint: Checkpoint | None) -> Ended:
+        try:
+            folder, command = self._lay_out(checkpoint), self._command()
+            start = time.monotonic()
+            status, problem = self._execute(command)
+            seconds = time.monotonic() - start
+            self._send_logs(is_over=True)
+            outputs = self._outputs(folder)
+        except OSError as error:
+            raise JobError(
+                f"{self._context.worker} cannot hold the task's files ({error.strerror});"
+                " make them smaller, or --require a machine with more memory"
+            ) from None
+        if checkpoint and problem and self._watcher and not self._watcher.saves:
+            limit_s = self._program.time_limit_s
+            self.blames_checkpoint = seconds < min(BAD_RESUME_S, limit_s or BAD_RESUME_S)
+        if self._watcher and not problem and not self._watcher.has_matched:
+            self.warn("it wrote no file that --checkpoint names")
+        tail = self._logs["stderr"].tail.decode(errors="replace") if problem else ""
+        attempt, warnings = self._begun.attempt, tuple(self._warnings)
+        return Ended(problem, status, seconds, attempt, tail, outputs, warnings)
+
+    def _lay_out(self, checkpoint: Checkpoint | None) -> WorkFolder:
+        context, task = self._context, self._call.task
+        self._temporary.mkdir()
+        for blob in filter(None, (self._program.project, self._call.file)):
+            spool.unpack(context.fetch(blob), self._work)
+        folder, resumed = WorkFolder(self._work), None
+        if checkpoint:
+            resumed = checkpoints.restore(
+                checkpoint, self._work, lambda piece: context.send(Recall(task, piece))
+            )
+            for name, target in resumed.links.items():
+                (link := place_in(self._work, name)).unlink(missing_ok=True)
+                link.symlink_to(target)
+        if patterns := self._program.checkpoint:
+            patterns = tuple(fill(each, self._values()) for each in patterns)
+            which = task, self._begun.attempt
+            self._watcher = checkpoints.CheckpointWatcher(
+                folder, patterns, which, context.send, resumed, self._program.checkpoint_every_s
+            )
+        return folder
+
+    def _values(self) -> dict[str, str]:
+        return {**self._call.parameters, "task": str(self._call.task)}
+
+    def _command(self) -> list[str]:
+        values = self._values()
+        if self._program.input:
+            values["input"] = str(_shared_input(self._program.input, self._context))
+        return [fill(argument, values) for argument in self._program.command]
+
+    def _variables(self) -> dict[str, str]:
+        context = self._context
+        found = variables.plain(context.backend, context.environment, self._temporary)
+        if folders := self._program.import_path:
+            found["PYTHONPATH"] = os.pathsep.join(str(self._work / each) for each in folders)
+        found |= {"PWD": str(self._work), **self._program.variables}
+        numbers = {"JOB": self._begun.job, "TASK": self._call.task, "ATTEMPT": self._begun.attempt}
+        return found | {f"GPUGRID_{name}": str(number) for name, number in numbers.items()}
+
+    def _execute(self, command: list[str]) -> tuple[int, str | None]:
+        """The exit status, and what went wrong."""
+        settings, limit_s = self._variables(), self._program.time_limit_s
+        if command[0] == "python" and not shutil.which("python", path=settings["PATH"]):
+            command[0] = sys.executable
+        try:
+            program = RunningProgram(command, self._work, settings, limit_s, self._logs)
+        except OSError as error:
+            return self._explain(command[0], error)
+        try:
+            self._attend(program)
+        finally:
+            status = program.end()
+        if program.timed_out:
+            return 128 - status, f"it ran into the time limit of {format_time(limit_s or 0)}"
+        if status > 0 and self._watcher:
+            self._watcher.look_last(program)
+        return (status if status >= 0 else 128 - status), describe_exit(status) if status else None
+
+    def _attend(self, program: RunningProgram) -> None:
+        """Until it ends: pass on its output and its saves."""
+        pause_s = _LOOK_EVERY_S if self._watcher else _LOG_EVERY_S
+        while not program.ended.wait(pause_s):
+            self._send_logs()
+            if self._watcher:
+                start, saves = time.thread_time(), self._watcher.saves
+                self._watcher.look(program)
+                if self._watcher.saves == saves:
+                    share_s = (time.thread_time() - start) / _LOOKING_SHARE
+                    pause_s = min(max(_LOOK_EVERY_S, share_s), 1.0)
+
+    def _explain(self, name: str, error: OSError) -> tuple[int, str]:
+        status, fix = _NOT_EXECUTABLE, "it must be a program for Linux, or start with a #! line"
+        if isinstance(error, FileNotFoundError):
+            status, fix = _NOT_FOUND, "install it there, or put it in the current folder"
+            if (self._work / name).is_file():
+                fix = "what its #! line names is missing" if "/" in name else f"write ./{name}"
+            elif " " in name:
+                fix = "give each argument apart, or run it with sh -c"
+        problem = f"cannot start {name} ({error.strerror}); {fix}"
+        self._logs["stderr"].write(f"gpugrid: {problem}\n".encode(errors="replace"))
+        return status, problem
+
+    def _send_logs(self, is_over: bool = False) -> None:
+        for name, log in self._logs.items():
+            if data := log.take(is_over):
+                self._context.send(Log(self._call.task, self._begun.attempt, name, data))
+            if is_over and log.lost_bytes:
+                self.warn(f"the middle of its {name} was left out; write large results to files")
+
+    def _outputs(self, folder: WorkFolder) -> Blob | None:
+        changed = folder.changed()
+        if left_out := sorted(folder.links().keys() - changed):
+            self.warn(f"{left_out[0]} is a link to no file of its own, and was left out")
+        files = {("own-" + n if n in LOG_FILES else n): self._work / n for n in changed}
+        return spool.packed(files) if files else None
+
+
+@contextlib.contextmanager
+def _scratch(context: Context) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="task-", dir=context.scratch)).resolve()
+    try:
+        yield folder
+    finally:
+        seal.remove(folder)
+
+
+def _shared_input(blob: Blob, context: Context) -> Path:
+    """One read-only copy serves the tasks of this process, until one of them changes it."""
+    inputs = Path(context.scratch or tempfile.gettempdir(), "input")
+    if not seal.is_intact(folder := inputs / blob.name[:16]):
+        seal.remove(inputs)
+        spool.unpack(context.fetch(blob), folder / "files")
+        seal.seal(folder)
+    return next((folder / "files").iterdir())

@@ -1,0 +1,70 @@
+import csv
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.environments.conftest import project  # noqa: F401
+from tests.environments.index import Index
+from tests.pool import Pool
+
+
+@pytest.fixture(scope="package")
+def index(tmp_path_factory):
+    with Index(tmp_path_factory.mktemp("index")) as index:
+        index.add("apple", "1.0")
+        index.add("apple", "2.0")
+        index.add("berry", requires=["apple"])
+        yield index
+
+
+@pytest.fixture
+def packages(index, tmp_path, monkeypatch):
+    """The submitter uses the pool's index, and the embedded grid builds in the test's folder."""
+    monkeypatch.setenv("GPUGRID_INDEX", index.url)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="package")
+def pool(tmp_path_factory, index):
+    """Of its two desks, only "a" lends disk."""
+    with Pool(tmp_path_factory.mktemp("pool")) as pool:
+        pool.add_agent("a", wait=False, env={"GPUGRID_INDEX": index.url})
+        pool.add_agent("b", lend={"disk": 0})
+        pool.agents["a"].worker_pid()
+        yield pool
+
+
+@pytest.fixture
+def run(project, monkeypatch, capfd, caplog):  # noqa: F811
+    """`submit run` in this process, which is quicker. Gives its status, stdout and stderr."""
+    import gc
+    import logging
+
+    from gpugrid.cli import main
+
+    log = logging.getLogger("gpugrid.client")
+    monkeypatch.setattr(log, "propagate", True)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
+
+    def run(*args, scheduler="local"):
+        monkeypatch.setattr(log, "handlers", [])
+        where = "--scheduler", scheduler, "--device", "cpu"
+        monkeypatch.setattr(sys, "argv", ["gpugrid", "submit", "run", *where, *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capfd.readouterr()
+
+    return run
+
+
+def table(folder):
+    with open(Path(folder, "tasks.csv"), newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def tree(folder):
+    """Each file's text, by its name."""
+    files = filter(Path.is_file, Path(folder).rglob("*"))
+    return {each.relative_to(folder).as_posix(): each.read_text() for each in files}

@@ -1,0 +1,144 @@
+"""Real writers, stopped at a known point of a save, and started again."""
+
+import json
+import textwrap
+
+import pytest
+
+from gpugrid.client.attempts import AttemptBook
+from gpugrid.protocol.attempts import PIECE_BYTES, Piece
+from tests.operations.run.conftest import table, tree
+from tests.operations.run.test_project import write
+from tests.pool import Process, wait_for
+
+PRELUDE = """
+import os, sys, time
+from pathlib import Path
+ATTEMPT = int(os.environ["GPUGRID_ATTEMPT"])
+def rest(): time.sleep(0.25)
+def settle(): time.sleep(1)
+def die(): rest(); os.kill(os.getpid(), 9)
+"""
+
+
+def resumed(run, project, script, *patterns):
+    """What the program prints, if it kills itself once and then runs again."""
+    write(project, {"go.py": PRELUDE + textwrap.dedent(script), "gone": "", "same": ""})
+    options = [each for pattern in patterns for each in ("--checkpoint", pattern)]
+    status, out, err = run(*options, "--retries", 1, "-o", "out", "--", "python", "go.py")
+    assert status == 0, err
+    return out, err
+
+
+def test_torch_save_caught_in_mid_write_is_not_taken_for_a_save(run, project):
+    pytest.importorskip("torch")
+    script = """
+    import io, torch
+    class Dying(io.FileIO):
+        def write(self, data):
+            if self.tell() > 1_000_000: die()
+            return super().write(data)
+    def state(step): return [torch.full((200_000,), step) for _ in range(3)]
+    if ATTEMPT > 1:
+        print([int(each[-1]) for each in torch.load("model.pt")])
+    else:
+        for step in range(3):
+            torch.save(state(step), "model.pt"); rest()
+        settle()
+        torch.save(state(3), Dying("model.pt", "w"))
+    """
+    assert resumed(run, project, script, "*.pt")[0] == "[2, 2, 2]\n"
+
+
+def test_a_folder_written_file_by_file_comes_back_whole_or_not_at_all(run, project):
+    script = """
+    import shutil
+    if ATTEMPT > 1:
+        print(sorted(map(str, Path().glob("c*/*"))), os.readlink("latest"), Path("gone").exists())
+        sys.exit()
+    os.remove("gone")
+    for step in (10, 20, 30):
+        os.mkdir(folder := f"checkpoint-{step}")
+        for name in ("model", "optimizer", "trainer"):
+            if (step, name) == (30, "trainer"): die()
+            rest(); Path(folder, name).write_text(name)
+        shutil.rmtree(f"checkpoint-{step - 10}", ignore_errors=True)
+        os.symlink(folder, "new"); os.replace("new", "latest")
+    """
+    names = [f"checkpoint-20/{each}" for each in ("model", "optimizer", "trainer")]
+    out, _ = resumed(run, project, script, "checkpoint-*")
+    assert out == f"{names} checkpoint-20 False\n"
+
+
+@pytest.mark.parametrize("patterns", [["state.cpt"], ["*.cpt", "energies"]])
+def test_a_renamed_file_comes_back_with_its_log_as_it_was_then(run, project, patterns):
+    script = """
+    if ATTEMPT > 1:
+        print(Path("state.cpt").read_text(), Path("energies").read_text())
+        sys.exit()
+    with open("energies", "w", buffering=1) as log:
+        for step in range(4):
+            log.write(f"{step}"); log.flush()
+            Path("next").write_text(str(step)); os.replace("next", "state.cpt"); rest()
+        settle(); log.write("unsaved"); log.flush(); die()
+    """
+    assert resumed(run, project, script, *patterns)[0] == "3 0123\n"
+
+
+def test_a_save_that_the_program_cannot_read_gives_way_to_the_one_before(run, project):
+    script = """
+    if ATTEMPT > 1:
+        print(int(Path("state").read_text()))
+        sys.exit()
+    for text in ("1", "2", "nonsense"):
+        Path("state").write_text(text); rest(); rest()
+    die()
+    """
+    out, err = resumed(run, project, script, "state")
+    assert (out, "so it began at the one before" in err) == ("2\n", True)
+    assert table("out")[0]["attempts"] == "3"
+
+
+def test_a_failed_task_leaves_its_last_save(run, project):
+    status, _, _ = run("--checkpoint", "state", "--", "sh", "-c", "echo 5 >state; exit 1")
+    assert (status, tree("job-1/0")["checkpoint/state"]) == (3, "5\n")
+
+
+def test_only_what_changed_is_sent(run, project, monkeypatch):
+    script = f"""
+    Path("table").write_bytes(os.urandom({PIECE_BYTES + 10}))
+    for step in "abc":
+        with open("table", "a") as table: table.write(step)
+        Path("state").write_text(step); rest(); rest()
+    """
+    answer, sizes = AttemptBook.answer, []
+
+    def counting(book, message):
+        sizes.extend([len(message.data)] if isinstance(message, Piece) else [])
+        return answer(book, message)
+
+    monkeypatch.setattr(AttemptBook, "answer", counting)
+    resumed(run, project, script, "state")
+    assert sorted(sizes) == [1, 1, 1, 11, 12, 13, PIECE_BYTES]
+
+
+def test_an_evicted_program_goes_on_at_another_desk(pool, project, tmp_path):
+    script = """
+    import json
+    steps = json.loads(Path("state").read_text()) if ATTEMPT > 1 else []
+    for step in range(len(steps), 4):
+        steps.append(ATTEMPT); Path("state").write_text(json.dumps(steps)); rest()
+        if steps == [1, 1]: settle(); print("saved"); time.sleep(100)
+    """
+    write(project, {"go.py": PRELUDE + textwrap.dedent(script)})
+    options = "--scheduler", pool.address, "--checkpoint", "state", "-o", "out"
+    with Process(tmp_path / "log", "submit", "run", *options, "--", "python", "go.py") as submit:
+        submit.wait_for_log("saved\n")
+        [busy] = wait_for(lambda: [each for each in pool.status() if each["state"] == "working"])
+        (first := pool.agents[busy["name"]]).pause()
+        try:
+            assert submit.popen.wait(60) == 0
+        finally:
+            first.resume()
+    assert json.loads(tree("out/0")["state"]) == [1, 1, 2, 2]
+    assert table("out")[0]["worker"] != first.name
