@@ -17,10 +17,10 @@ from gpugrid.client.operation import Operation, Result, Route, T, Task
 from gpugrid.data.files import NotVisible
 from gpugrid.errors import GridError, JobError
 from gpugrid.runtime.context import Outcome
-from gpugrid.units import GIB, KIB, MIB
+from gpugrid.units import KIB, MIB
 
 WINDOW_BYTES = 192 * MIB
-_MOST_WINDOW_BYTES = min(2 * GIB, psutil.virtual_memory().total // 8)
+_MOST_WINDOW_BYTES = min(768 * MIB, psutil.virtual_memory().total // 8)
 _TASKS_PER_WORKER = 4
 _LEAST_RESULT_BYTES = KIB  # what any waiting result is taken to hold
 _LONG_TASK_S = 0.5

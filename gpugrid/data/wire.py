@@ -13,6 +13,7 @@ from gpugrid.units import GIB, MIB
 
 _LENGTHS = struct.Struct("<IQ")  # of the header and of the bytes
 _MOST_HEADER_BYTES = 16 * MIB
+_SEND_BYTES = 4 * MIB  # a socket's time-out is for a whole call, however the bytes flow
 _FORWARD_BYTES = MIB
 _decoder: msgspec.msgpack.Decoder[Header] = msgspec.msgpack.Decoder(Header)
 
@@ -32,7 +33,8 @@ class Wire:
             start, body = b"".join([start, *body]), ()
         self.socket.sendall(start)
         for frame in body:
-            self.socket.sendall(frame)
+            for offset in range(0, frame.nbytes, _SEND_BYTES):
+                self.socket.sendall(frame[offset : offset + _SEND_BYTES])
 
     def receive(self) -> Header:
         """The next header. Take its bytes with `read_into`."""

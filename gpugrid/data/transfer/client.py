@@ -21,7 +21,7 @@ from gpugrid.protocol.transfer import Forget, Gone, Header, NotYet, Post, Read, 
 from gpugrid.units import MIB
 
 STREAMS = 4  # in each direction; one TLS stream keeps one core busy at each end
-PIECE_BYTES = 4 * MIB
+PIECE_BYTES = 16 * MIB  # each costs a round trip, and some Python at both ends
 DIAL_S = 3.0
 STALL_S = 10.0  # without a byte, before a wire is given up
 PATIENCE_S = 30.0  # of failures in a row, before the other end is given up
@@ -74,14 +74,19 @@ class DataClient:
                 self._idle.get_nowait().close()
 
     def read(
-        self, key: str, into: Frames, start: int = 0, cancelled: Callable[[], bool] = bool
+        self,
+        key: str,
+        into: Frames,
+        start: int = 0,
+        cancelled: Callable[[], bool] = bool,
+        piece_bytes: int = PIECE_BYTES,
     ) -> Iterator[int]:
         """Fill `into` with the bytes from `start` on. Yields how many are there, as that grows."""
 
         def piece(offset: int, parts: Frames, stop: Callable[[], bool]) -> None:
             self._ask(Read(key, start + offset, sum(sizes_of(parts))), (), parts, stop)
 
-        return _in_pieces(self._down, piece, into, cancelled)
+        return _in_pieces(self._down, piece, into, cancelled, piece_bytes)
 
     def fetch(self, key: str, sizes: list[int], cancelled: Callable[[], bool] = bool) -> Frames:
         deque(self.read(key, frames := allocate(sizes), 0, cancelled), maxlen=0)
@@ -97,7 +102,7 @@ class DataClient:
             self._ask(Write(box, key, sizes, offset), parts, (), stop)
 
         if is_large := sum(sizes) > SMALL_BYTES:
-            deque(_in_pieces(self._up, piece, frames, cancelled), maxlen=0)
+            deque(_in_pieces(self._up, piece, frames, cancelled, PIECE_BYTES), maxlen=0)
         request = Post(box, key, sizes, attempt)
         answer, reply = self._ask(request, () if is_large else frames, (), cancelled)
         if isinstance(answer, Reply) and sum(answer.sizes) > SMALL_BYTES:
@@ -165,10 +170,11 @@ def _in_pieces(
     move: Callable[[int, Frames, Callable[[], bool]], None],
     frames: Frames,
     cancelled: Callable[[], bool],
+    piece_bytes: int,
 ) -> Iterator[int]:
     """No thread touches the frames once this has ended."""
     total, ended = sum(sizes_of(frames)), threading.Event()
-    pieces = max(1, min(total // MIB, STREAMS), round(total / PIECE_BYTES))
+    pieces = max(1, min(total // MIB, STREAMS), round(total / piece_bytes))
     step = max(1, -(-total // pieces))
 
     def one(offset: int) -> int:
@@ -177,7 +183,7 @@ def _in_pieces(
 
     offsets = iter(range(0, total, step))
     # Enough to stay ahead of a later transfer, but a huge one does not shut the others out.
-    pending = deque(threads.submit(one, at) for at in itertools.islice(offsets, 4 * STREAMS))
+    pending = deque(threads.submit(one, at) for at in itertools.islice(offsets, 2 * STREAMS))
     try:
         while pending:
             done = pending[0].result()

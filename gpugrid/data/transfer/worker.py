@@ -26,8 +26,10 @@ from gpugrid.data.wire import Wire
 from gpugrid.errors import GridError
 from gpugrid.protocol import transfer
 from gpugrid.protocol.transfer import HEAD, Holder, Receipt, TaskReference, result_box
+from gpugrid.units import MIB
 
 EXTENSION = "gpugrid-transfer"  # its key among the Dask worker's
+_BLOB_PIECE_BYTES = 4 * MIB  # small, since each peer in a chain waits for a whole one
 _UNUSED_S = 30.0
 _ENDED = ("released", "forgotten", "memory", "error")
 
@@ -183,5 +185,7 @@ class _LentAttempt(Attempt):
 
     def _read(self, client: DataClient, key: str, copy: BlobCopy) -> None:
         start = copy.filled
-        for count in client.read(key, [copy.data[start:]], start, self._cancelled):
+        for count in client.read(
+            key, [copy.data[start:]], start, self._cancelled, _BLOB_PIECE_BYTES
+        ):
             copy.advance(start + count)
