@@ -18,6 +18,7 @@ TOLERANCE = 2e-5  # the screen errs by a tenth of this at most
 ROUNDING = 1e-15  # a smaller score is only rounding in the transforms, and becomes 0
 QUIET = 1e-10  # a window with a smaller norm would drown in that rounding
 
+GPU_BATCHES = 4  # that a GPU takes together where there are many, to spare Python
 FEW_PER_PAIR = 16  # candidates that are cheaper to pass on than to thin at once
 
 Indices = NDArray[np.int64]
@@ -52,7 +53,8 @@ class Matches(NamedTuple):
 class Bounds(Protocol):
     """For each template and each of some blocks, what no score there exceeds."""
 
-    highest: NDArray[np.float64]  # for each template
+    def highest(self, lane: Lane) -> NDArray[np.float64]:
+        """For each template."""
 
     def between(self, lane: Lane, low: NDArray[Any], high: NDArray[Any]) -> tuple[Indices, Indices]:
         """The templates and blocks whose bound reaches the template's `low`, but not its `high`.
@@ -66,7 +68,9 @@ class HostBounds:
 
     def __init__(self, bounds: NDArray[np.float64]) -> None:
         self._bounds = np.where(np.isnan(bounds), np.inf, bounds)
-        self.highest = self._bounds.max(axis=1)
+
+    def highest(self, lane: Lane) -> NDArray[np.float64]:
+        return np.asarray(self._bounds.max(axis=1))
 
     def between(self, lane: Lane, low: NDArray[Any], high: NDArray[Any]) -> tuple[Indices, Indices]:
         chosen = (self._bounds >= low[:, None]) & ~(self._bounds >= high[:, None])
@@ -77,7 +81,8 @@ class HostBounds:
 class LoadedGroup(Protocol):
     """A group of templates on a device. Any lane may use it."""
 
-    def screen(self, lane: Lane, excerpt: Excerpt, starts: Indices) -> Bounds: ...
+    def screen(self, lane: Lane, excerpt: Excerpt, starts: Indices) -> Bounds:
+        """The bounds may be used once the lane's stream has drained."""
 
     def best(self, lane: Lane, excerpt: Excerpt, pairs: Pairs) -> Iterator[tuple[Pairs, Matches]]:
         """Among the matches is each pair's earliest best score that is not NaN."""

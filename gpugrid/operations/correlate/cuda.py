@@ -12,6 +12,7 @@ from gpugrid.data.buffers import Memory
 from gpugrid.operations.common import cufft
 from gpugrid.operations.correlate.backend import (
     FEW_PER_PAIR,
+    GPU_BATCHES,
     Bounds,
     Indices,
     Matches,
@@ -81,7 +82,7 @@ class CudaGroup:
                 tops,
             )
         else:
-            batch = max(1, self._batch // count)
+            batch = max(1, GPU_BATCHES * self._points // spectra.size)
             for first in range(0, len(templates), batch):
                 pairs = count * len(some := templates[first : first + batch])
                 scores = batch_of(lane, pairs, size, np.complex64)
@@ -89,7 +90,7 @@ class CudaGroup:
                 cufft.in_place(lane, scores, inverse=True)
                 grid, rows = pairs * tiles_in(self._blocking), tops[self._share * first :]
                 launch("keep_tops", grid, THREADS, scores, count, weights, rows)
-        return CudaBounds(lane, launch, tops, blocks.facts, facts, self._group.width)
+        return CudaBounds(launch, tops, blocks.facts, facts, self._group.width)
 
     def _prepare(self, lane: Lane, launch: Launcher) -> tuple[Any, Any, Any]:
         """The templates' spectra in single precision, their facts, and the fused kernel's roots."""
@@ -159,7 +160,8 @@ class CudaGroup:
         has_quiet = np.zeros(len(starts), bool)
         if self._window:
             has_quiet = lane.fetch(blocks.facts).view(FACTS)["has_quiet"][:, 0] != 0
-        for some in pairs.batches(batch or self._batch):
+        is_dense = len(pairs.starts) > 2 * GPU_BATCHES * self._batch and size <= self._points
+        for some in pairs.batches(batch or self._batch * (GPU_BATCHES if is_dense else 1)):
             distinct, places = np.unique(some.templates, return_inverse=True)
             templates, rows = self._templates(lane, distinct), starts.searchsorted(some.starts)
             lengths = self._group.lengths[some.templates]

@@ -8,7 +8,14 @@ from numpy.typing import NDArray
 from gpugrid.operations.common import cufft
 from gpugrid.operations.correlate.backend import Indices
 from gpugrid.operations.correlate.channel import Excerpt
-from gpugrid.operations.correlate.launching import EXCERPT, FACTS, SCREENED, launcher, struct
+from gpugrid.operations.correlate.launching import (
+    EXCERPT,
+    FACTS,
+    SCREENED,
+    Launcher,
+    launcher,
+    struct,
+)
 from gpugrid.operations.correlate.spec import Blocking, Scoring
 from gpugrid.pipeline.lane import Lane
 
@@ -83,14 +90,16 @@ class CudaBounds:
     """Bounds that stay on the device, as there is one for every few hundred scores."""
 
     def __init__(
-        self, lane: Lane, launch: Any, tops: Any, blocks: Any, templates: Any, length: int
+        self, launch: Launcher, tops: Any, blocks: Any, templates: Any, length: int
     ) -> None:
         self._launch, self._arrays = launch, (tops, blocks, templates)
         self._templates, self._blocks = len(templates), len(blocks)
         self._screened = struct(SCREENED, *self._arrays, len(blocks), length)
+
+    def highest(self, lane: Lane) -> NDArray[np.float64]:
         highest = lane.xp.zeros(self._templates)
-        launch("find_highest", self._templates, 64, self._screened, highest)
-        self.highest: NDArray[np.float64] = lane.fetch(highest)
+        self._launch("find_highest", self._templates, 64, self._screened, highest)
+        return lane.fetch(highest)
 
     def between(self, lane: Lane, low: NDArray[Any], high: NDArray[Any]) -> tuple[Indices, Indices]:
         limits = lane.xp.asarray(np.column_stack([low, high]))

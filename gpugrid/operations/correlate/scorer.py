@@ -3,27 +3,29 @@
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpugrid.operations.correlate.backend import Bounds, HostBounds, Indices, LoadedGroup, Pairs
-from gpugrid.operations.correlate.channel import Channel, Excerpt
+from gpugrid.operations.correlate.backend import (
+    GPU_BATCHES,
+    Indices,
+    LoadedGroup,
+)
+from gpugrid.operations.correlate.channel import Channel
 from gpugrid.operations.correlate.spec import Scoring
 from gpugrid.operations.correlate.templates import TemplateGroup
 from gpugrid.pipeline.lane import Lane
 from gpugrid.pipeline.recent import Recent
 from gpugrid.runtime.context import Context
 
+P = TypeVar("P")
 R = TypeVar("R")
 
 _KEPT_GROUPS = 8
 _BYTES_PER_POINT = 96  # of a batch, with the temporary arrays
 _CPU_POINTS, _CPU_TEMPLATES = 2**17, 128  # a batch stays in the cache
-_GPU_POINTS = 2**23
-# The screen pays only where its spectra are used several times.
-_LEAST_SCREENED_TEMPLATES, _LEAST_SCREENED_BLOCKS = 4, 3
+_GPU_POINTS = 2**21  # small enough for the lanes to keep their memory between tasks
 
 
 @dataclass(frozen=True)
@@ -38,21 +40,19 @@ class Work:
     stop: int
     delay: int = 0  # offset n's window starts at sample n - delay
 
-    def extent(self) -> tuple[int, int]:
-        """The offset and size of the bytes that it reads."""
+    def edges(self) -> tuple[int, int]:
+        """The first sample of its blocks, and where they end."""
         blockings = {group.blocking for group in self.groups}
         first = min(self.start - self.start % each.step for each in blockings)
         last = max(each.reach(self.stop) for each in blockings)
-        return self.channel.extent(first - self.delay, last - self.delay)
+        return first - self.delay, last - self.delay
 
 
-@dataclass(eq=False)
-class Piece:
+class Piece(NamedTuple):
     """What a lane takes at once: a few templates against a few consecutive blocks."""
 
     group: TemplateGroup
     starts: Indices  # the offset of each block's first score
-    bounds: Bounds | None = None
 
 
 class _Shared(Generic[R]):
@@ -77,78 +77,46 @@ class Scorer:
     """Cuts `work` into pieces for this device, and runs steps on them."""
 
     def __init__(self, context: Context, work: Work) -> None:
-        self._context, self._work = context, work
+        self._context, self.work = context, work
         device = context.engine.device
         work.channel.source.attach()
         self._loaded = context.engine.kept(Scorer, lambda: _Shared[LoadedGroup](_KEPT_GROUPS))
-        fitting = 1 << (device.memory_bytes // 1024).bit_length() - 1
+        fitting = 1 << (device.memory_bytes // 4096).bit_length() - 1
         self._points = _CPU_POINTS if device.is_host else min(_GPU_POINTS, fitting)
         groups = []
         for group in work.groups:
-            rows = (16 if device.is_host else 2) * self._points // group.blocking.size
+            rows = (16 if device.is_host else 8) * self._points // group.blocking.size
             groups += group.split(max(1, min(rows, _CPU_TEMPLATES) if device.is_host else rows))
         # A wave of groups stays loaded for all blocks, and the lanes start on different groups.
         self.pieces: list[Piece] = []
         for first in range(0, len(groups), _KEPT_GROUPS):
             wave = [piece for group in groups[first:][:_KEPT_GROUPS] for piece in self._cut(group)]
             self.pieces += sorted(wave, key=lambda piece: piece.starts[0])
-        fits = work.extent()[1] < device.memory_bytes // 8
-        self._excerpts = _Shared[Excerpt](len(self.pieces)) if fits else None
 
     def _cut(self, group: TemplateGroup) -> list[Piece]:
-        (size, step), work = group.blocking, self._work
-        starts = np.array(group.blocking.covering(work.start, work.stop)) * step
-        most = max(1, self._points // size // (1 if self._context.engine.device.is_host else 4))
+        starts = np.array(group.blocking.covering(self.work.start, self.work.stop))
+        starts, most = starts * group.blocking.step, self.blocks_at_once(group)
         return [Piece(group, starts[at : at + most]) for at in range(0, len(starts), most)]
 
-    def run(self, step: Callable[[Lane, Piece], R], pieces: Sequence[Piece]) -> list[R]:
-        def quietly(lane: Lane, piece: Piece) -> R:
+    def blocks_at_once(self, group: TemplateGroup) -> int:
+        return max(1, self._points // group.blocking.size)
+
+    def run(self, step: Callable[[Lane, P], R], items: Sequence[P]) -> list[R]:
+        def quietly(lane: Lane, item: P) -> R:
             with np.errstate(all="ignore"):  # NaN and infinity are samples like any other
-                return step(lane, piece)
+                return step(lane, item)
 
-        points = max(self._points, *(group.blocking.size for group in self._work.groups))
-        return self._context.run(quietly, pieces, item_bytes=points * _BYTES_PER_POINT)
+        batch = self._points * (1 if self._context.engine.device.is_host else GPU_BATCHES)
+        points = max(batch, *(group.blocking.size for group in self.work.groups))
+        return self._context.run(quietly, items, item_bytes=points * _BYTES_PER_POINT)
 
-    def group(self, lane: Lane, piece: Piece) -> LoadedGroup:
-        group, work = piece.group, self._work
-
+    def loaded(self, lane: Lane, group: TemplateGroup) -> LoadedGroup:
         def load() -> LoadedGroup:
             raw = group.upload(lane, self._context.fetch)
-            return _group_class(lane)(raw, group, work.scoring, self._points)
+            return _group_class(lane)(raw, group, self.work.scoring, self._points)
 
-        key = work.bank_id, work.scoring, int(group.numbers[0]), len(group)
+        key = self.work.bank_id, self.work.scoring, int(group.numbers[0]), len(group)
         return self._loaded.get(lane, key, load)
-
-    def excerpt(self, lane: Lane, piece: Piece) -> Excerpt:
-        work, size = self._work, piece.group.blocking.size
-        edges = int(piece.starts[0]) - work.delay, int(piece.starts[-1]) + size - work.delay
-        if self._excerpts is None:
-            return work.channel.upload(lane, *edges, work.delay)
-        return self._excerpts.get(
-            lane, edges, lambda: work.channel.upload(lane, *edges, work.delay)
-        )
-
-    def screen(self, lane: Lane, piece: Piece) -> Bounds:
-        """Set the piece's bounds."""
-        group, work = piece.group, self._work
-        blocks = group.blocking.covering(work.start, work.stop)
-        if len(group) < _LEAST_SCREENED_TEMPLATES or len(blocks) < _LEAST_SCREENED_BLOCKS:
-            piece.bounds = HostBounds(np.full((len(group), len(piece.starts)), np.inf))
-        else:
-            excerpt = self.excerpt(lane, piece)
-            piece.bounds = self.group(lane, piece).screen(lane, excerpt, piece.starts)
-        return piece.bounds
-
-    def pairs(
-        self, lane: Lane, piece: Piece, low: NDArray[Any], high: NDArray[Any]
-    ) -> Pairs | None:
-        """Those whose bound reaches `low` but not `high`, which are for the group's templates."""
-        assert piece.bounds
-        if not ((piece.bounds.highest >= low) & ~(low >= high)).any():
-            return None
-        templates, blocks = piece.bounds.between(lane, low, high)
-        offsets = range(self._work.start, self._work.stop)
-        return Pairs(templates, piece.starts[blocks], offsets) if len(blocks) else None
 
 
 def _group_class(lane: Lane) -> Callable[..., LoadedGroup]:

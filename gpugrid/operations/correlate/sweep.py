@@ -22,12 +22,14 @@ from gpugrid.operations.correlate.spec import Blocking
 from gpugrid.readers.recording import LiveRecording, Recording
 from gpugrid.readers.views import is_lazy
 from gpugrid.runtime.context import Call, Outcome
+from gpugrid.units import MIB
 
 _MOST_STRIPS = 2**32
 _MOST_STRIP_TEMPLATES = 4096  # whose spectra a GPU keeps from one task to the next
 _SCORES_PER_BYTE = 16  # in a task, for each byte of input that its executor suits
 _LEAST_SCORES = 2**22  # that are worth a task
 _USUAL_BLOCKS, _LEAST_BLOCKS = 64, 16  # in a task, which share the cost of its templates' spectra
+_MOST_INPUT_BYTES = 128 * MIB  # since a search keeps all of them on the device
 _LIVE_DELAY_S = 0.1
 
 
@@ -157,12 +159,11 @@ class Sweep(Operation[T]):
         """The offsets in a task."""
         plan, unit = self.plan, self._unit
         input_bytes = limits.held_bytes // 2 if route is Route.SENT else limits.input_bytes
+        input_bytes = min(plan.chunk_bytes or input_bytes, _MOST_INPUT_BYTES)
         fitting = self._most_scores(limits, route) // (len(self.strips[-1]) * len(plan.channels))
         stretches = -(-self._wanted_tasks() // len(self.strips))
         shared = -(-(plan.offsets or 2**62) // (stretches * unit))
-        units = min(
-            min(fitting, (plan.chunk_bytes or input_bytes) // plan.stride_bytes) // unit, shared
-        )
+        units = min(min(fitting, input_bytes // plan.stride_bytes) // unit, shared)
         return min(max(1, units) * unit, self._most_offsets)
 
     def _most_scores(self, limits: TaskLimits, route: Route) -> int:
@@ -183,7 +184,7 @@ class Sweep(Operation[T]):
         work = Work(channel, self.bank.id, groups, plan.scoring, start, stop, plan.delay)
         self.summary.details["by_reference"], size = route > Route.SENT, 0
         if route is Route.SENT:
-            began, (offset, size) = time.perf_counter(), work.extent()
+            began, (offset, size) = time.perf_counter(), channel.extent(*work.edges())
             data = channel.source.view(offset, size)
             data = channel.source.read(offset, size) if data is None else data
             work = replace(work, channel=replace(channel, source=Memory(data, offset)))

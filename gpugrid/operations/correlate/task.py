@@ -13,6 +13,8 @@ from gpugrid.operations.correlate import peaks
 from gpugrid.operations.correlate.backend import Matches, Pairs, TooManyCandidates
 from gpugrid.operations.correlate.peaks import CANDIDATE, Candidates
 from gpugrid.operations.correlate.scorer import Piece, Scorer, Work
+from gpugrid.operations.correlate.screened import ScreenedWork, Selection
+from gpugrid.operations.correlate.templates import TemplateGroup
 from gpugrid.pipeline.lane import Lane
 from gpugrid.runtime.context import Context
 
@@ -27,27 +29,25 @@ class PeaksTask:
     most: int
 
     def __call__(self, context: Context) -> Candidates | None:
-        scorer, work = Scorer(context, self.work), self.work
+        screened, work = ScreenedWork(context, self.work), self.work
         with np.errstate(over="ignore"):
             threshold = float(work.scoring.rounded(np.array(self.threshold)))
         counts: list[int] = []
 
-        def search(lane: Lane, piece: Piece) -> Candidates:
-            scorer.screen(lane, piece)
-            low, high = np.full((2, len(piece.group)), [[threshold], [np.nan]])
-            pairs, found, piece.bounds = scorer.pairs(lane, piece, low, high), [], None
-            if pairs:
-                group, excerpt = scorer.group(lane, piece), scorer.excerpt(lane, piece)
-                gaps = self.gaps[piece.group.numbers]
-                for each in group.candidates(lane, excerpt, pairs, threshold, gaps, self.most):
-                    found.append(_candidates(piece, *each))
-                    counts.append(len(found[-1]))
-                    if sum(counts) > self.most:
-                        raise TooManyCandidates
+        def search(lane: Lane, selection: Selection) -> Candidates:
+            (group, pairs), found = selection, []
+            limits = threshold, self.gaps[group.numbers], self.most
+            loaded = screened.scorer.loaded(lane, group)
+            for each in loaded.candidates(lane, screened.excerpt, pairs, *limits):
+                found.append(_candidates(group, *each))
+                counts.append(len(found[-1]))
+                if sum(counts) > self.most:
+                    raise TooManyCandidates
             return peaks.joined(found)
 
+        low, high = np.full((2, len(self.gaps)), [[threshold], [np.nan]])
         try:
-            found = peaks.joined(scorer.run(search, scorer.pieces))
+            found = peaks.joined(screened.scorer.run(search, screened.select(low, high, self.most)))
         except TooManyCandidates:
             return None
         return peaks.thin(found, work.scoring, self.gaps, work.start, work.stop)
@@ -61,25 +61,20 @@ class MaxTask:
     floors: NDArray[np.float64]  # the best so far, for each template of the bank
 
     def __call__(self, context: Context) -> Candidates:
-        scorer, scoring = Scorer(context, self.work), self.work.scoring
-        bounds = scorer.run(scorer.screen, scorer.pieces)
+        screened, scoring = ScreenedWork(context, self.work), self.work.scoring
+
+        def best_of(lane: Lane, selection: Selection) -> Candidates:
+            group, pairs = selection
+            batches = screened.scorer.loaded(lane, group).best(lane, screened.excerpt, pairs)
+            return peaks.best(
+                peaks.joined([_candidates(group, *each) for each in batches]), scoring
+            )
 
         def search(low: NDArray[np.float64], high: NDArray[np.float64]) -> Candidates:
-            def on_piece(lane: Lane, piece: Piece) -> Candidates:
-                numbers = piece.group.numbers
-                if not (pairs := scorer.pairs(lane, piece, low[numbers], high[numbers])):
-                    return peaks.joined([])
-                batches = scorer.group(lane, piece).best(lane, scorer.excerpt(lane, piece), pairs)
-                return peaks.best(
-                    peaks.joined([_candidates(piece, *each) for each in batches]), scoring
-                )
-
-            return peaks.joined(scorer.run(on_piece, scorer.pieces))
+            return peaks.joined(screened.scorer.run(best_of, screened.select(low, high)))
 
         # First each template's likeliest block, whose exact score then rules out nearly all others.
-        highest, floors = self.floors.copy(), self.floors.copy()
-        for piece, each in zip(scorer.pieces, bounds, strict=True):
-            np.fmax.at(highest, piece.group.numbers, each.highest)
+        highest, floors = screened.highest(self.floors), self.floors.copy()
         likeliest = search(highest, np.full(len(highest), np.nan))
         np.fmax.at(floors, likeliest["template"], scoring.judged(likeliest["score"]))
         return peaks.best(peaks.joined([likeliest, search(floors, highest)]), scoring)
@@ -133,20 +128,23 @@ class ScoresTask:
     def _write(
         self, scorer: Scorer, sink: Sink, row: int, pitch: int, lane: Lane, piece: Piece
     ) -> None:
-        work, decimate = self.work, self.decimate
+        work, decimate = scorer.work, self.decimate
         column = -(-max(int(piece.starts[0]), work.start) // decimate)
         stop = min(int(piece.starts[-1]) + piece.group.blocking.step, work.stop)
         if not (offsets := range(column * decimate, stop, decimate)):
             return
-        group, excerpt = scorer.group(lane, piece), scorer.excerpt(lane, piece)
+        first, last = (int(piece.starts[end]) - work.delay for end in (0, -1))
+        last += piece.group.blocking.size
+        excerpt = work.channel.upload(lane, first, last, work.delay)
+        group = scorer.loaded(lane, piece.group)
         for index, scores in group.scores(lane, excerpt, piece.starts, offsets, self.is_rounded):
             place = (row + int(piece.group.numbers[index])) * pitch + column
             lane.download(scores, sink, place * scores.itemsize)
 
 
-def _candidates(piece: Piece, pairs: Pairs, matches: Matches) -> Candidates:
+def _candidates(group: TemplateGroup, pairs: Pairs, matches: Matches) -> Candidates:
     found = np.empty(len(matches.pairs), CANDIDATE)
-    found["template"] = piece.group.numbers[pairs.templates[matches.pairs]]
+    found["template"] = group.numbers[pairs.templates[matches.pairs]]
     found["offset"] = pairs.starts[matches.pairs] + matches.columns
     found["score"], found["is_peak"] = matches.scores, matches.are_peaks
     return found

@@ -87,7 +87,7 @@ def test_a_stream_gives_what_its_file_gives(grid, output, monkeypatch):
         options = {"output": output, "threshold": 5 if output == "peaks" else None, "chunk": 1}
         return grid.correlate(path, [*BANK, X[-9:], X[:400]], start=5, out=f"{path}.npy", **options)
 
-    threading.Thread(target=feed).start()
+    threading.Thread(target=feed, daemon=True).start()
     np.testing.assert_array_equal(run("pipe.f32"), run("x.f32"))
 
 

@@ -20,7 +20,7 @@ def pool(tmp_path_factory):
         yield pool
 
 
-def test_a_pool_gives_the_same_bits_as_this_machine(pool, grid, tmp_path):
+def test_a_pool_gives_the_same_peaks_as_this_machine(pool, grid, tmp_path):
     X[:30000].tofile(path := tmp_path / "x.cf32")
     with Grid(pool.address) as remote:
         for samples in path, X[:30000]:
@@ -28,7 +28,10 @@ def test_a_pool_gives_the_same_bits_as_this_machine(pool, grid, tmp_path):
                 actual = np.array(remote.correlate(samples, BANK[:9], force=True, **options))
                 assert remote.summary["by_reference"] == (samples is path)
                 expected = grid.correlate(samples, BANK[:9], force=True, chunk=1, **options)
-                assert actual.tobytes() == expected.tobytes()
+                if actual.dtype.names:
+                    assert actual.tolist() == expected.tolist()
+                else:
+                    np.testing.assert_allclose(actual, expected, 2e-7)
             np.testing.assert_allclose(remote.filter(samples, [0, 1])[1:], X[:29999], 1e-6)
 
 
