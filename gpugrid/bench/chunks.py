@@ -82,6 +82,10 @@ def sweep(passes: int, plot: OutputFile | None) -> Iterator[Figure | str]:
     yield "chunk MB" + "    GB/s  p50 ms  p99 ms" * len(curves)
     for size, *points in zip(_CHUNKS, *curves.values(), strict=True):
         yield f"{size / 1e6:8.0f}" + "".join(map(str, points))
+    pairs = zip(curves["gpugrid, flat out"], flat, strict=True)
+    worst, peer_there = min(pairs, key=lambda pair: pair[0].gbps / pair[1].gbps)
+    case = f"worst chunk size, {worst.chunk_bytes / 1e6:.0f} MB"
+    yield Figure(case, worst.gbps, "GB/s", "one stream", peer_there.gbps, at_least=1)
     ours = max(point.gbps for point in curves["gpugrid, flat out"])
     yield Figure("best chunk size", ours, "GB/s", "one stream's best", best.gbps, at_least=1.5)
     keeping_up = [p for p in curves["gpugrid, paced"] if p.gbps >= 0.98 * best.gbps]

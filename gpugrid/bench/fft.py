@@ -89,7 +89,7 @@ def in_memory(samples: NDArray[np.complex64]) -> Iterator[Figure]:
     yield Figure(case, ours, "GB/s", "SciPy on all cores", by_scipy, at_least=1.4)
     case = "the same into new memory, as a first call"
     yield Figure(case, fresh, "GB/s", "a CuPy loop", by_loop)
-    yield Figure(case, fresh, "GB/s", "SciPy on all cores", by_scipy)
+    yield Figure(case, fresh, "GB/s", "SciPy on all cores", by_scipy, at_least=1.2)
 
 
 def files(recording: Path) -> Iterator[Figure | str]:

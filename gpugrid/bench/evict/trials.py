@@ -19,6 +19,7 @@ from gpugrid import processes
 from gpugrid.bench.evict import loads
 from gpugrid.bench.evict.keyboard import Keyboard
 from gpugrid.bench.local_pool import LocalAgent, wait_for
+from gpugrid.errors import JobError
 from gpugrid.grid import Grid
 from gpugrid.protocol.messages import KEY
 from gpugrid.runtime.dask_task import run_task
@@ -28,8 +29,11 @@ from gpugrid.workers.sensors.nvml import Card
 
 SETTLE_S = 0.2
 WITH_MAP = "FFT job and map"  # the map's process has a CUDA context and pinned memory too
+WITH_CACHE = "FFT job, full cache"
 LOADS = {"FFT job": loads.fft, "endless kernel": loads.endless, WITH_MAP: loads.fft}
+LOADS[WITH_CACHE] = loads.fft
 
+_CACHED_BYTES = 1020 * MIB
 _SLACK_BYTES = 256 * MIB
 
 
@@ -120,6 +124,8 @@ class Trials:
             with Grid(self._client) as grid:
                 deque(grid.map(abs, [np.ones(16 * MIB, np.int8)] * 16), maxlen=0)
             self._idle_again = None
+        if load == WITH_CACHE:
+            self._fill_cache()
         mark = self._agent.pool.folder / f"mark-{time.monotonic_ns()}"
         task = partial(LOADS[load], mark, hold_bytes)
         future = self._client.submit(run_task, task, key=f"{KEY}-{mark.name}")
@@ -134,6 +140,15 @@ class Trials:
             yield int(pid)
         finally:
             future.cancel()
+
+    def _fill_cache(self) -> None:
+        worker = psutil.Process(self._agent.worker_pid())
+        with Grid(self._client) as grid:
+            table = np.ones(_CACHED_BYTES, np.int8)
+            deque(grid.map(lambda index, table: index, [0], shared={"table": table}), maxlen=0)
+        if worker.memory_info().rss < _CACHED_BYTES:
+            raise JobError("the worker did not keep 1 GiB in its cache; that takes 8 GiB of RAM")
+        self._idle_again = None
 
     def _timed(self, cue: str, load: str, pid: int, act: Callable[[], object]) -> None:
         began_at = time.monotonic()
