@@ -44,8 +44,8 @@ def idle_timers() -> list[str]:
     for greeter in _GREETERS if os.getuid() == 0 else ():
         with contextlib.suppress(KeyError):
             user = pwd.getpwnam(greeter)
-            timers = dict(_gsettings(user, Path(user.pw_dir), DCONF_PROFILE="gdm"))
-            found.append(("the login screen", timers["GNOME"]))
+            greeters = dict(_gsettings(user, Path(user.pw_dir), DCONF_PROFILE="gdm"))
+            found.append(("the login screen", greeters["GNOME"]))
     return [
         f"{who} after {format_time(seconds)}"
         for who, seconds in dict.fromkeys(found)

@@ -12,15 +12,20 @@ from typing import Any, Generic, NamedTuple
 
 import psutil
 
+from gpugrid.client import log
 from gpugrid.client.executors.base import Executor, PendingTask, Placement, TaskGroup
 from gpugrid.client.operation import Operation, Result, Route, T, Task
-from gpugrid.data.files import NotVisible
+from gpugrid.data.files import NotVisible, NotWritable
 from gpugrid.errors import GridError, JobError
 from gpugrid.runtime.context import Outcome
 from gpugrid.units import KIB, MIB
 
 WINDOW_BYTES = 192 * MIB
 _MOST_WINDOW_BYTES = min(768 * MIB, psutil.virtual_memory().total // 8)
+_NOT_WRITABLE = (
+    "%s may not write to %s, so the results come over the network;"
+    ' see "Shared folders" in docs/administrators.md'
+)
 _TASKS_PER_WORKER = 4
 _LEAST_RESULT_BYTES = KIB  # what any waiting result is taken to hold
 _LONG_TASK_S = 0.5
@@ -137,6 +142,8 @@ class JobRunner(Generic[T]):
         for source in operation.sources:
             source.check_unchanged()
         if isinstance(outcome.error, NotVisible):
+            if isinstance(outcome.error, NotWritable):
+                log.warning(_NOT_WRITABLE, outcome.worker, outcome.error)
             operation.route = Route(task.route - 1)
             for each in [task, *self._cancel_all()]:
                 operation.put_back(each)

@@ -1,10 +1,11 @@
 """An unfinished output file that workers write directly, if they see the very same file."""
 
+import contextlib
 import os
 import threading
 
 from gpugrid.data.buffers import Bytes, Sink
-from gpugrid.data.files import NotVisible
+from gpugrid.data.files import NotVisible, NotWritable
 from gpugrid.errors import JobError
 from gpugrid.portable import NO_FOLLOW, open_file, write_at
 
@@ -26,13 +27,15 @@ class FileSink(Sink):
         self._fd = -1
 
     def attach(self) -> None:
+        is_there = False
+        with contextlib.suppress(OSError):
+            is_there = self._is_there()
+        if not is_there:
+            raise NotVisible(self.path)
         try:
-            if self._is_there():
-                self._fd = open_file(self.path, os.O_WRONLY | NO_FOLLOW)
-                return
-        except OSError:
-            pass
-        raise NotVisible(self.path)
+            self._fd = open_file(self.path, os.O_WRONLY | NO_FOLLOW)
+        except OSError as error:
+            raise NotWritable(f"{os.path.dirname(self.path)} ({error.strerror})") from None
 
     def detach(self) -> None:
         try:

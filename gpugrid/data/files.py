@@ -21,6 +21,10 @@ class NotVisible(Exception):
     """This process cannot see the file that the client means."""
 
 
+class NotWritable(NotVisible):
+    """This process sees the client's output file, but may not write to it."""
+
+
 class _Status(NamedTuple):
     inode: int
     size: int

@@ -68,7 +68,7 @@ def fault() -> str | None:
     This makes no CUDA context, and waits for no kernel.
     """
     try:
-        driver = ctypes.CDLL(LIBRARY, mode=os.RTLD_NOLOAD)
+        driver = ctypes.CDLL(LIBRARY, mode=getattr(os, "RTLD_NOLOAD", 0))
     except OSError:
         return None
     flags, active, context = ctypes.c_uint(), ctypes.c_int(), ctypes.c_void_p()

@@ -2,13 +2,14 @@
 
 import bisect
 import os
-import sys
+import platform
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpugrid.data.buffers import Bytes, Region, Source
 from gpugrid.errors import InputError, JobError
+from gpugrid.portable import is_root, read_at
 from gpugrid.readers.salvage import add_range
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
@@ -36,11 +37,11 @@ class ProcessMemory(Source):
     """A process's memory, read while it runs. To send parts of it, make a SourceCopy."""
 
     def __init__(self, pid: int) -> None:
-        if sys.platform != "linux":
+        if platform.system() != "Linux":
             raise InputError("--pid needs Linux; search a core dump instead")
         self.name = f"process {pid}"
         try:
-            self._fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY | os.O_CLOEXEC)
+            self._fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
             weakref.finalize(self, os.close, self._fd)
             lines = Path(f"/proc/{pid}/maps").read_bytes().split(b"\n")[:-1]
         except FileNotFoundError:
@@ -70,7 +71,7 @@ class ProcessMemory(Source):
     def read_into(self, offset: int, out: Bytes) -> None:
         while out.size:
             try:
-                count = os.preadv(self._fd, [out.data], offset)
+                count = read_at(self._fd, out.data, offset)
             except OSError as error:
                 raise JobError(f"{self.name}: {error.strerror} at {offset:#x}") from error
             if count == 0:
@@ -86,13 +87,13 @@ def _mapping(line: bytes) -> MemoryMapping:
 
 def _how_to_trace(pid: int) -> str:
     try:
-        is_ours = os.stat(f"/proc/{pid}").st_uid == os.geteuid()
+        is_ours = os.stat(f"/proc/{pid}").st_uid == os.stat("/proc/self").st_uid
         scope = int(_YAMA.read_text()) if _YAMA.exists() else 0
     except OSError:
         is_ours, scope = False, 0
     if scope >= 3:
         return "kernel.yama.ptrace_scope = 3 forbids all tracing; search a core dump instead"
-    if os.geteuid() == 0:
+    if is_root():
         return "tracing it takes CAP_SYS_PTRACE; in a container, add that capability"
     if not is_ours:
         return "you may not trace another user's process; run as that user, or with sudo"

@@ -1,12 +1,13 @@
 """Reading from the front of an input, whether it is a file or a pipe."""
 
 import os
-import select
 import stat
+from io import FileIO
 from typing import BinaryIO
 
 from gpugrid.data.buffers import Source
 from gpugrid.errors import InputError
+from gpugrid.portable import wait_readable
 from gpugrid.units import MIB
 
 
@@ -21,7 +22,7 @@ def is_stream(path: str) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISCHR(mode) or stat.S_ISSOCK(mode)
 
 
-def open_stream(path: str) -> tuple[str, BinaryIO]:
+def open_stream(path: str) -> tuple[str, FileIO]:
     """A name for messages, and the unbuffered stream. A FIFO opens once it has a writer."""
     name = "standard input" if path == "-" else path
     try:
@@ -84,7 +85,7 @@ class StreamCursor(Cursor):
         while len(self.ahead) < size:
             more = self.stream.read(size - len(self.ahead))
             if more is None:  # whoever made the pipe left it non-blocking
-                select.select([self.stream], [], [])
+                wait_readable(self.stream.fileno())
             elif not more:
                 break
             else:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gpugrid import landlock
@@ -54,6 +55,16 @@ def test_a_worker_writes_only_where_it_was_told_it_may(pool, agent, tmp_path):
     ]
     desk.stop()
     wait_for(lambda: not scratch.exists())
+
+
+@pytest.mark.skipif(not landlock.is_available(), reason="this kernel has no Landlock")
+def test_a_shared_folder_that_workers_may_not_write_to_is_named_once(pool, agent, cli, tmp_path):
+    worker_pid(pool, agent(pool, env={"GPUGRID_WRITABLE": "/dev"}))
+    np.ones(2**16, np.complex64).tofile(tmp_path / "in.cf32")
+    words = "in.cf32", "--size=8", "--chunk=64KiB", "-o", "out.npy", "--scheduler", pool.address
+    done = cli("submit", "fft", *words, cwd=tmp_path)
+    assert done.stderr.count(f"may not write to {tmp_path} (Permission denied)") == 1
+    assert (np.load(tmp_path / "out.npy")[:, 0] == 8).all()
 
 
 def test_a_job_is_not_shown_the_way_to_the_owners_session(monkeypatch, tmp_path):

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import sys
 import tempfile
 import weakref
 from typing import Any, Self, TypeVar
@@ -85,5 +86,7 @@ def user_name() -> str:
     """Who submits, on a grid without certificates."""
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
+    except (ImportError, KeyError, OSError):  # a container's user may have no name
+        if sys.platform == "win32":
+            return "unknown"
         return str(os.getuid())

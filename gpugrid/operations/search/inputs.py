@@ -1,10 +1,7 @@
 """What is searched: a file or block device, an array, a process, or a stream."""
 
-import contextlib
-import fcntl
 import mmap
 import os
-import select
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +14,7 @@ from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError, JobError
 from gpugrid.operations.detached.journal import remembered
 from gpugrid.operations.search.task import ByteRange
+from gpugrid.portable import wait_readable, widen_pipe
 from gpugrid.readers.arrays import on_host
 from gpugrid.readers.containers import HEAD_BYTES, compressed_container
 from gpugrid.readers.process import ProcessMemory
@@ -63,8 +61,7 @@ class StreamInput:
         self.has_ended, self.is_flowing = False, True
         self._kept: Bytes = np.empty(0, np.uint8)  # the end of the last block
         self._read = self.searched = 0
-        with contextlib.suppress(OSError, AttributeError):
-            fcntl.fcntl(self._stream, fcntl.F_SETPIPE_SZ, MIB)
+        widen_pipe(self._stream.fileno(), MIB)
 
     def read(self, before: int, after: int) -> Part:
         """The next block, with so many bytes `before` its first offset and `after` its last."""
@@ -85,14 +82,12 @@ class StreamInput:
         deadline, filled = time.monotonic() + _PATIENCE_S, 0
         while filled < room.size and (left_s := deadline - time.monotonic()) > 0:
             try:
-                if select.select([self._stream], [], [], left_s)[0]:
-                    count = os.readv(self._stream.fileno(), [room[filled:].data])
+                if wait_readable(self._stream.fileno(), left_s):
+                    count = self._stream.readinto(room[filled:].data)
                     if count == 0:
                         self.has_ended = True
                         break
-                    filled += count
-            except BlockingIOError:
-                continue
+                    filled += count or 0  # None: a non-blocking pipe had nothing after all
             except OSError as error:
                 raise JobError(f"{self.name}: {error.strerror}; check what feeds it") from None
         return filled

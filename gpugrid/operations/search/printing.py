@@ -2,7 +2,6 @@
 
 import functools
 import json
-import select
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +15,7 @@ from gpugrid.errors import printable
 from gpugrid.operations.search.operation import Batch
 from gpugrid.operations.search.patterns import LabelledQuery
 from gpugrid.operations.search.query import Patterns, numbers_of, positions_of
+from gpugrid.portable import reader_has_gone
 from gpugrid.readers.process import ProcessMemory
 from gpugrid.readers.salvage import salvage
 
@@ -118,7 +118,5 @@ def write(text: str | bytes) -> None:
 
 def _check_reader() -> None:
     """A write would say that the pipe has closed, but the next hit may be terabytes away."""
-    poll = select.poll()
-    poll.register(sys.stdout.fileno(), select.POLLERR | select.POLLHUP)
-    if any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0)):
+    if reader_has_gone(sys.stdout.fileno()):
         raise BrokenPipeError
