@@ -181,6 +181,13 @@ class PoolState:
         if task := self.tasks.get(key):
             task.saved_at, task.lost_runs = now, ()
 
+    def went_on(self, key: Any, now: float) -> None:
+        """A Dask task has finished one task of a kept job, and begun the next."""
+        if (task := self.tasks.get(key)) and (worker := task.worker):
+            worker.finished += 1
+            self.totals.ran(worker.device.name, task.needs.user, 0.0, 0.0)
+            self.saved(key, now)
+
     def lost(self, task: ReadyTask, now: float) -> None:
         """Its worker is gone. That costs the task nothing unless the agent reports a crash."""
         worker = task.worker

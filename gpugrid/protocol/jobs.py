@@ -127,7 +127,10 @@ class ResultPiece(Struct, frozen=True):
 
 
 class Finish(Struct, frozen=True):
-    """An attempt's result. The head has it for good once it replies."""
+    """An attempt's result. The head has it for good once it replies.
+
+    The reply is None, or the number of a task with no item that the worker is to run next.
+    """
 
     result: Payload | None
     problem: str | None

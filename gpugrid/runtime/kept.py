@@ -40,12 +40,14 @@ class KeptCall:
             return context.fetch(Blob(part.name, part.size))
 
         template: Template = loads(frames_of(self.template, fetch))
-        call = template.make(self.number, self.item and loads(frames_of(self.item, fetch)))
-        began = time.monotonic()
-        value = call(context)
-        seconds = time.monotonic() - began
-        result = [_send_frame(frame, context) for frame in dumps(value)]
-        context.send(Finish(result, template.problem and template.problem(value), seconds))
+        item = self.item and loads(frames_of(self.item, fetch))
+        number: int | None = self.number
+        while number is not None:
+            began, value = time.monotonic(), template.make(number, item)(context)
+            seconds = time.monotonic() - began
+            result = [_send_frame(frame, context) for frame in dumps(value)]
+            problem = template.problem and template.problem(value)
+            number = context.send(Finish(result, problem, seconds))
 
 
 def frames_of(payload: Payload, fetch: Callable[[StoredPart], memoryview]) -> Frames:

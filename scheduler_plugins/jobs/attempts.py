@@ -1,5 +1,6 @@
 """Records what the attempts of a kept task send: logs, checkpoints, and one result."""
 
+import contextlib
 import hashlib
 import io
 import pickle
@@ -50,10 +51,12 @@ class KeptTask:
     def __init__(self, store: JobStore, job: int, spec: JobSpec, number: int) -> None:
         self._store, self._spec, self.job, self.number = store, spec, job, number
         self.on_save: Callable[[], object] = bool
+        self.next_number: Callable[[], int | None] = lambda: None  # asked after each result
         self.worker: str | None = None  # that holds it now
+        self.is_first = True  # Dask has the call of this task, not of one before it
         self.is_open = True  # until its result is recorded, or it is withdrawn
         self.runs_again = True  # until it is done, or has failed for the last time
-        self._backend = "cpu"
+        self._backend, self.sent_at = "cpu", 0.0
         self._run: str | None = None
         self._stale: set[str | None] = set()
         self._attempt: int | None = None
@@ -63,7 +66,7 @@ class KeptTask:
     def move_to(self, worker: str | None, backend: str = "cpu") -> None:
         """Called by the scheduler, before that worker hears of the task."""
         self._stale.add(self._run)
-        self.worker, self._backend = worker, backend
+        self.worker, self._backend, self.sent_at = worker, backend, time.monotonic()
 
     def receive(self, message: Message) -> Frames:
         """Answer a run's message. While the disk is full, the run is kept waiting."""
@@ -94,21 +97,35 @@ class KeptTask:
                     return bytes(self._store.blobs.get(content.piece))
                 case Finish():
                     self.finish(content)
+                    return self._go_on()
                 case _:
                     raise JobError(f"the head cannot answer this {type(content).__name__}")
         return None
 
     def _check(self, run: str, worker: str | None) -> None:
         is_wanted = self.is_open and not self._store.job(self.job).ended
-        if not (is_wanted and self.worker and worker == self.worker) or run in self._stale:
+        is_current = run not in self._stale and (self.is_first or run == self._run)
+        if not (is_wanted and is_current and self.worker and worker == self.worker):
             raise JobError(SUPERSEDED)
         if run != self._run:
             self._stale.add(self._run)
-            self._run, self._attempt, self._has_begun = run, None, False
-            self._log_bytes = self._result_bytes = 0
-            if self._store.held(self.job, self.number):  # perhaps half of an evicted attempt's save
-                with self._store.transaction():
-                    self._release_unused()
+            self._run = run
+            self._reset()
+
+    def _reset(self) -> None:
+        self._attempt, self._has_begun, self._log_bytes, self._result_bytes = None, False, 0, 0
+        if self._store.held(self.job, self.number):  # perhaps half of an evicted attempt's save
+            with self._store.transaction():
+                self._release_unused()
+
+    def _go_on(self) -> int | None:
+        """Stand for another task from now on, if the driver has one for this run."""
+        self.is_first = False
+        if (number := self.next_number()) is not None:
+            self.number, self.is_open, self.runs_again = number, True, True
+            with contextlib.suppress(DiskFull):  # the result must not be recorded again
+                self._reset()
+        return number
 
     def _begin(self) -> int:
         with self._store.transaction(flush=False):

@@ -33,6 +33,7 @@ logger = logging.getLogger("gpugrid.scheduler")
 
 _TASKS_PER_WORKER = 4
 _REVIEW_S = 1.0
+_TURN_S = 0.25  # after which a worker starts no further task without being placed again
 # Dask may take up an attempt that was told to stop, if the task returns to the same worker.
 _NOT_ITS_FAULT = (SUPERSEDED, "the job was cancelled")
 
@@ -100,7 +101,7 @@ class JobDriver(SchedulerPlugin):
         elif finish == "erred":
             error = own_tasks.error_text(self._scheduler, key)
             self._chores.put(partial(self._ended, key, None if error in _NOT_ITS_FAULT else error))
-        elif finish in ("memory", "forgotten") or not task.is_open:
+        elif finish in ("memory", "forgotten") or not (task.is_open and task.is_first):
             self._chores.put(partial(self._ended, key, None))
         elif start == "processing":
             task.move_to(None)
@@ -181,6 +182,19 @@ class JobDriver(SchedulerPlugin):
         if tasks:
             self._loop.call_soon_threadsafe(own_tasks.submit, self._scheduler, tasks)
 
+    def _next_number(self, key: str) -> int | None:
+        """A trip through Dask costs more than a very short task, so a worker may run several."""
+        task = self._tasks[key][0]
+        job, window = self._store.job(task.job), self._windows[task.job]
+        if job.ended or task.runs_again or time.monotonic() - task.sent_at > _TURN_S:
+            return None
+        for number, _, _ in self._waiting(job.id, window, 1):
+            if number not in window.keys:
+                window.keys[number], window.next_number = window.keys.pop(task.number), number + 1
+                self._loop.call_soon_threadsafe(self._pool.went_on, key, time.monotonic())
+                return int(number)
+        return None
+
     def _waiting(self, job: int, window: _Window, count: int) -> list[Any]:
         query = """SELECT number, work, item FROM tasks INDEXED BY tasks_by_state
             LEFT JOIN items USING (job, number)
@@ -195,6 +209,8 @@ class JobDriver(SchedulerPlugin):
         call = KeptCall(spec.version, number, spec.template, payload)
         shipment = self._home.ship(dumps(call), task.receive)
         key = f"{KEY}-{spec.annotation.kind}-{next(self._serials):016x}"
+        if not item:
+            task.next_number = partial(self._next_number, key)
         task.on_save = lambda: self._pool.saved(key, time.monotonic())
         window.keys[number], self._tasks[key] = key, (task, shipment)
         annotation = to_wire(job.annotation) | {"work": work or 0}

@@ -58,8 +58,9 @@ class Job:
 
     def results(self) -> Iterator[Any]:
         """The results in order, each as soon as the head has it."""
-        yield from _reader(self._head, self.id).results(self._kept)
-        self._head.tell(jobs.ChangeJob(self.id, "fetched"))
+        yield from (reader := _reader(self._head, self.id)).results(self._kept)
+        if reader.results_are_all:
+            self._head.tell(jobs.ChangeJob(self.id, "fetched"))
 
     @naming_keywords
     def fetch(self, path: str | os.PathLike[str] | None = None, force: bool = False) -> str | None:

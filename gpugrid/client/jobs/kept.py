@@ -57,6 +57,8 @@ class KeptJob(ABC):
     under another Python. So it holds plain data and no input, and its class has a module.
     """
 
+    results_are_all = True  # so that reading `results` to the end counts as fetching the job
+
     @abstractmethod
     def results(self, job: KeptResults) -> Iterator[Any]:
         """What `Job.results` gives: in order, as the tasks finish."""

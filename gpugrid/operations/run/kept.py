@@ -58,6 +58,7 @@ class KeptRun(KeptJob):
     out: str | None
     force: bool
     token: str  # tells this job from one with the same id on another grid
+    results_are_all = False  # they are the rows, without the files
 
     def results(self, job: KeptResults) -> Iterator[TaskRow]:
         return (self._row(record, job.value(record)) for record in job.finished())

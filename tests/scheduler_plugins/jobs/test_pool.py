@@ -143,3 +143,17 @@ def test_a_detached_map_is_fetched_where_its_output_pointed(pool, tmp_path, cli,
         (tmp_path / name).unlink()
     assert job_command("wait", id).returncode == job_command("fetch", id).returncode == 0
     assert np.load(tmp_path / "out" / "a.npy").tolist() == [0, 2, 4]
+
+
+def test_very_short_programs_share_a_turn_and_each_has_its_own_result(pool, tmp_path, cli, grid):
+    script = 'echo "$0"; test "$0" != 150'
+    words = "submit", "run", "--array=300", "--detach", "--scheduler", pool.address
+    job = grid.job(int(cli(*words, "--", "sh", "-c", script, "{task}", cwd=tmp_path).stdout))
+    wait_for(lambda: job.info()["tasks"]["done"], every_s=0.01)
+    pool.agents["desk"].evict()
+    assert job.wait(DEADLINE_S) == "failed"
+    assert [row.exit_status for row in job.results()] == [task == 150 for task in range(300)]
+    with pytest.raises(JobError, match="299 of 300"):
+        job.fetch(tmp_path / "out")
+    for task in range(300):
+        assert (tmp_path / "out" / str(task) / "stdout.log").read_text() == f"{task}\n"
