@@ -41,3 +41,18 @@ def test_a_plain_dask_client_finds_the_tone(tmp_path):
     with Pool(tmp_path, agents=["desk"]) as pool:
         output = run("plain_dask.py", pool.address, "--require", "name == 'desk'")
     assert output.splitlines() == ["squares: [0, 1, 4, 9, 16]", "strongest bin: 100"]
+
+
+def satellites(output):
+    return [tuple(map(int, line.split()[:3])) for line in output.splitlines()[1:]]
+
+
+def test_gps_finds_the_satellites_that_it_made_up(device):
+    found = satellites(run("gps.py", "--rate", 3e6, device=device))
+    assert found == [(7, 1500, 1234), (19, -3250, 77), (24, 6000, 2500)]
+
+
+def test_gps_finds_the_satellites_over_a_rooftop(data):
+    capture = data / "gnss/GSoC_CTTC_capture_2012_07_26_4Msps_4ms.dat"
+    found = satellites(run("gps.py", capture, "--format", "cf32", "--rate", 4e6))
+    assert {(12, 7250, 510), (25, 9000, 686), (29, 9750, 3705)} <= set(found)

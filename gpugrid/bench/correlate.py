@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import psutil
 import scipy.fft
 import scipy.signal
 from numpy.typing import NDArray
@@ -160,7 +161,9 @@ def _link(samples: int) -> Iterator[Figure]:
         grid.correlate(small.samples, small.bank[:_MATCHES])
         cpu = small.ours(grid, runs=1)
     peer = f"our CPU, {usable_cores()} cores"
-    with Lab(["desk"], 1e9, 0.001, device="gpu") as lab, lab.grid() as grid:
+    # This process may have used the GPU, which must not count as an owner's program.
+    idle = {"ignore": [psutil.Process().name()]}
+    with Lab(["desk"], 1e9, 0.001, device="gpu", idle=idle) as lab, lab.grid() as grid:
         small.ours(grid, runs=1)
         case = _Case.make(samples, 4 * _TEMPLATES, _LENGTH, "c8")
         ours = case.ours(grid, runs=1)

@@ -98,3 +98,13 @@ def test_an_input_that_is_rewritten_fails_alone_and_leaves_nothing(submit, monke
     status, _, err = submit("fft night --size 64 --chunk 512 -o out")
     assert (status, "b.cf32 changed" in err, "--resume" in err) == (3, True, False)
     assert listing("out") == ["a.npy", "late/a.npy"]
+
+
+def test_a_map_takes_recordings(cli):
+    soundfile.write("a.flac", stereo := np.arange(20).reshape(10, 2) / 32, 8000)
+    with open("f.py", "w") as file:
+        file.write("def double(x):\n    return 2 * x\n")
+    done = cli("submit", "map", "f.py:double", "a.flac", "night/b.cf32", "-o", "out")
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_array_equal(np.load("out/a.npy"), 2 * stereo.T)
+    np.testing.assert_array_equal(np.load("out/b.npy"), 2 * (noise(640) + 1))

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from gpugrid.data.buffers import Memory
 from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError
+from gpugrid.operations.common.reading import read
 from gpugrid.operations.map import guests
 from gpugrid.operations.map.array_tree import DEVICE_TYPES, SCALARS, ArrayTree, Taken, take_apart
 from gpugrid.operations.map.failure import CallFailure
@@ -25,14 +26,16 @@ from gpugrid.operations.map.script import Script
 from gpugrid.operations.map.task import Input
 from gpugrid.pipeline.copies import Stored
 from gpugrid.readers import npy
-from gpugrid.readers.streams import SourceCursor
+from gpugrid.readers.opening import open_recording
+from gpugrid.readers.recording import Recording
+from gpugrid.readers.streams import SourceCursor, is_stream
 
 _NOTHING = ArrayTree(None, [], [None])
 _NEGLIGIBLE_BYTES = 4096  # of pickled values, which then do not count as input
 
 
 class NpyPath(str):
-    """A .npy file, whatever its name."""
+    """A file named on the command line: a .npy file, whatever its name, or else a recording."""
 
 
 @dataclass(slots=True)
@@ -126,12 +129,28 @@ def make_program(function: Callable[..., Any] | Script, shared: Mapping[str, Any
 def check_npy(path: str, tolerant: bool) -> tuple[FileSource | None, int]:
     """The file, closed, and the bytes of its array. With `tolerant`, a bad one fails later."""
     try:
+        if recording := _recording_at(NpyPath(path)):
+            return copy.copy(FileSource(recording.files[0])), recording.source.size
         file, header = _open_header(path)
         return copy.copy(file), header.size
     except InputError:
         if tolerant:
             return None, 0
         raise
+
+
+def _recording_at(path: str | os.PathLike[str]) -> Recording | None:
+    if type(path) is not NpyPath or path.lower().endswith(".npy"):
+        return None
+    if is_stream(path) or (os.path.isfile(path) and npy.is_npy(SourceCursor(FileSource(path)))):
+        return None
+    try:
+        recording = open_recording(path)
+    except InputError as error:
+        cause, has_flag, _ = str(error).partition("pass --format")  # which a map lacks
+        fix = "if it is not a .npy file but raw samples, name it like x.cu8 or x.f32"
+        raise InputError(cause + fix * bool(has_flag)) from None
+    return recording if isinstance(recording, Recording) else None
 
 
 def _open_header(path: str | os.PathLike[str]) -> tuple[FileSource, npy.NpyHeader]:
@@ -148,6 +167,8 @@ def _open_header(path: str | os.PathLike[str]) -> tuple[FileSource, npy.NpyHeade
 
 def _open_npy(path: str | os.PathLike[str]) -> tuple[FileSource, Stored | NDArray[Any]]:
     """The file, and where its elements lie; or the array, if a GPU cannot take them so."""
+    if recording := _recording_at(path):
+        return copy.copy(FileSource(recording.files[0])), read(path).samples
     file, header = _open_header(path)
     closed = copy.copy(file)  # thousands may be waiting
     if header.dtype.isnative and header.dtype.char in DEVICE_TYPES and not header.column_major:
