@@ -75,6 +75,11 @@ def test_a_scattered_array(pool, array):
         assert check(sent.result()) == check(array)
 
 
+def test_an_input_and_a_result_that_the_head_keeps(grid, array):
+    [result] = grid.submit(lambda x: x, [array]).results()
+    assert check(result) == check(array)
+
+
 def test_a_message_and_its_reply_through_the_relay(pool, array, monkeypatch):
     def only_the_head(connection, **request):
         if "worker" not in request:

@@ -142,11 +142,10 @@ class Trials:
             future.cancel()
 
     def _fill_cache(self) -> None:
-        worker = psutil.Process(self._agent.worker_pid())
         with Grid(self._client) as grid:
             table = np.ones(_CACHED_BYTES, np.int8)
             deque(grid.map(lambda index, table: index, [0], shared={"table": table}), maxlen=0)
-        if worker.memory_info().rss < _CACHED_BYTES:
+        if psutil.Process(self._agent.worker_pid()).memory_info().rss < _CACHED_BYTES:
             raise JobError("the worker did not keep 1 GiB in its cache; that takes 8 GiB of RAM")
         self._idle_again = None
 
