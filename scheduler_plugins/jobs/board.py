@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from gpugrid.protocol.jobs import AttachedReport, JobInfo, JobState, TaskCounts
-from gpugrid.scheduler_plugins.jobs.store import JobStore, StoredJob
+from gpugrid.scheduler_plugins.jobs.driver import JobDriver
+from gpugrid.scheduler_plugins.jobs.store import StoredJob
 from gpugrid.scheduler_plugins.state import PoolState
 from gpugrid.scheduler_plugins.status import views
 
@@ -37,9 +38,9 @@ class AttachedJob:
 class JobBoard:
     """Numbers the jobs, and says how each stands."""
 
-    def __init__(self, pool: PoolState, store: JobStore | None, paused: dict[int, str]) -> None:
-        self._pool, self._store, self._paused = pool, store, paused
-        self.ids = itertools.count(store.last_id + 1 if store else 1)
+    def __init__(self, pool: PoolState, driver: JobDriver | None) -> None:
+        self._pool, self._driver = pool, driver
+        self.ids = itertools.count(driver.store.last_id + 1 if driver else 1)
         self._attached: dict[str, AttachedJob] = {}
 
     def hear(self, key: str, report: AttachedReport, member: str | None) -> AttachedJob:
@@ -47,12 +48,17 @@ class JobBoard:
             self._forget_old()
             job = AttachedJob(next(self.ids), key, member or report.user, report)
             self._attached[key] = job
+            if self._driver:
+                self._driver.reserve(job.id)
         job.report, job.heard_at = report, time.time()
         job.ended = "cancelled" if job.cancelled_by else report.ended
         return job
 
     def attached(self, id: int) -> AttachedJob | None:
         return next((job for job in self._attached.copy().values() if job.id == id), None)
+
+    def forget(self, job: AttachedJob) -> None:
+        self._attached.pop(job.key, None)
 
     def jobs(self, only: int | None = None, unfinished: bool = False) -> list[JobInfo]:
         """By id. Only for a single job does `why` go through the devices."""
@@ -62,7 +68,7 @@ class JobBoard:
             for worker in self._pool.workers.values()
             for task in worker.held[: worker.threads]
         )
-        kept = self._store.jobs.copy().values() if self._store else ()
+        kept = self._driver.store.jobs.copy().values() if self._driver else ()
         chosen: list[StoredJob | AttachedJob] = [job for job in kept if job.annotation]
         infos = []
         for job in sorted([*chosen, *self._attached.values()], key=lambda job: job.id):
@@ -77,7 +83,7 @@ class JobBoard:
         return infos
 
     def _of_kept(self, job: StoredJob, running: int) -> JobInfo:
-        assert self._store and job.annotation
+        assert self._driver and job.annotation
         finished = job.done + job.failed
         tasks = _counts(job.ended, job.count - finished, running, job.done, job.failed)
         each_s = job.seconds / finished if finished else job.expect_s
@@ -90,7 +96,7 @@ class JobBoard:
             )
             if (per_s := sum(worker.tasks_per_s for worker in workers)) > 2 * tasks.running:
                 left_s = tasks.waiting / per_s
-        trouble = self._store.damage or self._paused.get(job.id)
+        trouble = self._driver.store.damage or self._driver.paused.get(job.id)
         return JobInfo(
             id=job.id,
             name=job.name,
@@ -107,7 +113,7 @@ class JobBoard:
             submitted_at=job.submitted_at,
             ended_at=job.ended_at,
             fetched=job.fetched_at is not None,
-            expires_at=self._store.expires_at(job),
+            expires_at=self._driver.store.expires_at(job),
             stored_bytes=job.size,
         )
 

@@ -53,7 +53,7 @@ class JobDriver(SchedulerPlugin):
     name = f"{KEY}-jobs"
 
     def __init__(self, store: JobStore, placement: PlacementPlugin, home: Home) -> None:
-        self._store, self._home = store, home
+        self.store, self._home = store, home
         self._scheduler, self._pool = placement.scheduler, placement.pool
         self._loop = asyncio.get_running_loop()
         self._windows: dict[int, _Window] = {}
@@ -72,12 +72,12 @@ class JobDriver(SchedulerPlugin):
         self._chores.put(None)
         if self._thread.is_alive():
             await asyncio.to_thread(self._thread.join)
-        self._store.close()
+        self.store.close()
 
     def update(self, job: int) -> None:
         """Follow a change in the store: start the job's tasks, or withdraw them. For any thread."""
-        with self._store.lock:
-            stored = self._store.jobs.get(job)
+        with self.store.lock:
+            stored = self.store.jobs.get(job)
             if stored and stored.annotation and not stored.ended:
                 self._feed(stored)
             elif window := self._windows.pop(job, None):
@@ -86,10 +86,13 @@ class JobDriver(SchedulerPlugin):
 
     def rewind(self, job: int) -> None:
         """Look again for waiting tasks from the first on."""
-        with self._store.lock:
+        with self.store.lock:
             if window := self._windows.get(job):
                 window.next_number = 0
             self.update(job)
+
+    def reserve(self, id: int) -> None:
+        self._chores.put(partial(self.store.reserve, id))
 
     def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
         if not (entry := self._tasks.get(key)):
@@ -108,10 +111,10 @@ class JobDriver(SchedulerPlugin):
 
     def _evicted(self, ready: ReadyTask, lost_s: float, hint: str | None) -> None:
         def record(job: int) -> None:
-            with self._store.transaction(flush=False):
-                self._store.add(job, evictions=1, lost_s=lost_s)
+            with self.store.transaction(flush=False):
+                self.store.add(job, evictions=1, lost_s=lost_s)
                 if hint:
-                    self._store.update(job, hint=hint)
+                    self.store.update(job, hint=hint)
 
         if entry := self._tasks.get(ready.key):
             self._chores.put(partial(record, entry[0].job))
@@ -121,7 +124,7 @@ class JobDriver(SchedulerPlugin):
         while True:
             if time.monotonic() >= review_at:
                 review_at = time.monotonic() + _REVIEW_S
-                for job in self._store.jobs.copy().values():
+                for job in self.store.jobs.copy().values():
                     self._try(partial(self._review, job))
             with contextlib.suppress(queue.Empty):
                 if not (chore := self._chores.get(timeout=_REVIEW_S)):
@@ -138,21 +141,21 @@ class JobDriver(SchedulerPlugin):
             logger.exception("a kept job could not be driven")
 
     def _review(self, job: StoredJob) -> None:
-        if (expires_at := self._store.expires_at(job)) and expires_at < time.time():
-            with self._store.lock:
-                if self._store.jobs.get(job.id) is job:
-                    self._store.remove(job.id)
+        if (expires_at := self.store.expires_at(job)) and expires_at < time.time():
+            with self.store.lock:
+                if self.store.jobs.get(job.id) is job:
+                    self.store.remove(job.id)
         elif not job.ended or job.id in self._windows:
             self.update(job.id)
 
     def _ended(self, key: str, error: str | None) -> None:
         """A task that has no result and no error runs again."""
-        with self._store.lock:
+        with self.store.lock:
             if not (entry := self._tasks.get(key)):
                 return
             task, window = entry[0], self._windows[entry[0].job]
             try:
-                if error and task.is_open and not self._store.job(task.job).ended:
+                if error and task.is_open and not self.store.job(task.job).ended:
                     task.finish(Finish(None, error, 0.0))
             finally:
                 del window.keys[task.number]
@@ -162,7 +165,7 @@ class JobDriver(SchedulerPlugin):
             self.update(task.job)
 
     def _feed(self, job: StoredJob) -> None:
-        store = self._store
+        store = self.store
         if not (window := self._windows.get(job.id)):
             window = self._windows[job.id] = _Window(store.spec(job.id))
         most = _TASKS_PER_WORKER * len(self._pool.workers) + 2
@@ -185,7 +188,7 @@ class JobDriver(SchedulerPlugin):
     def _next_number(self, key: str) -> int | None:
         """A trip through Dask costs more than a very short task, so a worker may run several."""
         task = self._tasks[key][0]
-        job, window = self._store.job(task.job), self._windows[task.job]
+        job, window = self.store.job(task.job), self._windows[task.job]
         if job.ended or task.runs_again or time.monotonic() - task.sent_at > _TURN_S:
             return None
         for number, _, _ in self._waiting(job.id, window, 1):
@@ -199,12 +202,12 @@ class JobDriver(SchedulerPlugin):
         query = """SELECT number, work, item FROM tasks INDEXED BY tasks_by_state
             LEFT JOIN items USING (job, number)
             WHERE job = ? AND state = 'waiting' AND number >= ? ORDER BY number LIMIT ?"""
-        return self._store.query(query, job, window.next_number, count)
+        return self.store.query(query, job, window.next_number, count)
 
     def _ship(
         self, job: StoredJob, window: _Window, number: int, work: int | None, item: bytes | None
     ) -> own_tasks.OwnTask:
-        spec, task = window.spec, KeptTask(self._store, job.id, window.spec, number)
+        spec, task = window.spec, KeptTask(self.store, job.id, window.spec, number)
         payload = msgpack.decode(item, type=Payload) if item else None
         call = KeptCall(spec.version, number, spec.template, payload)
         shipment = self._home.ship(dumps(call), task.receive)

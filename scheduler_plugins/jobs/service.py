@@ -42,7 +42,7 @@ class JobService:
         self, placement: PlacementPlugin, home: Home, folder: Path | None, limits: Head
     ) -> None:
         self._placement, self._loop = placement, asyncio.get_running_loop()
-        self._kept: tuple[JobStore, JobDriver] | None = None
+        self._driver: JobDriver | None = None
         self._trouble: str | None = None
         if folder:
             try:
@@ -51,17 +51,16 @@ class JobService:
                 self._trouble = str(error)
                 logger.error(f"no job can be kept: {error}")
             else:
-                self._kept = store, JobDriver(store, placement, home)
+                self._driver = JobDriver(store, placement, home)
                 home.server.finders.append(store.blobs.find)
-        kept, paused = (self._kept[0], self._kept[1].paused) if self._kept else (None, {})
-        self.board = JobBoard(placement.pool, kept, paused)
+        self.board = JobBoard(placement.pool, self._driver)
         home.server.boxes[jobs.BOX] = self._receive
 
     @property
     def _store(self) -> JobStore:
-        if not self._kept:
+        if not self._driver:
             raise JobError(self._trouble or "this scheduler keeps no jobs; use `gpugrid scheduler`")
-        return self._kept[0]
+        return self._driver.store
 
     def _receive(self, message: Message) -> Frames:
         try:
@@ -92,6 +91,8 @@ class JobService:
         id = question.job
         if attached := self.board.attached(id):
             _check_user(id, attached.user, user, is_admin)
+            if question == jobs.ChangeJob(id, "remove") and attached.ended:
+                return self._on_loop(lambda: self.board.forget(attached))
             if question != jobs.ChangeJob(id, "cancel"):
                 raise InputError(f"job {id} is attached, so only its client has its output")
             return self._on_loop(lambda: self._cancel_attached(attached, user))
@@ -134,16 +135,16 @@ class JobService:
         return store.blobs.take(frames)
 
     def _commit(self, id: int, spec: jobs.JobSpec) -> None:
-        assert self._kept
+        assert self._driver
         needs_of(spec.annotation, "", None)  # a bad expression fails now, not in each task
         with self._store.lock:
             if not self._store.job(id).annotation:
                 self._store.commit(id, spec)
-            self._kept[1].update(id)
+            self._driver.update(id)
 
     def _change(self, id: int, action: jobs.JobAction) -> int:
-        assert self._kept
-        store, driver = self._kept
+        assert self._driver
+        store, driver = self._store, self._driver
         with store.lock:
             job = store.job(id)
             again = job.count - job.done if job.ended else job.failed
@@ -169,7 +170,7 @@ class JobService:
 
     def _check_store(self) -> None:
         """A list without the kept jobs would suggest that there are none."""
-        if trouble := self._trouble or (self._kept and self._kept[0].damage):
+        if trouble := self._trouble or (self._driver and self._driver.store.damage):
             raise JobError(str(trouble))
 
     def _check_owner(self, id: int, user: str, is_admin: bool) -> None:

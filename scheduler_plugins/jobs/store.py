@@ -119,6 +119,12 @@ class JobStore:
             self.query("INSERT INTO jobs (id) VALUES (?)", id)
             self._changed[id] = job
 
+    def reserve(self, id: int) -> None:
+        """See that no later job gets the id of an attached one, even after a restart."""
+        with self.transaction(flush=False):
+            self.query("INSERT INTO jobs (id) VALUES (?)", id)
+            self.query("DELETE FROM jobs WHERE id = ?", id)
+
     def add_items(self, id: int, first: int, items: list[tuple[int, Payload]]) -> None:
         rows = [(id, first + i, work, msgpack.encode(x)) for i, (work, x) in enumerate(items)]
         size = sum(len(row[-1]) for row in rows)

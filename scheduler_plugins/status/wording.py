@@ -66,8 +66,10 @@ def hint_for(kind: str | None, lost_runs: tuple[float, ...]) -> str | None:
 def job_cells(job: JobInfo) -> dict[str, str]:
     tasks = job.tasks
     progress = f"{tasks.done:,}/{tasks.total:,}"
-    if job.attached and job.progress is not None:
-        progress = f"{int(job.progress * 100)}%"
+    if job.progress is not None and job.progress != (tasks.done + tasks.failed) / (
+        tasks.total or 1
+    ):
+        progress = f"{int(job.progress * 100)}%"  # a client that cuts as it goes knows no total
     notes = [f"{tasks.failed:,} failed"] * bool(tasks.failed) + list(job.why[:1])
     if job.attached:
         notes.append("attached")

@@ -50,7 +50,9 @@ class KeptCommand(KeptJob):
             raise JobError(not_done(job, info))
         arguments: dict[str, Any] = dict(self.arguments, json=options.as_json)
         arguments["force"] |= options.force
-        if options.out:
+        if options.out and options.out.lower().endswith(".png") and not arguments["out"]:
+            arguments["plot" if arguments.get("plot") else "out"] = options.out
+        elif options.out:
             arguments["out"], beside = options.out, os.path.dirname(options.out)
             for flag in OUTPUT_FLAGS[1:]:  # on another machine, their folder may be missing
                 if (path := arguments.get(flag)) and not os.path.isdir(os.path.dirname(path)):
@@ -62,7 +64,7 @@ class KeptCommand(KeptJob):
             status = ending.exit_code
         finally:
             active_journal.reset(token)
-        return Fetched(arguments["out"], status, is_reported=True)
+        return Fetched(arguments["out"] or arguments.get("plot"), status, is_reported=True)
 
 
 def load_entry(entry: bytes, sources: Sequence[Source]) -> Any:
@@ -87,6 +89,9 @@ class _FetchJournal:
         return value  # type: ignore[no-any-return]
 
     def run(self, operation: Operation[T]) -> Generator[T, None, None]:
+        info, summary = self._job.info(), operation.summary
+        summary.seconds = (info.ended_at or 0) - info.submitted_at
+        summary.evictions, summary.lost_s = info.evictions, info.lost_s
         with self._stack:
             yield from operation.combine(self._values(operation))
 
@@ -103,9 +108,6 @@ class _FetchJournal:
                     yield heapq.heappop(waiting)[2].value
         if self._outlines:
             raise self._mismatch()
-        info, summary = self._job.info(), operation.summary
-        summary.seconds = (info.ended_at or 0) - info.submitted_at
-        summary.evictions, summary.lost_s = info.evictions, info.lost_s
 
     def _cut_again(self, operation: Operation[Any]) -> deque[Task | Result]:
         """The work on the next input, as the submit cut it, but with no data in it."""

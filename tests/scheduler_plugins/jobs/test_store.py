@@ -164,9 +164,10 @@ def test_a_restart_keeps_jobs_and_ids_and_drops_half_a_submission(store, tmp_pat
     submit(store, 1)
     store.open(5, "ada")
     store.hold(5, INPUTS, (blob := store.blobs.put(b"input")).name, blob.size)
+    store.reserve(6)
     store.close()
     again = JobStore(tmp_path, QUOTA, KEEP_S)
-    assert (list(again.jobs), again.last_id, again.blobs.sizes()) == ([1], 5, {})
+    assert (list(again.jobs), again.last_id, again.blobs.sizes()) == ([1], 6, {})
 
 
 def newer(file):
