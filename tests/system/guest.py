@@ -7,6 +7,7 @@ import json
 import os
 import struct
 import time
+from pathlib import Path
 
 import attempts
 import numpy as np
@@ -40,6 +41,15 @@ PEOPLE = """
 useradd -m alice; mkdir -p /srv/people; useradd -m -d /srv/people/bob bob
 for home in /home/alice /srv/people/bob; do echo private >$home/notes; chmod -R a+rX $home; done
 mkdir -m 777 /srv/open; install -m 4755 /usr/bin/id /opt/setuid-id
+"""
+PROGRAM = """
+import os, pathlib, time, cowsay
+saved = pathlib.Path("step.txt")
+print("attempt", os.environ["GPUGRID_ATTEMPT"], "from", int(saved.exists()), flush=True)
+saved.write_text("1")
+while not os.path.exists("/srv/open/rebooted"):
+    time.sleep(1)
+pathlib.Path("result.txt").write_text(cowsay.get_output_string("cow", "moo"))
 """
 OUTSIDE = """
 cat /home/alice/notes /srv/people/bob/notes; touch /srv/open/mine
@@ -147,7 +157,7 @@ class Device:
 
 def set_up():
     sh(NVIDIA + PEOPLE)
-    make_a_pool("/opt/gpugrid/bin/gpugrid", SETTINGS)
+    make_a_pool("/opt/gpugrid/bin/gpugrid", 'index = "file:///opt/index"\n' + SETTINGS)
     pid = joins("two commands on the head and two on the desktop make a pool")
     doors = [line.split()[3] for line in sh(f"ss -Htlnp | grep pid={pid},").splitlines()]
     expect("the worker listens on one port, in its range", doors == [f"{HOST}:8790"])
@@ -235,6 +245,30 @@ def try_logind():
     expect("it tested itself after waking", "desk: calibrated" in after)
 
 
+def detach_a_program():
+    """It is evicted once now, and once more by the pause before the reboot."""
+    Path("/srv/project").mkdir()
+    Path("/srv/project/count.py").write_text(PROGRAM)
+    options = "--detach --with cowsay --checkpoint step.txt -o /srv/results"
+    sh(f"cd /srv/project; gpugrid submit run {options} -- python count.py")
+    until("a detached program gets its package", lambda: "attempt 1 from 0" in job_log())
+    time.sleep(LIMIT_S / 10)  # for its save to reach the head
+    sh("gpugrid pause; gpugrid resume")
+    until("after an eviction it resumes from there", lambda: "attempt 2 from 1" in job_log())
+
+
+def job_log():
+    return sh("gpugrid job logs last", check=False)
+
+
+def fetch_the_program():
+    sh(f"touch /srv/open/rebooted; gpugrid job wait last --timeout {3 * LIMIT_S}s")
+    sh("gpugrid job fetch last")
+    said = Path("/srv/results/0/stdout.log").read_text()
+    expect(f"the job outlasts the head's reboot: {said.strip()}", "from 1" in said)
+    expect("its files come back", "moo" in Path("/srv/results/0/result.txt").read_text())
+
+
 def pause():
     sh("runuser -u alice -- gpugrid pause 1h")
 
@@ -262,7 +296,7 @@ if __name__ == "__main__":
     if os.path.exists("/etc/gpugrid/config.toml"):
         needed, steps = (
             come_back,
-            (lambda: run_a_job("/srv/open"), leave),
+            (fetch_the_program, lambda: run_a_job("/srv/open"), leave),
         )  # a job can only read there
     else:
         needed = set_up
@@ -274,6 +308,7 @@ if __name__ == "__main__":
             try_failures,
             try_staying_awake,
             try_logind,
+            detach_a_program,
             pause,
         )
     prove(needed, steps)

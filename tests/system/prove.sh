@@ -18,6 +18,9 @@ git -C "$here/../.." archive $first_release | tar -xC "$work/released"
 git -C "$here/../.." archive HEAD | tar -xC "$base/opt/checkout"
 install_gpugrid "$work/released"
 get_wheels -r "$here/../../requirements-dev.txt" cowsay
+mkdir -p "$base/opt/index/cowsay"
+(cd "$base/opt/index/cowsay" && cp ../../../wheels/cowsay-* . &&
+    ls *.whl | sed 's,.*,<a href="&">&</a>,' >index.html)
 
 echo head >"$base/etc/hostname"
 cp "$here"/{proof,guest,upgrade_guest}.py "$base/opt/"

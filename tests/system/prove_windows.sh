@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs Windows' Python under Wine as a submitter, alone and against a pool on this machine. Needs
-# Wine, micromamba, and a checkout in which `python3 bootstrap.py test` has run.
+# Wine, micromamba, and a checkout in which `python3 bootstrap.py test` has run. With Wine 8 it also
+# needs binutils-mingw-w64-x86-64.
 #
 #   [PYTHON=.venv/bin/python] tests/system/prove_windows.sh [WORK_DIR [PYTEST_ARGS...]]
 set -euo pipefail
@@ -15,6 +16,13 @@ export WINEPATH=Z:$work/python/Library/bin WINDOWS_PYTHON=$work/python/python.ex
 [ -e "$WINDOWS_PYTHON" ] || CONDA_OVERRIDE_WIN=10 micromamba create -qy -p "$work/python" \
     --platform win-64 -c conda-forge "python=$version"
 [ -e "$WINEPREFIX" ] || wine winecfg -v win10
+
+# Libraries written in Rust need this call, which Wine 8 has only under an older name.
+shim=$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll
+if [ ! -e "$shim" ]; then
+    echo 'EXPORTS ProcessPrng = advapi32.SystemFunction036' >"$work/shim.def"
+    x86_64-w64-mingw32-ld -shared -e 0 -o "$shim" "$work/shim.def"
+fi
 
 site=(--python "$python" --target "$work/python/Lib/site-packages" -q)
 "$python" -m uv pip install "${site[@]}" --python-platform windows --only-binary :all: \

@@ -66,7 +66,9 @@ class Laptop:
         self.folder = folder
 
     def python(self, *words, input=b"", status=0):
-        variables = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "XDG_"))}
+        variables = {
+            k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "XDG_", "GPUGRID_"))
+        }
         done = subprocess.run(
             ["wine", os.environ["WINDOWS_PYTHON"], *map(str, words)],
             input=input,

@@ -96,7 +96,8 @@ class RunningProgram:
     def is_running(self) -> bool:
         """False from when it begins to die, which closes the files that it was writing."""
         with contextlib.suppress(psutil.Error):
-            return not self.ended.is_set() and psutil.Process(self._popen.pid).num_fds() > 0
+            process = psutil.Process(self._popen.pid)
+            return not self.ended.is_set() and (sys.platform == "win32" or process.num_fds() > 0)
         return False
 
     def end(self) -> int:
