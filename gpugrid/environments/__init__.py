@@ -1,1 +1,3 @@
 """A job's own Python packages: resolved once by the submitter, and built once on each lender."""
+
+KEPT_FREE = 0.1  # of a lender's disk, whatever limit its owner has set

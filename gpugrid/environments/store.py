@@ -17,11 +17,10 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 
 from gpugrid.config import Settings
-from gpugrid.environments import build, recipe, seal
+from gpugrid.environments import KEPT_FREE, build, recipe, seal
 from gpugrid.errors import JobError
 from gpugrid.units import format_size, parse_size
 
-KEPT_FREE = 0.1  # of the disk, whatever the owner's limit
 _CHECKING_SHARE = 0.05  # of the time, at most, goes to checking seals and sizes
 _POLL_S = 0.05
 _REUSED = "reused"  # in the cache, once it holds the files of a finished environment

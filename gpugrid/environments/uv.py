@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Mapping
 
-from uv import find_uv_bin
-
 # These would point uv at another environment or Python than the one that we name.
 _WITHHELD = ("VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT", "UV_PROJECT")
 _MOST_CHARACTERS = 600
 
 
 def command(*arguments: object) -> list[str]:
+    from uv import find_uv_bin  # late: a job without packages needs no uv
+
     return [find_uv_bin(), "--quiet", "--color=never", *map(str, arguments)]
 
 

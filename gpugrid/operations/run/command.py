@@ -23,7 +23,9 @@ class _Flags(RunOptions, SubmitOptions):
 def command(
     words: Annotated[
         list[str],
-        typer.Argument(metavar="-- COMMAND [ARG...]", help="{NAME} and {task} are filled in."),
+        typer.Argument(
+            metavar="COMMAND", help="After --, with its arguments; {NAME} is filled in."
+        ),
     ],
     param: Annotated[
         list[str] | None, option("NAME=A,B,C", "One task for each combination. May be repeated.")

@@ -75,7 +75,7 @@ def describe(
         every_s = _time("checkpoint-every", options["checkpoint_every"])
         _check_variables(variables)
         shared = _input(Path(options["input"])) if options["input"] is not None else {}
-        apart = [path for path, _ in files.values() if os.path.relpath(path) not in command]
+        apart = [path for name, (path, _) in files.items() if name not in command]
         apart += [Path(each).resolve() for each in (out, options["input"]) if each]
         travelling = _project(root, command, {*apart} - {root}, parse_size(options["max_folder"]))
         script = next((root / each for each in command if each.endswith(".py")), None)

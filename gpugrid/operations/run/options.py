@@ -29,7 +29,7 @@ class RunOptions(TypedDict, total=False):
     max_running: Annotated[int | None, Option("Run at most this many tasks at once.", "N")]
     checkpoint: Annotated[
         Sequence[str] | str | None,
-        Option("The files that the program resumes from; repeatable.", "'GLOB'", repeats=True),
+        Option("The files that the program resumes from.", "'GLOB'", repeats=True),
     ]
     checkpoint_every: Annotated[
         str | float | None, Option("Send a save at most this often; by default each one.", "TIME")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import IO
 
@@ -17,7 +18,10 @@ from gpugrid.units import KIB, MIB, format_size
 
 LOG_START_BYTES, LOG_END_BYTES = 15 * MIB, MIB
 _TAIL_BYTES = 4 * KIB
-_LAST_OUTPUT_S = 1.0
+_LAST_OUTPUT_S = 5.0
+
+# Starting three threads for each program would take longer than starting the program.
+_helpers = futures.ThreadPoolExecutor(64, "gpugrid-program")
 
 
 class CappedLog:
@@ -81,13 +85,9 @@ class RunningProgram:
             env=variables,
             start_new_session=True,  # or a script's `kill 0` would end us too
         )
-        self._readers = [
-            threading.Thread(target=log.read_from, args=[getattr(self._popen, name)], daemon=True)
-            for name, log in logs.items()
-        ]
-        waiter = threading.Thread(target=self._wait, args=[time_limit_s], daemon=True)
-        for thread in (*self._readers, waiter):
-            thread.start()
+        pipes = {log: getattr(self._popen, name) for name, log in logs.items()}
+        self._readers = [_helpers.submit(log.read_from, pipe) for log, pipe in pipes.items()]
+        _helpers.submit(self._wait, time_limit_s)
 
     def processes(self) -> set[psutil.Process]:
         """The program, and all that it started."""
@@ -107,8 +107,7 @@ class RunningProgram:
         self.ended.wait()
         while self._kill(left := self.processes()):
             psutil.wait_procs(left, _LAST_OUTPUT_S)
-        for reader in self._readers:
-            reader.join(_LAST_OUTPUT_S)
+        futures.wait(self._readers, _LAST_OUTPUT_S)
         return self._popen.returncode
 
     def _wait(self, time_limit_s: float | None) -> None:

@@ -1,6 +1,7 @@
 """One task of a job of programs, on its worker."""
 
 import contextlib
+import errno
 import os
 import shutil
 import sys
@@ -13,7 +14,7 @@ import msgspec
 
 from gpugrid.data.archive import place_in
 from gpugrid.data.blobs import Blob
-from gpugrid.environments import seal
+from gpugrid.environments import KEPT_FREE, seal
 from gpugrid.errors import JobError, describe_exit
 from gpugrid.operations.run import checkpoints, spool, variables
 from gpugrid.operations.run.files import WorkFolder
@@ -118,7 +119,7 @@ class _Attempt:
         except OSError as error:
             raise JobError(
                 f"{self._context.worker} cannot hold the task's files ({error.strerror});"
-                " make them smaller, or --require a machine with more memory"
+                " make them smaller, or --require a machine with more room"
             ) from None
         if checkpoint and problem and self._watcher and not self._watcher.saves:
             limit_s = self._program.time_limit_s
@@ -126,6 +127,7 @@ class _Attempt:
         if self._watcher and not problem and not self._watcher.has_matched:
             self.warn("it wrote no file that --checkpoint names")
         tail = self._logs["stderr"].tail.decode(errors="replace") if problem else ""
+        tail = tail.removeprefix(f"gpugrid: {problem}\n")
         attempt, warnings = self._begun.attempt, tuple(self._warnings)
         return Ended(problem, status, seconds, attempt, tail, outputs, warnings)
 
@@ -192,6 +194,7 @@ class _Attempt:
         pause_s = _LOOK_EVERY_S if self._watcher else _LOG_EVERY_S
         while not program.ended.wait(pause_s):
             self._send_logs()
+            _spare_the_disk(self._work)
             if self._watcher:
                 start, saves = time.thread_time(), self._watcher.saves
                 self._watcher.look(program)
@@ -224,6 +227,14 @@ class _Attempt:
             self.warn(f"{left_out[0]} is a link to no file of its own, and was left out")
         files = {("own-" + n if n in LOG_FILES else n): self._work / n for n in changed}
         return spool.packed(files) if files else None
+
+
+def _spare_the_disk(work: Path) -> None:
+    """Where the owner lets tasks work on the disk, they may not fill it."""
+    if (lent := os.environ.get("GPUGRID_ENVIRONMENTS")) and work.is_relative_to(lent):
+        disk = shutil.disk_usage(work)
+        if disk.free < KEPT_FREE * disk.total:
+            raise OSError(errno.ENOSPC, "only a tenth of its disk is left")
 
 
 @contextlib.contextmanager
