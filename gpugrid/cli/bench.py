@@ -20,6 +20,7 @@ class _TransferCase(StrEnum):
     LOOPBACK = "loopback"
     LINK = "link"
     SHARED = "shared"
+    MEMORY = "memory"
 
 
 class _CorrelateCase(StrEnum):

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,9 +46,6 @@ class CpuStream:
 
     def download(self, host: Bytes, array: Any, start: int = 0) -> None:
         host[:] = array[start : start + host.size]
-
-    def record(self, queue: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        raise NotImplementedError  # only lanes on a GPU are queued
 
     def has_drained(self) -> bool:
         return True

@@ -196,6 +196,7 @@ class CudaStream:
         self._driver.download(address(host), array.data.ptr + start, host.size, self.handle)
 
     def record(self, queue: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """What `queue` returns, and a function that queues the same kernels on the same arrays."""
         # In a pool of its own, so that no one else is given the arrays that `queue` drops.
         pool = self._cuda.MemoryPool()
         with self._cuda.using_allocator(pool.malloc):

@@ -1,13 +1,10 @@
 """What the engine needs from a back end."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from gpugrid.data.buffers import Bytes
 from gpugrid.protocol.messages import Backend
-
-T = TypeVar("T")
 
 
 class Event(Protocol):
@@ -40,9 +37,6 @@ class Stream(Protocol):
         """Copy all of `host` into a device array of bytes, from `start` on."""
 
     def download(self, host: Bytes, array: Any, start: int = 0) -> None: ...
-
-    def record(self, queue: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        """What `queue` returns, and a function that queues the same kernels on the same arrays."""
 
     def has_drained(self) -> bool: ...
 

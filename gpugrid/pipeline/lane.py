@@ -21,7 +21,6 @@ _COPIERS_ABOVE_BYTES = 4 * MIB  # a smaller copy is not worth waking them
 class Lane:
     """One thread's way to and from the device. Device arrays passed in are C-contiguous."""
 
-    is_queued = False  # see QueuedLane
     most_kept = 8
 
     def __init__(self, device: Device, index: int, staging_bytes: int, copiers: Copiers) -> None:
@@ -106,10 +105,6 @@ class Lane:
     def then(self, finish: Callable[[], T]) -> T:
         """For a step to return: what `finish` gives once the step's downloads have happened."""
         return finish()
-
-    def recorded(self, key: Hashable, queue: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        """On a queued lane: what `queue` returns, and a function that queues its kernels again."""
-        raise NotImplementedError
 
     def clock_s(self) -> float:
         """A clock that also counts the copiers' time, as read_s and write_s do."""

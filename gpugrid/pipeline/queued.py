@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from gpugrid.data.buffers import Sink, Source
+from gpugrid.pipeline.cuda import CudaStream
 from gpugrid.pipeline.lane import Lane
 from gpugrid.pipeline.recent import Recent
 
@@ -21,7 +22,6 @@ R = TypeVar("R")
 class QueuedLane(Lane):
     """A lane whose copies return before they have happened. Sources and sinks must have views."""
 
-    is_queued = True
     most_kept = 2  # recordings: of a whole chunk, and of the last
     finish: Callable[[], Any] | None = None
 
@@ -39,7 +39,10 @@ class QueuedLane(Lane):
         self.finish = finish
 
     def recorded(self, key: Hashable, queue: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """CudaStream.record, once for each key."""
+
         def record() -> tuple[T, Callable[[], None], object]:
+            assert isinstance(self.stream, CudaStream)
             # The recording needs its plans for good, so they stay out of the lane's cache.
             shared, self._kept = self._kept, Recent[Any](64)
             try:

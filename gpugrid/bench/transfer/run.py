@@ -1,5 +1,6 @@
-"""The cases: on loopback with TLS, over a gigabit link, and one array to eight lenders."""
+"""The cases: on loopback with TLS, over a gigabit link, one array to eight lenders, and memory."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import psutil
 from numpy.typing import NDArray
 
 from gpugrid import config
+from gpugrid.bench.fft import own_bytes
 from gpugrid.bench.local_pool import scratch_pool
 from gpugrid.bench.network.lab import HEAD, SUBMITTER, Lab
 from gpugrid.bench.report import Figure, check_close, fill_with_noise, gbps, seconds
@@ -32,6 +34,8 @@ def run(device: str, size_bytes: int, cases: list[str]) -> Iterator[Figure | str
         yield from link(device, _noise(min(size_bytes, GIB)))
     if "shared" in cases:
         yield from shared()
+    if "memory" in cases:
+        yield from memory()
 
 
 def _noise(size_bytes: int) -> NDArray[np.complex64]:
@@ -131,3 +135,22 @@ def shared() -> Iterator[Figure | str]:
             case = f"submitter and head send, {case}"
             yield Figure(case, sent, "MiB", "its size", table.nbytes / MIB, at_most=most)
             yield f"  it took {summary['seconds']:.1f} s"
+
+
+def memory() -> Iterator[Figure | str]:
+    yield "peak memory: `map` of 16 MiB arrays through the relay, read slower than they come"
+    with Lab(["desk"], _LINK_BITS_PER_S, _ROUND_TRIP_S) as lab, lab.grid() as grid:
+        lab.network.cut(SUBMITTER, "desk")
+        worker = psutil.Process(lab.pool.agents["desk"].worker_pid())
+
+        def peaks(count: int) -> NDArray[Any]:
+            samples = []
+            for _ in grid.map(np.negative, (np.ones(_ITEM_BYTES, np.int8) for _ in range(count))):
+                time.sleep(0.35)
+                lender = sum(own_bytes(each.pid) for each in (worker, *worker.children(True)))
+                samples.append([own_bytes(os.getpid()), own_bytes(lab.pool.scheduler.pid), lender])
+            return np.asarray(np.max(samples, axis=0) / MIB)
+
+        small, large = peaks(32), peaks(320)
+    for name, before, after in zip(("submitter", "head", "lender"), small, large, strict=True):
+        yield Figure(f"{name}, 5 GiB", after, "MiB", "a tenth of the data", before)

@@ -12,6 +12,7 @@ from gpugrid.operations.common import cufft, decoding
 from gpugrid.operations.fft.spec import Spec
 from gpugrid.pipeline import cuda
 from gpugrid.pipeline.lane import Lane
+from gpugrid.pipeline.queued import QueuedLane
 
 _SOURCES = decoding.CUDA_SOURCE, Path(__file__).with_name("fft.cu")
 _THREADS = 256
@@ -57,7 +58,7 @@ class CudaKernels:
     def rows(
         self, lane: Lane, source: Source, offset: int, size: int, frames: int
     ) -> tuple[Any, NDArray[np.int64]]:
-        if not lane.is_queued:
+        if not isinstance(lane, QueuedLane):
             raw = self._upload(lane, source, offset, size, frames)
             return self.transform(lane, raw, size, frames)
 
