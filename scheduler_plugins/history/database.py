@@ -46,7 +46,10 @@ class HistoryDatabase:
         try:
             self.db = _create(file)
         except sqlite3.OperationalError as error:
-            raise InputError(f"{file}: {error}; choose another folder with --state") from None
+            if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise InputError(f"{file}: {error}; choose another folder with --state") from None
+            logger.warning(f"{file}: {error}; this run's history is kept in memory only")
+            self.db = _create(None)
         except sqlite3.DatabaseError:
             self.start_afresh()
 

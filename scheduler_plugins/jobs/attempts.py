@@ -74,7 +74,8 @@ class KeptTask:
         while True:
             try:
                 return dumps(self._answer(content, message.attempt))
-            except DiskFull:
+            except DiskFull as error:
+                self._store.full = error
                 time.sleep(_FULL_DISK_WAIT_S)
 
     def _answer(self, content: object, run: str) -> object:

@@ -84,7 +84,7 @@ class JobBoard:
 
     def _of_kept(self, job: StoredJob, running: int) -> JobInfo:
         assert self._driver and job.annotation
-        finished = job.done + job.failed
+        store, finished = self._driver.store, job.done + job.failed
         tasks = _counts(job.ended, job.count - finished, running, job.done, job.failed)
         each_s = job.seconds / finished if finished else job.expect_s
         left_s = None
@@ -96,7 +96,7 @@ class JobBoard:
             )
             if (per_s := sum(worker.tasks_per_s for worker in workers)) > 2 * tasks.running:
                 left_s = tasks.waiting / per_s
-        trouble = self._driver.store.damage or self._driver.paused.get(job.id)
+        trouble = store.damage or store.full or self._driver.paused.get(job.id)
         return JobInfo(
             id=job.id,
             name=job.name,
@@ -113,7 +113,7 @@ class JobBoard:
             submitted_at=job.submitted_at,
             ended_at=job.ended_at,
             fetched=job.fetched_at is not None,
-            expires_at=self._driver.store.expires_at(job),
+            expires_at=store.expires_at(job),
             stored_bytes=job.size,
         )
 

@@ -53,6 +53,7 @@ class JobStore:
         self._folder, self.quota_bytes, self._keep_s = folder, quota_bytes, keep_s
         self.lock = threading.RLock()
         self.damage: JobError | None = None
+        self.full: JobError | None = None  # while a result waits for room
         self._db = database.open_database(folder)
         self.blobs = BlobStore(folder / database.BLOBS)
         self._released: set[str] = set()
@@ -90,6 +91,7 @@ class JobStore:
             except BaseException:
                 self._db.rollback()
                 raise
+            self.full = None
             self.jobs.update(self._changed)
             self._unlink(self._released)
 
@@ -212,7 +214,8 @@ class JobStore:
 
     def check_room(self, user: str, size: int) -> None:
         if shortage := self.shortage(user, size):
-            raise InputError(f"{format_size(size)} more do not fit on the head: {shortage}")
+            what = f"the job's {format_size(size)} do" if size else "the job does"
+            raise InputError(f"{what} not fit on the head: {shortage}")
 
     def expires_at(self, job: StoredJob) -> float | None:
         """Never for a job that is unfinished, or has results that no one has fetched."""

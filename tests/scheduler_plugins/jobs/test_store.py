@@ -135,6 +135,7 @@ def test_a_result_waits_for_room_on_a_full_disk(store):
     (sender := threading.Thread(target=send, args=(start(store), finish))).start()
     sender.join(0.3)
     assert (sender.is_alive(), store.job(1).done) == (True, 0)
+    assert "make room" in str(store.full)
     store.query("PRAGMA max_page_count = 100000")
     sender.join()
     assert records(store)[0].result == [[result]]
