@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,32 +12,16 @@ from gpugrid.data.buffers import Memory, Source
 from gpugrid.data.files import FileSource
 from gpugrid.errors import InputError
 from gpugrid.readers import arrays, flac, foreign, npy, sigmf, wav
-from gpugrid.readers.formats import format_name, parse_format
+from gpugrid.readers.formats import parse_format
+from gpugrid.readers.layouts import Stated, array_layout, raw_layout, settle, wav_warnings
 from gpugrid.readers.names import NameHints, hints_in
-from gpugrid.readers.recording import Layout, LiveRecording, Recording, recording_of
+from gpugrid.readers.recording import LiveRecording, Recording, recording_of
 from gpugrid.readers.streams import Cursor, SourceCursor, StreamCursor, is_stream, open_stream
 from gpugrid.readers.views import Extents, SlicedArray
 from gpugrid.samples import SampleFormat
 from gpugrid.units import parse_rate
 
 _HEADED = {".wav": "WAV", ".npy": ".npy", ".flac": "FLAC"}
-_PASS_IQ = "pass --iq to read each pair of values as one complex sample"
-SCALED_NOTE = (
-    "are read as samples, scaled to ±1; pass --integers numbers to keep them as they are,"
-    " or --integers samples to confirm"
-)
-
-
-@dataclass(frozen=True)
-class _Given:
-    """What the caller says about the samples."""
-
-    format: SampleFormat | None
-    rate_hz: float | None
-    center_hz: float | None
-    iq: bool
-    axis: int | None
-    integers: str | None
 
 
 def open_recording(
@@ -60,7 +44,7 @@ def open_recording(
     if integers not in (None, "samples", "numbers"):
         raise InputError(f"--integers is {integers!r}; choose samples or numbers")
     stored = None if format is None else parse_format(format)
-    given = _Given(stored, rate, center, iq, axis, integers)
+    given = Stated(stored, rate, center, iq, axis, integers)
     if not isinstance(input, str | os.PathLike):
         return _whole_samples(_array(input, given))
     path = os.fspath(input)
@@ -71,7 +55,7 @@ def open_recording(
         return _live(path, given, hints)
     found = sigmf.find(path) or _file(path, given, hints)
     with _about(found.name):
-        layout, notes = _settle(found.layout, given, hints)
+        layout, notes = settle(found.layout, given, hints)
     warnings = (*found.warnings, *(f"{found.name}: {note}" for note in notes))
     return _whole_samples(replace(found, layout=layout, warnings=warnings))
 
@@ -84,7 +68,7 @@ def _about(name: str) -> Iterator[None]:
         raise InputError(f"{name}: {error}") from None
 
 
-def _array(given_array: Any, given: _Given) -> Recording:
+def _array(given_array: Any, given: Stated) -> Recording:
     name = "the array"
     if isinstance(given_array, bytes | bytearray):
         if given.format is None:
@@ -94,10 +78,10 @@ def _array(given_array: Any, given: _Given) -> Recording:
     if isinstance(given_array, list | tuple) and array.ndim == 1 and not given.format:
         given = replace(given, integers=given.integers or "numbers")
     with _about(name):
-        layout, notes = _array_layout(array.shape, array.dtype, given)
+        layout, notes = array_layout(array.shape, array.dtype, given)
         if given.format and array.dtype == np.uint8 and len(array.shape) == 1:
-            layout = _raw_layout(given.format, given)
-        layout, _ = _settle(layout, given, NameHints())
+            layout = raw_layout(given.format, given)
+        layout, _ = settle(layout, given, NameHints())
     transposed = arrays.is_transposed(array.shape, given.axis)
     source: Source = SlicedArray(array, transposed)
     if (
@@ -108,18 +92,7 @@ def _array(given_array: Any, given: _Given) -> Recording:
     return Recording(name, layout, source, warnings=tuple(f"{name}: {note}" for note in notes))
 
 
-def _array_layout(
-    shape: tuple[int, ...], dtype: np.dtype[Any], given: _Given
-) -> tuple[Layout, list[str]]:
-    layout = arrays.layout_of(shape, dtype, given.axis)
-    if dtype.kind not in "iu" or given.integers or given.format:
-        return layout, []
-    if dtype.itemsize == 8:
-        return arrays.as_numbers(layout), []
-    return layout, [f"its {dtype.name} values {SCALED_NOTE}"]
-
-
-def _file(path: str, given: _Given, hints: NameHints) -> Recording:
+def _file(path: str, given: Stated, hints: NameHints) -> Recording:
     file = FileSource(path)
     cursor = SourceCursor(file)
     source: Source = file
@@ -131,7 +104,7 @@ def _file(path: str, given: _Given, hints: NameHints) -> Recording:
             header = wav.read_header(cursor)
             ranges, declared = wav.sample_ranges(header, file)
             source, layout = Extents(file, ranges), header.layout
-            warnings = _wav_warnings(header, given, hints)
+            warnings = wav_warnings(header, given, hints)
             if source.size != declared:
                 warnings.append(
                     f"the header declares {declared} bytes of samples, but the file holds "
@@ -139,7 +112,7 @@ def _file(path: str, given: _Given, hints: NameHints) -> Recording:
                 )
         elif npy.is_npy(cursor):
             array = npy.read_header(cursor)
-            layout, warnings = _array_layout(array.shape, array.dtype, given)
+            layout, warnings = array_layout(array.shape, array.dtype, given)
             source = npy.elements(array, file, arrays.is_transposed(array.shape, given.axis))
             if extra := file.size - array.start - array.size:
                 warnings.append(f"ignoring {extra} bytes after the array")
@@ -147,7 +120,7 @@ def _file(path: str, given: _Given, hints: NameHints) -> Recording:
             source = decoded = flac.FlacSource(file)
             layout, warnings = decoded.layout, []
         else:
-            layout, warnings = _raw_layout(_raw_format(path, cursor, given, hints), given), []
+            layout, warnings = raw_layout(_raw_format(path, cursor, given, hints), given), []
             if found := foreign.identify(path, cursor.peek(foreign.HEAD_BYTES)):
                 what, fix, is_certain = found
                 if is_certain:
@@ -156,7 +129,7 @@ def _file(path: str, given: _Given, hints: NameHints) -> Recording:
     return recording_of(layout, source, [file], warnings)
 
 
-def _live(path: str, given: _Given, hints: NameHints) -> LiveRecording:
+def _live(path: str, given: Stated, hints: NameHints) -> LiveRecording:
     name, stream = open_stream(path)
     cursor = StreamCursor(stream)
     with contextlib.ExitStack() as on_error, _about(name):
@@ -166,20 +139,20 @@ def _live(path: str, given: _Given, hints: NameHints) -> LiveRecording:
         if wav.is_wav(cursor):
             header = wav.read_header(cursor)
             layout, limit = header.layout, header.stream_limit_bytes
-            warnings = _wav_warnings(header, given, hints)
+            warnings = wav_warnings(header, given, hints)
             if limit and (header.is_kiwi or header.file_size > header.start + limit + 8):
                 chunks = wav.PipedChunks(header, cursor)
         elif npy.is_npy(cursor):
             array = npy.read_header(cursor)
             if array.column_major != arrays.is_transposed(array.shape, given.axis):
                 raise InputError("an array in this order cannot be piped; name its file instead")
-            layout, warnings = _array_layout(array.shape, array.dtype, given)
+            layout, warnings = array_layout(array.shape, array.dtype, given)
             limit = array.size
         elif flac.is_flac(path, cursor):
             raise InputError("FLAC cannot be piped; name its file, or pipe it through flac -dc")
         else:
-            layout, warnings = _raw_layout(_raw_format(path, cursor, given, hints), given), []
-        layout, notes = _settle(layout, given, hints)
+            layout, warnings = raw_layout(_raw_format(path, cursor, given, hints), given), []
+        layout, notes = settle(layout, given, hints)
         on_error.pop_all()
     named = tuple(f"{name}: {note}" for note in (*warnings, *notes))
     if chunks:
@@ -187,14 +160,7 @@ def _live(path: str, given: _Given, hints: NameHints) -> LiveRecording:
     return LiveRecording(name, layout, stream, cursor.ahead, limit, named)
 
 
-def _wav_warnings(header: wav.WavHeader, given: _Given, hints: NameHints) -> list[str]:
-    is_radio = header.layout.channels == 2 and (header.is_kiwi or header.layout.center_hz)
-    if is_radio and not (given.iq or given.format or hints.is_iq):
-        return [*header.warnings, f"a radio wrote it; {_PASS_IQ}"]
-    return list(header.warnings)
-
-
-def _raw_format(path: str, cursor: Cursor, given: _Given, hints: NameHints) -> SampleFormat:
+def _raw_format(path: str, cursor: Cursor, given: Stated, hints: NameHints) -> SampleFormat:
     if not cursor.peek(1):
         raise InputError("it is empty; check that the recording was made")
     if format := given.format or hints.format:
@@ -209,57 +175,6 @@ def _raw_format(path: str, cursor: Cursor, given: _Given, hints: NameHints) -> S
     if suffix == ".sigmf-collection":
         raise InputError(f"it lists several recordings; name one {sigmf.META} file")
     raise InputError("cannot tell the sample format; pass --format (cu8 for an RTL-SDR)")
-
-
-def _raw_layout(format: SampleFormat, given: _Given) -> Layout:
-    return Layout(format, channels=2 if given.iq and not format.is_complex else 1)
-
-
-def _settle(layout: Layout, given: _Given, hints: NameHints) -> tuple[Layout, list[str]]:
-    """Apply the options and the file's name to what is stored. Also returns warnings."""
-    stored, wanted = layout.format, given.format or layout.format
-    if (
-        (wanted.kind, wanted.width) != (stored.kind, stored.width)
-        or wanted.big_endian > stored.big_endian
-        or wanted.is_complex < stored.is_complex
-    ):
-        raise InputError(
-            f"its samples are {format_name(stored)}, not {format_name(wanted)}; leave out --format"
-        )
-    if (given.iq or wanted.is_complex) and not stored.is_complex:
-        layout = _paired(layout, interleaved=wanted.is_complex)
-    if given.integers == "numbers":
-        layout = arrays.as_numbers(layout)
-    is_complex = layout.format.is_complex
-    # A real recording whose name holds a frequency is audio demodulated from there.
-    centers = given.center_hz, layout.center_hz, hints.center_hz
-    center_hz = next((c for c in centers[: 3 if is_complex else 2] if c is not None), None)
-    rate_hz = given.rate_hz or layout.rate_hz or hints.rate_hz
-    warnings = []
-    is_raw = hints.format is not None and layout.channels == 1
-    if hints.is_iq and not is_complex and (layout.channels == 2 or is_raw):
-        warnings.append(f"its name suggests I/Q; if so, {_PASS_IQ}")
-    if hints.unclear and is_complex and None in (rate_hz, center_hz):
-        warnings.append(
-            f"cannot tell what {' and '.join(hints.unclear)} in the name stands for; "
-            "pass --rate and --center"
-        )
-    return replace(layout, rate_hz=rate_hz, center_hz=center_hz), warnings
-
-
-def _paired(layout: Layout, interleaved: bool) -> Layout:
-    """Real values taken two at a time, as I and Q."""
-    paired = replace(layout, format=replace(layout.format, is_complex=True), channels=1)
-    across = layout.row_length or layout.channels
-    if across == 2:
-        return replace(paired, row_length=None)
-    if interleaved and layout.channels == 1:
-        if layout.row_length is None:
-            return paired
-        if across % 2 == 0:
-            return replace(paired, row_length=across // 2)
-    what = "columns" if layout.row_length else "channels"
-    raise InputError(f"I/Q takes two {what}, and it has {across}; leave out --iq and --format")
 
 
 def _whole_samples(recording: Recording) -> Recording:

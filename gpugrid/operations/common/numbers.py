@@ -12,6 +12,7 @@ from gpugrid.operations.detached.journal import remembered
 from gpugrid.readers.arrays import on_host
 
 _SUFFIXES = (".npy", ".npz", ".csv", ".txt")
+_FEW_COLUMNS = 3
 
 
 def holds_numbers(path: str | os.PathLike[str]) -> bool:
@@ -32,12 +33,18 @@ def load_arrays(given: Any) -> list[NDArray[Any]]:
             return [np.load(path)]
         with open(path, encoding="utf-8-sig") as file, warnings.catch_warnings(action="ignore"):
             lines = file.readlines()
-            return [np.loadtxt(lines, delimiter="," if "," in "".join(lines) else None, ndmin=1)]
+            table = np.loadtxt(lines, delimiter="," if "," in "".join(lines) else None, ndmin=1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}; check the path") from None
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         cause = str(error).partition("\n")[0][:100]
+        fix = "save it with numpy.save, or as a .npz file if the lengths differ"
+        if not path.lower().endswith((".npy", ".npz")):
+            fix = "keep only numbers with decimal points, and start a header with #"
+        raise InputError(f"{path} is no plain table of numbers ({cause}); {fix}") from None
+    if table.ndim == 2 and table.shape[1] <= _FEW_COLUMNS < len(table):  # such as times and values
         raise InputError(
-            f"{path} is no plain table of numbers ({cause}); save it with numpy.save,"
-            " or as a .npz file if the lengths differ"
-        ) from None
+            f"{path} has {table.shape[1]} columns, and each row would count as an array of its own;"
+            " keep only the column of values, or save it with numpy.save if that is meant"
+        )
+    return [table]

@@ -15,7 +15,8 @@ from gpugrid.operations.common.decoding import decode
 from gpugrid.operations.common.options import ReadOptions
 from gpugrid.operations.detached.journal import remembered
 from gpugrid.options import MAX_COUNT, keywords, whole
-from gpugrid.readers.opening import SCALED_NOTE, open_recording
+from gpugrid.readers.layouts import SCALED_NOTE
+from gpugrid.readers.opening import open_recording
 from gpugrid.readers.recording import Layout, LiveRecording, Recording
 from gpugrid.units import parse_size, parse_time
 

@@ -11,7 +11,7 @@ from gpugrid.operations.common.destination import Destination
 T = TypeVar("T")
 
 
-class Run(Generic[T]):
+class RecordingRun(Generic[T]):
     """A job that has been checked, and whose outputs are open, before any grid starts."""
 
     def __init__(self, operation: Operation[T], destination: Destination[T]) -> None:

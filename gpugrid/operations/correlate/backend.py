@@ -35,6 +35,11 @@ class Pairs(NamedTuple):
     starts: Indices  # the offset of each block's first score
     offsets: range
 
+    def columns(self, step: int) -> Indices:
+        """For each pair, the first column that counts, and where they end."""
+        edges = np.array([self.offsets.start, self.offsets.stop])
+        return np.asarray(np.clip(edges - self.starts[:, None], 0, step))
+
     def batches(self, most: int) -> Iterator["Pairs"]:
         for first in range(0, len(self.starts), most):
             some = slice(first, first + most)

@@ -87,10 +87,12 @@ class CpuGroup:
             kept, are_peaks = ~np.isnan(scores), np.ones(values.shape, bool)
             kept &= values >= threshold
             if kept.sum() > FEW_PER_PAIR * len(values):
-                values[~kept] = -np.inf
+                values[~kept], edges = -np.inf, batch.columns(self._blocking.step)
                 for gap in np.unique(gaps[batch.templates]):
                     rows = gaps[batch.templates] == gap
-                    are_peaks[rows], kept[rows] = peaks.thin_rows(values[rows], int(gap))
+                    are_peaks[rows], kept[rows] = peaks.thin_rows(
+                        values[rows], int(gap), edges[rows]
+                    )
             rows, columns = np.nonzero(kept)
             yield batch, Matches(rows, columns, scores[kept], are_peaks[kept])
 
@@ -117,10 +119,8 @@ class CpuGroup:
         scoring = self._scoring
         for batch, exact in self.exact(excerpt, pairs):
             scores = scoring.rounded(abs(exact) if scoring.is_complex else exact)
-            for row, start in zip(scores, batch.starts, strict=True):
-                row[: max(0, pairs.offsets.start - start)] = row[pairs.offsets.stop - start :] = (
-                    np.nan
-                )
+            for row, (first, stop) in zip(scores, batch.columns(self._blocking.step), strict=True):
+                row[:first] = row[stop:] = np.nan
             yield batch, scores, np.fmax(scoring.judged(scores), -np.inf)
 
     def _score(self, blocks: Blocks, rows: Indices, templates: Indices) -> NDArray[Any]:

@@ -69,18 +69,8 @@ class CudaGroup:
         tops = xp.zeros((self._share * len(templates), count), np.float32)
         if size <= MOST_FUSED_BLOCK:
             grid = count * -(-len(templates) // SCREEN_TILE)
-            launch(
-                "screen",
-                grid,
-                size // 32,
-                spectra,
-                count,
-                templates,
-                len(templates),
-                weights,
-                roots,
-                tops,
-            )
+            inputs = spectra, count, templates, len(templates), weights, roots
+            launch("screen", grid, size // 32, *inputs, tops)
         else:
             batch = max(1, GPU_BATCHES * self._points // spectra.size)
             for first in range(0, len(templates), batch):
@@ -121,20 +111,19 @@ class CudaGroup:
                 yield scored.pairs, self._matches(best[best["count"] == 1], True)
                 continue
             passed = int(best["count"].sum())
-            own_gaps = np.minimum(gaps[scored.pairs.templates], self._blocking.step)
-            on_device, largest = lane.xp.asarray(own_gaps), None
+            step, largest = self._blocking.step, None
+            own_gaps = np.minimum(gaps[scored.pairs.templates], step)
+            thinning = lane.xp.asarray(np.column_stack([own_gaps, scored.pairs.columns(step)]))
+            inputs = scores, least, thinning
             if passed > FEW_PER_PAIR * len(scores):
                 for width in 0, *(2**n for n in range(int(own_gaps.max() - 1).bit_length())):
                     wider = lane.xp.empty(scores.shape, np.complex128)
-                    launch.for_each(
-                        "widen", scores.size, scores, least, on_device, width, largest, wider
-                    )
+                    launch.for_each("widen", scores.size, *inputs, width, largest, wider)
                     largest = wider
             room = min(passed, most)
             found = lane.xp.zeros((1 + room, MATCH.itemsize), np.uint8)
-            launch.for_each("collect", scores.size, scores, least, on_device, largest, room, found)
-            count = room if largest is None else int(lane.fetch(found[0]).view(MATCH)["count"][0])
-            if (passed if largest is None else count) > room:
+            launch.for_each("collect", scores.size, *inputs, largest, room, found)
+            if (count := int(lane.fetch(found[0]).view(MATCH)["count"][0])) > room:
                 raise TooManyCandidates
             matches = lane.fetch(found[: 1 + count]).view(MATCH)[1:, 0]
             yield scored.pairs, self._matches(matches, matches["count"] == 1)
@@ -167,14 +156,8 @@ class CudaGroup:
             lengths = self._group.lengths[some.templates]
             table = lane.xp.asarray(np.column_stack([rows, places, some.starts, lengths]))
             scores = batch_of(lane, len(rows), size, np.complex128)
-            arrays = (
-                table,
-                scores,
-                blocks.facts,
-                templates.facts,
-                blocks.weights,
-                blocks.next_missing,
-            )
+            facts = blocks.facts, templates.facts
+            arrays = table, scores, *facts, blocks.weights, blocks.next_missing
             exact = struct(EXACT, *arrays, pairs.offsets.start, pairs.offsets.stop)
             launch = self._launcher(excerpt)
             launch.for_each("multiply", len(rows) * size, exact, blocks.spectra, templates.spectra)

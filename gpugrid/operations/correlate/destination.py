@@ -13,18 +13,18 @@ from gpugrid.errors import InputError
 from gpugrid.operations.common.destination import Destination, Outputs, T
 from gpugrid.operations.common.reading import say_warnings
 from gpugrid.operations.common.resume import Progress
-from gpugrid.operations.common.run import Run
+from gpugrid.operations.common.run import RecordingRun
 from gpugrid.operations.common.targets import GrowingNpyTarget, RawTarget, Target
 from gpugrid.operations.correlate import records
 from gpugrid.operations.correlate.operation import AllScores, FindBest, Records, ScoreBlock
 from gpugrid.operations.correlate.plot import ScorePicture
-from gpugrid.operations.correlate.sweep import Sweep
+from gpugrid.operations.correlate.sweep import BankSweep
 
 
 class SweepDestination(Destination[T]):
     """What both kinds of output have in common: the picture, and resuming."""
 
-    def __init__(self, sweep: Sweep[T], outputs: Outputs) -> None:
+    def __init__(self, sweep: BankSweep[T], outputs: Outputs) -> None:
         self._sweep, self._plan = sweep, sweep.plan
         self._picture: ScorePicture | None = None
         settings = sweep.plan.settings() | {"plot": outputs.plot is not None}
@@ -60,7 +60,7 @@ class SweepDestination(Destination[T]):
 class RecordDestination(SweepDestination[Records]):
     """Takes records. With `shared`, they go there instead of to a file of their own."""
 
-    def __init__(self, sweep: Sweep[Records], outputs: Outputs, shared: Target | None) -> None:
+    def __init__(self, sweep: BankSweep[Records], outputs: Outputs, shared: Target | None) -> None:
         self._shared, self.count = shared, 0
         self._appender: records.Appender | None = None
         super().__init__(sweep, outputs)
@@ -135,10 +135,12 @@ class ScoreDestination(SweepDestination[ScoreBlock]):
         return any(self._sweep.reached)
 
 
-def open_run(sweep: Sweep[Any], outputs: Outputs, shared: Target | None = None) -> Run[Any]:
+def open_run(
+    sweep: BankSweep[Any], outputs: Outputs, shared: Target | None = None
+) -> RecordingRun[Any]:
     is_scores = isinstance(sweep, AllScores)
     destination = (
         ScoreDestination(sweep, outputs) if is_scores else RecordDestination(sweep, outputs, shared)
     )
     say_warnings(sweep.recording.warnings)
-    return Run(sweep, destination)
+    return RecordingRun(sweep, destination)

@@ -15,7 +15,7 @@ from gpugrid.operations.correlate import peaks
 from gpugrid.operations.correlate.bank import Bank
 from gpugrid.operations.correlate.plan import SweepPlan
 from gpugrid.operations.correlate.scorer import Work
-from gpugrid.operations.correlate.sweep import Sweep, SweepTask
+from gpugrid.operations.correlate.sweep import BankSweep, SweepTask
 from gpugrid.operations.correlate.task import MaxTask, PeaksTask, ScoresTask
 from gpugrid.protocol.tasks import Rate
 from gpugrid.readers.recording import LiveRecording, Recording
@@ -23,10 +23,10 @@ from gpugrid.runtime.context import Call, Outcome
 
 Records = NDArray[np.void]
 
-_MOST_CANDIDATES = 2**20  # in one task of each strip together
+_MOST_CANDIDATES = 2**18  # in one task of each strip together
 
 
-class Correlate(Sweep[T]):
+class Correlate(BankSweep[T]):
     """Any correlation."""
 
     kind = "correlate"

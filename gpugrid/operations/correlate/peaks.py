@@ -19,8 +19,11 @@ def joined(pieces: list[Candidates]) -> Candidates:
     return np.concatenate([np.empty(0, CANDIDATE), *pieces])
 
 
-def thin_rows(values: Any, gap: int) -> tuple[Any, Any]:
-    """Masks of the peaks in each row, and of the candidates. Scores that fail are -inf."""
+def thin_rows(values: Any, gap: int, columns: NDArray[np.int64]) -> tuple[Any, Any]:
+    """Masks of the peaks in each row, and of the candidates. Scores that fail are -inf.
+
+    `columns` says where each row's piece starts and ends.
+    """
     count = values.shape[1]
     if not (gap := min(gap, count)):
         return values > -np.inf, values > -np.inf
@@ -29,7 +32,9 @@ def thin_rows(values: Any, gap: int) -> tuple[Any, Any]:
     while shift := min(width, gap - width):
         largest, width = np.maximum(largest[:, :-shift], largest[:, shift:]), width + shift
     before, after, place = largest[:, :count], largest[:, gap + 1 :], np.arange(count)
-    return _verdicts(values, before, after, place < gap, place >= count - gap)
+    return _verdicts(
+        values, before, after, place - gap < columns[:, :1], place + gap >= columns[:, 1:]
+    )
 
 
 def thin(

@@ -48,7 +48,7 @@ class Work:
         return first - self.delay, last - self.delay
 
 
-class Piece(NamedTuple):
+class BankPiece(NamedTuple):
     """What a lane takes at once: a few templates against a few consecutive blocks."""
 
     group: TemplateGroup
@@ -88,15 +88,15 @@ class Scorer:
             rows = (16 if device.is_host else 8) * self._points // group.blocking.size
             groups += group.split(max(1, min(rows, _CPU_TEMPLATES) if device.is_host else rows))
         # A wave of groups stays loaded for all blocks, and the lanes start on different groups.
-        self.pieces: list[Piece] = []
+        self.pieces: list[BankPiece] = []
         for first in range(0, len(groups), _KEPT_GROUPS):
             wave = [piece for group in groups[first:][:_KEPT_GROUPS] for piece in self._cut(group)]
             self.pieces += sorted(wave, key=lambda piece: piece.starts[0])
 
-    def _cut(self, group: TemplateGroup) -> list[Piece]:
+    def _cut(self, group: TemplateGroup) -> list[BankPiece]:
         starts = np.array(group.blocking.covering(self.work.start, self.work.stop))
         starts, most = starts * group.blocking.step, self.blocks_at_once(group)
-        return [Piece(group, starts[at : at + most]) for at in range(0, len(starts), most)]
+        return [BankPiece(group, starts[at : at + most]) for at in range(0, len(starts), most)]
 
     def blocks_at_once(self, group: TemplateGroup) -> int:
         return max(1, self._points // group.blocking.size)

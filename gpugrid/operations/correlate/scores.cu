@@ -203,30 +203,38 @@ KERNEL judge(Exact in, double threshold, double* scores, Match* best) {
     if (threadIdx.x == 0) best[blockIdx.x] = mine;
 }
 
+// A pair's gap, and the columns of its block that belong to the task.
+struct Thinning {
+    i64 gap, first, stop;
+};
+
 // Each element of `narrow` has the largest of the `width` values that end there, and of those that
 // start there. This doubles the width, up to the pair's gap. Without `narrow` the width is 1.
-KERNEL widen(const double* scores, double threshold, const i64* gaps, i64 width,
+KERNEL widen(const double* scores, double threshold, const Thinning* pairs, i64 width,
              const double2* narrow, double2* wide) {
     i64 index = THREAD_INDEX, n = index % STEP;
     if (!narrow) {
         wide[index] = {judged(scores[index], threshold), judged(scores[index], threshold)};
         return;
     }
-    i64 shift = max(0LL, min(width, gaps[index / STEP] - width));
+    i64 shift = max(0LL, min(width, pairs[index / STEP].gap - width));
     wide[index] = {fmax(narrow[index].x, narrow[index - min(shift, n)].x),
                    fmax(narrow[index].y, narrow[index + min(shift, STEP - 1 - n)].y)};
 }
 
 // As peaks.thin_rows; or without `largest`, all that pass. `found[0].count` counts the candidates,
 // and the first `most` follow in any order.
-KERNEL collect(const double* scores, double threshold, const i64* gaps, const double2* largest,
-               i64 most, Match* found) {
-    i64 index = THREAD_INDEX, n = index % STEP, gap = largest ? gaps[index / STEP] : 0;
+KERNEL collect(const double* scores, double threshold, const Thinning* pairs,
+               const double2* largest, i64 most, Match* found) {
+    i64 index = THREAD_INDEX, n = index % STEP;
+    Thinning pair = pairs[index / STEP];
+    i64 gap = largest ? pair.gap : 0;
     double value = judged(scores[index], threshold);
     double before = gap && n > 0 ? largest[index - 1].x : minus_infinity();
     double after = gap && n + 1 < STEP ? largest[index + 1].y : minus_infinity();
     bool is_peak = value > before && value >= after;
-    if (is_peak || (value > before && n < gap) || (value > after && n >= STEP - gap)) {
+    bool near_start = n - gap < pair.first, near_end = n + gap >= pair.stop;
+    if (is_peak || (value > before && near_start) || (value > after && near_end)) {
         i64 slot = atomicAdd((u64*)&found->count, 1ULL);
         if (slot < most) found[1 + slot] = {index, scores[index], is_peak};
     }

@@ -10,10 +10,11 @@ from gpugrid.operations.correlate.backend import (
     Bounds,
     HostBounds,
     Indices,
+    LoadedGroup,
     Pairs,
     TooManyCandidates,
 )
-from gpugrid.operations.correlate.scorer import Piece, Scorer, Work
+from gpugrid.operations.correlate.scorer import BankPiece, Scorer, Work
 from gpugrid.operations.correlate.templates import TemplateGroup
 from gpugrid.pipeline.lane import Lane
 from gpugrid.runtime.context import Context
@@ -43,14 +44,21 @@ class ScreenedWork:
             lambda lane, edges: upload(lane, *edges, work.delay), [work.edges()]
         )
         pieces = self.scorer.pieces
+        # By lane: the group that its queued kernels read, which the device's cache may drop.
+        self._in_use: dict[int, LoadedGroup] = {}
         self._bounds = list(zip(pieces, self.scorer.run(self._screen, pieces), strict=True))
+        self._in_use.clear()
 
-    def _screen(self, lane: Lane, piece: Piece) -> Bounds:
+    def _screen(self, lane: Lane, piece: BankPiece) -> Bounds:
         group = piece.group
         blocks = group.blocking.covering(self._work.start, self._work.stop)
         if len(group) < _LEAST_SCREENED_TEMPLATES or len(blocks) < _LEAST_SCREENED_BLOCKS:
             return HostBounds(np.full((len(group), len(piece.starts)), np.inf))
-        return self.scorer.loaded(lane, group).screen(lane, self.excerpt, piece.starts)
+        loaded = self.scorer.loaded(lane, group)
+        if self._in_use.get(lane.index, loaded) is not loaded:
+            lane.wait()
+        self._in_use[lane.index] = loaded
+        return loaded.screen(lane, self.excerpt, piece.starts)
 
     def highest(self, floors: NDArray[np.float64]) -> NDArray[np.float64]:
         """For each template of the bank, its highest bound or else its floor."""
@@ -72,7 +80,7 @@ class ScreenedWork:
         """
 
         def find(lane: Lane, _: None) -> list[Selection]:
-            found: dict[int, list[tuple[Piece, Indices, Indices]]] = defaultdict(list)
+            found: dict[int, list[tuple[BankPiece, Indices, Indices]]] = defaultdict(list)
             count = 0
             for piece, bounds in self._bounds:
                 numbers = piece.group.numbers

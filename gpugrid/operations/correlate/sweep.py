@@ -49,7 +49,7 @@ class SweepTask(Task):
     stretch: Stretch
 
 
-class Sweep(Operation[T]):
+class BankSweep(Operation[T]):
     """What correlating and filtering share. `reached` is how far each strip's results have come."""
 
     plan: SweepPlan
@@ -98,11 +98,8 @@ class Sweep(Operation[T]):
             if cut:
                 stride = self.plan.stride_bytes
                 channel = self._channel(cut.data, 0, cut.data.size // stride)
-                self._add(
-                    cut.first,
-                    cut.first + cut.frames,
-                    replace(channel, first=cut.data.base // stride),
-                )
+                channel = replace(channel, first=cut.data.base // stride)
+                self._add(cut.first, cut.first + cut.frames, channel)
         if not self._uncut:
             return None
         route = self._route(executor)

@@ -12,7 +12,7 @@ from gpugrid.data.buffers import Memory, Sink
 from gpugrid.operations.correlate import peaks
 from gpugrid.operations.correlate.backend import Matches, Pairs, TooManyCandidates
 from gpugrid.operations.correlate.peaks import CANDIDATE, Candidates
-from gpugrid.operations.correlate.scorer import Piece, Scorer, Work
+from gpugrid.operations.correlate.scorer import BankPiece, Scorer, Work
 from gpugrid.operations.correlate.screened import ScreenedWork, Selection
 from gpugrid.operations.correlate.templates import TemplateGroup
 from gpugrid.pipeline.lane import Lane
@@ -126,7 +126,7 @@ class ScoresTask:
         return values
 
     def _write(
-        self, scorer: Scorer, sink: Sink, row: int, pitch: int, lane: Lane, piece: Piece
+        self, scorer: Scorer, sink: Sink, row: int, pitch: int, lane: Lane, piece: BankPiece
     ) -> None:
         work, decimate = scorer.work, self.decimate
         column = -(-max(int(piece.starts[0]), work.start) // decimate)

@@ -12,7 +12,7 @@ from gpugrid.data.buffers import Memory
 from gpugrid.operations.common.destination import Outputs
 from gpugrid.operations.common.intake import read_pipe
 from gpugrid.operations.common.reading import say_warnings
-from gpugrid.operations.common.run import Run
+from gpugrid.operations.common.run import RecordingRun
 from gpugrid.operations.fft.destination import FftDestination
 from gpugrid.operations.fft.live import LiveFft
 from gpugrid.operations.fft.operation import Block, Fft, StoredFft
@@ -41,7 +41,7 @@ def fft_of(recording: Recording | LiveRecording, plan: FftPlan, is_only_a_plot: 
     return live
 
 
-class FftRun(Run[Block]):
+class FftRun(RecordingRun[Block]):
     """An FFT with its outputs."""
 
     def __init__(self, fft: Fft, outputs: Outputs, ranges: PlotRanges) -> None:

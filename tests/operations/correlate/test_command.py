@@ -59,6 +59,8 @@ def test_templates_come_from_several_kinds_of_file(submit):
     _, out, err = submit(f"correlate x.f32 {words} --plot best.png")
     assert pairs(csv.DictReader(io.StringIO(out))) == [(0, 50), (1, 100), (2, 200), (3, 300)]
     assert "resample" in err
+    np.savetxt("timed.csv", np.c_[:20, X[50:70]], delimiter=",")
+    assert "keep only the column" in submit("correlate x.f32 --templates timed.csv")[2]
 
 
 def test_all_scores_and_filters_are_saved(submit):

@@ -232,3 +232,13 @@ def test_a_nan_spoils_only_the_filters_samples_that_hold_it(grid):
     x = np.ones(2000)
     x[900] = np.nan
     assert np.flatnonzero(np.isnan(grid.filter(x, [1, 2, 3]))).tolist() == [900, 901, 902]
+
+
+@settings(max_examples=20)
+@given(offsets=st.integers(50, 900), gap=st.integers(1, 300), seed=st.integers(0, 99))
+def test_tasks_that_end_inside_a_block_lose_and_add_no_peak(grid, offsets, gap, seed):
+    x = np.random.default_rng(seed).standard_normal(3000).cumsum().astype("f4")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(operation.FindPeaks, "_span", lambda *_: offsets)
+        found = grid.correlate(x, np.float32([1]), threshold=-999, min_gap=gap)
+    assert found[["offset", "template"]].tolist() == peaks_of([x], -999, [gap])
