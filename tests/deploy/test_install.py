@@ -57,6 +57,7 @@ def test_the_agents_unit_spares_cuda_and_loads_its_module_first(root):
     assert all("modprobe@nvidia_uvm.service" in settings[key] for key in ("Wants", "After"))
     assert re.search(r"^ExecStartPre=-\+.*nvidia-modprobe -u", unit, re.MULTILINE)
     assert "PrivateTmp" not in settings  # it would put the jobs' folders on the disk
+    assert "landlock_restrict_self" in settings["SystemCallFilter"]  # not in @system-service
     assert "input" not in settings.get("SupplementaryGroups", "")
 
 
