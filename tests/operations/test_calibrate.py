@@ -6,8 +6,11 @@ import pytest
 
 from gpugrid.errors import JobError
 from gpugrid.operations.calibrate import measure
+from gpugrid.operations.correlate.operation import FindPeaks
 from gpugrid.pipeline.cpu import CpuDevice, CpuStream
 from gpugrid.pipeline.engine import Engine, EngineOptions
+from gpugrid.protocol.messages import Scores
+from gpugrid.scheduler_plugins.placement.matching import score
 
 
 def test_each_score_is_the_work_done_over_the_best_time(engine, monkeypatch):
@@ -37,3 +40,12 @@ def test_a_device_that_flips_a_bit_is_refused():
     device.stream = FlippingStream
     with Engine(EngineOptions(), device) as engine, pytest.raises(JobError, match="wrong answers"):
         measure(engine)
+
+
+def test_correlations_are_ranked_by_their_own_rate_or_an_older_calibrations_arithmetic():
+    stored = b'{"upload_gbps": 9, "download_gbps": 9, "duplex_gbps": 9, "memory_gbps": 9,'
+    stored += b' "fft_gbps": 9, "single_gflops": 9000, "double_gflops": 9}'
+    older = msgspec.json.decode(stored, type=Scores)
+    slower, faster = Scores(*[1e6] * 7, correlate_gsps=1), Scores(*[1] * 7, correlate_gsps=200)
+    ranked = sorted([faster, older, slower], key=lambda each: score(each, FindPeaks.rates))
+    assert ranked == [slower, older, faster]

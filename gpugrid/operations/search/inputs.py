@@ -133,6 +133,16 @@ def _has_no_stated_size(path: str) -> bool:
     return os.path.isfile(path) and os.path.realpath(path).startswith(("/proc/", "/sys/"))
 
 
+def host_input(input: Any) -> Any:
+    """A tensor, or an array on a device, as a NumPy array. Any other input stays as it is."""
+    if not (hasattr(input, "__dlpack__") or hasattr(input, "__cuda_array_interface__")):
+        return input
+    array = on_host(input)
+    if getattr(input, "itemsize", array.itemsize) != array.itemsize:
+        raise InputError(f"NumPy has no {input.dtype}; view the array as integers of that size")
+    return array
+
+
 def _array_source(array: Any) -> Source:
     if isinstance(array, bytearray | mmap.mmap):
         return _Borrowed(array)
@@ -140,7 +150,7 @@ def _array_source(array: Any) -> Source:
         array = np.frombuffer(array, np.uint8)
     elif hasattr(array, "chunks") and len(array.shape) in (1, 2):
         return SlicedArray(array)
-    array = np.asarray(on_host(array))
+    array = np.asarray(array)
     if array.dtype.hasobject or array.dtype.kind == "T":
         raise InputError("the input is not a path, bytes or an array of plain values")
     if array.flags.c_contiguous or array.ndim > 2:

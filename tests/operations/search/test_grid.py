@@ -228,3 +228,13 @@ def test_a_bad_sector_in_a_large_chunk(grid, tmp_path, bad_sectors):
 def test_a_wrong_call_names_its_cause(grid, input, options, cause):
     with pytest.raises(InputError, match=cause):
         grid.search(input, **options)
+
+
+def test_a_tensor_is_searched_as_its_own_type(grid, device):
+    torch = pytest.importorskip("torch")
+    tensor = torch.arange(9, dtype=torch.int32, device="cuda" if device == "gpu" else "cpu")
+    arrays = [tensor]
+    if device == "gpu":
+        arrays.append(pytest.importorskip("cupy").asarray(tensor))
+    for array in arrays:
+        assert grid.search(array, where="v == 3").tolist() == [12]
