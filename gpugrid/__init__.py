@@ -13,15 +13,29 @@ if TYPE_CHECKING:
     from gpugrid.client.jobs.handle import Job
     from gpugrid.grid import Grid
     from gpugrid.operations.common.reading import read
+    from gpugrid.operations.map.checkpoints import checkpoint, restore
     from gpugrid.operations.map.task_error import TaskError
 
-__all__ = ["Grid", "GridError", "InputError", "Job", "JobError", "TaskError", "dask_client", "read"]
+__all__ = [
+    "Grid",
+    "GridError",
+    "InputError",
+    "Job",
+    "JobError",
+    "TaskError",
+    "checkpoint",
+    "dask_client",
+    "read",
+    "restore",
+]
 
 # Loaded late, so that `gpugrid pause` loads neither Dask nor NumPy.
 _MODULES = {
     "Grid": "grid",
     "Job": "client.jobs.handle",
     "TaskError": "operations.map.task_error",
+    "checkpoint": "operations.map.checkpoints",
+    "restore": "operations.map.checkpoints",
     "dask_client": "client.connecting",
     "read": "operations.common.reading",
 }

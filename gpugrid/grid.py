@@ -2,16 +2,18 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpugrid import config
 from gpugrid.client import log
-from gpugrid.client.jobs.methods import JobMethods
+from gpugrid.environments.wanted import WantedPackages
 from gpugrid.operations.correlate.methods import CorrelateMethods
 from gpugrid.operations.fft.methods import FftMethods
 from gpugrid.operations.filter.methods import FilterMethods
 from gpugrid.operations.map.methods import MapMethods
+from gpugrid.operations.run.methods import RunMethods
 from gpugrid.operations.search.methods import SearchMethods
 from gpugrid.options import as_keywords, naming_keywords
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
-class Grid(FftMethods, CorrelateMethods, FilterMethods, SearchMethods, MapMethods, JobMethods):
+class Grid(FftMethods, CorrelateMethods, FilterMethods, SearchMethods, MapMethods, RunMethods):
     """A pool of GPUs: the one at `scheduler`, the configured one, or else this machine's own.
 
     `scheduler` is an address, a Dask client, or ``"local"`` for this machine whatever is
@@ -27,8 +29,13 @@ class Grid(FftMethods, CorrelateMethods, FilterMethods, SearchMethods, MapMethod
     over a worker's facts, and `wait` bounds how long a job waits without a worker. With
     `isolate`, this machine's own grid runs tasks in a child process, where a crash is survived.
 
+    `packages` are requirements, such as ``["simpy==4.1"]``, for the environment of functions and
+    programs. `environment` names the file that lists the others; by default it is the current
+    folder's, and ``"none"`` ignores that.
+
     `progress` turns the bar on or off; by default it shows on a terminal and in a notebook.
     `code_limit` is the most that your own modules may take when they travel to a pool.
+    `checkpoint_every` is the time between checkpoints; by default the grid chooses it.
     """
 
     @naming_keywords
@@ -42,8 +49,11 @@ class Grid(FftMethods, CorrelateMethods, FilterMethods, SearchMethods, MapMethod
         wait: str | float | None = None,
         config_file: str | os.PathLike[str] | None = None,
         isolate: bool = False,
+        packages: Sequence[str] | None = None,
+        environment: str | os.PathLike[str] = "auto",
         progress: bool | None = None,
         code_limit: int | str | None = None,
+        checkpoint_every: str | float | None = None,
     ) -> None:
         client = scheduler if hasattr(scheduler, "scheduler_info") else None
         settings = config.load(
@@ -54,8 +64,10 @@ class Grid(FftMethods, CorrelateMethods, FilterMethods, SearchMethods, MapMethod
             rank=rank,
             wait=wait,
             code_limit=code_limit,
+            checkpoint_every=checkpoint_every,
         )
-        super().__init__(settings, isolate, client, progress)  # type: ignore[arg-type]
+        wanted = WantedPackages(settings, packages, environment)
+        super().__init__(settings, isolate, client, progress, wanted)  # type: ignore[arg-type]
 
 
 def _name_keywords(record: logging.LogRecord) -> bool:

@@ -33,6 +33,7 @@ class Settings:
     rank: str | None = setting(None, text)
     wait: float | None = setting(None, parse_time)
     index: str | None = setting(None, text)
+    checkpoint_every: float | None = setting(None, parse_time)
     code_limit: int = setting(64 * MIB, parse_size)
     idle: Idle = field(default_factory=Idle)
     lend: Lend = field(default_factory=Lend)

@@ -93,7 +93,8 @@ def detach(options: SubmitOptions, tasks: "TaskSet", reader: "KeptJob") -> None:
 
 
 def load_settings(options: SubmitOptions) -> config.Settings:
-    flags = {name: options.get(name) for name in ("scheduler", "device", "require", "rank", "wait")}
+    names = "scheduler", "device", "require", "rank", "wait", "checkpoint_every"
+    flags = {name: options.get(name) for name in names}
     return config.load(Path(options["config"]) if options["config"] else None, **flags)
 
 

@@ -15,7 +15,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from gpugrid.data.transfer.client import TransferFailed
 from gpugrid.operations.map.array_tree import ArrayTree, put_together
+from gpugrid.operations.map.checkpoints import Saver
 from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.program import LoadedProgram
 from gpugrid.operations.map.results import take_result
@@ -237,14 +239,16 @@ class BatchRunner:
             return
         began_at, began = time.perf_counter(), stream.mark()
         try:
-            self._rules.context.label(f"input {call.index}")
-            call.result = take_result(
-                partial(self._program, put_together(call.input, arrays)),
-                self._engine,
-                self._rules.is_alone,
-                self._rules.leaves_process,
-            )
+            rules, program = self._rules, self._program
+            rules.context.label(f"input {call.index}")
+            with Saver(rules.context, call.index, program.checkpoint_every_s).current():
+                function = partial(program, put_together(call.input, arrays))
+                call.result = take_result(
+                    function, self._engine, rules.is_alone, rules.leaves_process
+                )
             call.result_bytes = call.result.nbytes
+        except TransferFailed as error:  # of a checkpoint: no fault of the input, which runs again
+            self._error = error
         except BaseException as error:
             self._check_device()
             call.failure = CallFailure.of(error)

@@ -20,6 +20,7 @@ from gpugrid.operations.submitting import (
     submit,
     with_flags,
 )
+from gpugrid.options import Option
 
 if TYPE_CHECKING:
     from gpugrid.data.files import FileSource
@@ -29,7 +30,9 @@ _MOST_TRACEBACKS = 3
 
 
 class _Flags(MapOptions, SubmitOptions):
-    pass
+    checkpoint_every: Annotated[
+        str | None, Option("Between checkpoints; by default the grid chooses.", "TIME")
+    ]
 
 
 @with_flags
@@ -69,7 +72,8 @@ def command(
 
     settings, script = load_settings(options), Script.named(function)
     plan = MapPlan(options["order"], "return" if keep_going else "raise", is_ordered=False)
-    program = make_program(script, dict(sorted(dict(map(_argument, shared or ())).items())))
+    arguments = dict(sorted(dict(map(_argument, shared or ())).items()))
+    program = make_program(script, arguments, settings.checkpoint_every)
     files, sizes = zip(*(check_npy(path, tolerant=keep_going) for path in inputs), strict=True)
     origin = origin_of(script, program.shared)
     origins = [f"{origin}-{file.fingerprint}" if file else "" for file in files]

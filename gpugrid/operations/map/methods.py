@@ -75,7 +75,8 @@ class MapMethods(JobMethods):
         """
         plan, shared = MapPlan("auto", errors), {} if shared is None else shared
         check_arguments(inputs, shared, None)
-        tasks = map_tasks(make_program(function, shared), inputs, self._settings, size=0)
+        program = make_program(function, shared, self._settings.checkpoint_every)
+        tasks = map_tasks(program, inputs, self._settings, size=0)
         tasks = replace(
             tasks, retries=whole("retries", retries, 0), environment=self._packages.recipe
         )
@@ -98,7 +99,8 @@ class MapMethods(JobMethods):
         check_arguments(inputs, shared, hints)
         self._check_open()
         trace = Trace(options["trace"], force=True) if options["trace"] else None
-        operation = Map(plan, make_program(function, shared), inputs, hints, trace)
+        program = make_program(function, shared, self._settings.checkpoint_every)
+        operation = Map(plan, program, inputs, hints, trace)
         operation.environment = self._packages.recipe
         operation.prepare(self._executor_for(operation).current())
         return operation, trace

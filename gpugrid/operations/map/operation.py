@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from gpugrid.client import log
+from gpugrid.client.attempts import AttemptBook
 from gpugrid.client.executors.base import Executor
 from gpugrid.client.operation import ANY_ORDER, Operation, Result, Route, Task
 from gpugrid.errors import GridError, JobError, WorkerCrashed, printable
@@ -28,7 +29,7 @@ from gpugrid.operations.map.shipment import ProgramShipper
 from gpugrid.operations.map.task import Answer, MapTask
 from gpugrid.operations.map.task_error import TaskError, task_error
 from gpugrid.operations.map.trace import Trace
-from gpugrid.protocol.attempts import Log
+from gpugrid.protocol.attempts import Log, TaskMessage
 from gpugrid.protocol.tasks import Traits
 from gpugrid.runtime.context import Outcome
 from gpugrid.runtime.output import Allowance
@@ -64,7 +65,7 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
         self._inputs = InputReader.of(inputs, hints, lambda: self.wake())
         self._shippers: dict[Executor, ProgramShipper | None] = {}
         self._side_by_side = self._has_long_calls = False
-        self._output = Allowance(MIB)
+        self._output, self._attempts = Allowance(MIB), AttemptBook()
         self.total_chunks = self._inputs.total or 0
         self._sizes = BatchSizes(self._inputs.total)
         self._again: list[tuple[int, Item]] = []  # a heap
@@ -143,10 +144,13 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
             executor=executor,
         )
 
-    def _hear(self, message: Log) -> None:
+    def _hear(self, message: TaskMessage) -> Any:
+        if not isinstance(message, Log):
+            return self._attempts.answer(message)
         text = b"".join(map(self._output.admit, message.data.splitlines(keepends=True)))
         for line in text.decode(errors="replace").splitlines():
             sys.stderr.write(printable(line.expandtabs()) + "\n")
+        return None
 
     def _next_batch(self, shipper: ProgramShipper | None) -> list[Item]:
         limits, items = self._sizes.limits, list[Item]()
@@ -237,6 +241,8 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
         if isinstance(value, CallFailure) and self.plan.errors == "raise":
             self._last_wanted = min(self._last_wanted, item.index)
             self._again = sorted(each for each in self._again if each[0] < self._last_wanted)
+        if item.index in self._attempts.attempts:
+            self._attempts.finish(item.index)
         held_bytes = value.nbytes if isinstance(value, ArrayTree) else 0
         waits = self.plan.is_ordered or item.index == self._last_wanted
         position = item.index if waits else ANY_ORDER
@@ -253,6 +259,7 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
 
     def close(self) -> None:
         self._inputs.close()
+        self._attempts.close()
         for executor in self._shippers:
             executor.release(partial(worker_cache.forget, self._name))
 

@@ -108,7 +108,11 @@ def to_input(item: Item, by_value: bool) -> Input:
     return Input(item.index, tree, item.likeness, item.hint)
 
 
-def make_program(function: Callable[..., Any] | Script, shared: Mapping[str, Any]) -> Program:
+def make_program(
+    function: Callable[..., Any] | Script,
+    shared: Mapping[str, Any],
+    checkpoint_every_s: float | None = None,
+) -> Program:
     before: tuple[Any, ...] = ()
     if isinstance(function, functools.partial):
         before, shared = function.args, {**function.keywords, **shared}
@@ -123,7 +127,7 @@ def make_program(function: Callable[..., Any] | Script, shared: Mapping[str, Any
             return Taken(_read(leaf))
         return _convert(leaf, copies=False)
 
-    return Program(function, take_apart((before, dict(shared)), convert))
+    return Program(function, take_apart((before, dict(shared)), convert), (), checkpoint_every_s)
 
 
 def check_npy(path: str, tolerant: bool) -> tuple[FileSource | None, int]:

@@ -9,8 +9,12 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
+from gpugrid.data.buffers import address
+from gpugrid.data.frames import SMALL_BYTES, Frames
 from gpugrid.operations.map import guests
+from gpugrid.pipeline.cuda import best_backend, load_cupy
 
 _CACHED = type(functools.cache(int))
 
@@ -45,6 +49,21 @@ def copy_for_host(value: Any) -> Any:
     return unpickler(io.BytesIO(stream.getvalue())).load()
 
 
+def snapshot(value: Any) -> Frames:
+    """Frames that later changes to `value` leave alone. Its arrays load on any kind of worker."""
+    buffers = []
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if (data := np.asarray(buffer.raw())).nbytes > SMALL_BYTES:
+            buffers.append((data if address(data) in pickler.downloads else data.copy()).data)
+        return data.nbytes <= SMALL_BYTES
+
+    pickler = _ToCheckpoint(stream := io.BytesIO(), protocol=5, buffer_callback=is_in_band)
+    pickler.downloads = {}
+    pickler.dump(value)
+    return [stream.getbuffer(), *buffers]
+
+
 class _ToHost(cloudpickle.Pickler):  # type: ignore[misc]
     has_moved = False
 
@@ -69,7 +88,7 @@ class _WithinProcess(_ToHost):
 
 
 class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
-    meet: Callable[[Any], None] | None
+    meet: Callable[[Any], None] | None = None
 
     def reducer_override(self, value: Any) -> Any:
         if self.meet:
@@ -92,6 +111,24 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+class _ToCheckpoint(_ToWorker):
+    downloads: dict[int, Any]  # by address: they are copies already
+
+    def reducer_override(self, value: Any) -> Any:
+        if guests.is_tensor(value) and value.is_cuda:
+            restore, (host,) = guests.reduce_tensor(value, keeps_device=True)
+        elif type(value).__name__ == "ndarray" and _is_cupys(type(value)):
+            restore, host = _on_device, value.get(order="A")
+        else:
+            return super().reducer_override(value)
+        self.downloads[address(host)] = host
+        return restore, (host,)
+
+
+def _on_device(array: Any) -> Any:
+    return load_cupy().asarray(array) if best_backend() == "cuda" else array
+
+
 def _itself(value: Any) -> Any:
     return value
 
@@ -101,4 +138,4 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _is_cupys(kind: type) -> bool:
-    return kind.__module__.startswith("cupy.")
+    return kind.__module__.partition(".")[0] == "cupy"

@@ -51,6 +51,7 @@ class Program:
     function: Callable[..., Any] | Pickled | Script  # pickled with what it needs of `__main__`
     shared: ArrayTree  # of the arguments before the input, and of the keyword arguments
     assignments: tuple[Assignment, ...] = ()
+    checkpoint_every_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class LoadedProgram:
     """A program that is ready to run on one device."""
 
     def __init__(self, program: Program, engine: Engine) -> None:
+        self.checkpoint_every_s = program.checkpoint_every_s
         arrays, pieces = plan_upload(engine, program.shared.arrays)
         Copies(engine).add(pieces).result()
         if engine.device.is_host:  # every call sees them

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gpugrid.errors import JobError
 from gpugrid.operations.map import guests, pickling
 from gpugrid.operations.map.array_tree import DEVICE_TYPES, ArrayTree, Taken, take_apart
@@ -45,7 +47,8 @@ def _convert(engine: Engine, value: Any) -> Any:
 
 def _is_private(arrays: list[Any], at: int) -> bool:
     """Whether nothing but the list can reach that array's memory."""
-    is_borrowed = (
-        type(getattr(getattr(arrays[at], "data", 0), "mem", 0)).__name__ == "UnownedMemory"
+    # CuPy says that an array owns its data even where that is another library's.
+    is_own = arrays[at].flags.owndata and (
+        isinstance(arrays[at], np.ndarray) or type(arrays[at].data.mem).__name__ == "PooledMemory"
     )
-    return arrays[at].flags.owndata and not is_borrowed and sys.getrefcount(arrays[at]) == 2
+    return bool(is_own) and sys.getrefcount(arrays[at]) == 2

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import threading
+from dataclasses import replace
 from enum import Enum
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -55,7 +56,8 @@ class ProgramShipper:
             ) from None
         assignments = self._assignments()
         self._state = hashlib.sha256(b"".join(each.value for each in assignments)).hexdigest()
-        self._parts = tuple(map(Blob.of, frames.dumps(Program(function, shared, assignments))))
+        program = replace(program, function=function, shared=shared, assignments=assignments)
+        self._parts = tuple(map(Blob.of, frames.dumps(program)))
         self._shipped: dict[int, tuple[ShippedProgram, ProcessKey]] = {}
         self.current()
         if self._generators:
