@@ -37,6 +37,7 @@ if sys.platform == "win32":
     _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
     _create_file.restype = ctypes.c_ssize_t
     _READ, _WRITE, _SHARE_ALL = 1 << 31, 1 << 30, 7
+    _PROTOCOL_INFO_BYTES = 628
     _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
 
     def open_file(path: str | Path, flags: int, mode: int = 0o666) -> int:
@@ -93,6 +94,16 @@ if sys.platform == "win32":
         handles = {"handle_list": [sock.fileno() for sock in sockets]}
         return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList=handles)}
 
+    def passed_socket(handle: int) -> socket.socket:
+        # Winsock need not know a handle that it did not make, so have it make one.
+        winsock = ctypes.WinDLL("ws2_32", use_last_error=True)
+        buffer = ctypes.create_string_buffer(_PROTOCOL_INFO_BYTES)
+        if winsock.WSADuplicateSocketW(ctypes.c_size_t(handle), os.getpid(), buffer):
+            raise ctypes.WinError(ctypes.get_last_error())
+        sock = socket.fromshare(buffer.raw)
+        _winapi.CloseHandle(handle)
+        return sock
+
 else:
     import fcntl
 
@@ -131,5 +142,8 @@ else:
         return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
 
     def passing(*sockets: socket.socket) -> dict[str, Any]:
-        """Options for `Popen` with which the child can open `socket(fileno=sock.fileno())`."""
+        """Options for `Popen` with which the child can call `passed_socket(sock.fileno())`."""
         return {"pass_fds": [sock.fileno() for sock in sockets]}
+
+    def passed_socket(handle: int) -> socket.socket:
+        return socket.socket(fileno=handle)

@@ -9,7 +9,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK") if sys.platform == "linux" else 100
 
 
 class Stat(NamedTuple):

@@ -9,7 +9,6 @@ import functools
 import os
 import pickle
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -22,6 +21,7 @@ from gpugrid.data.frames import Frames, dumps, loads
 from gpugrid.data.wire import Wire
 from gpugrid.errors import JobError
 from gpugrid.pipeline.cuda import hush_destructors
+from gpugrid.portable import passed_socket
 from gpugrid.runtime import output
 from gpugrid.runtime.context import Context, Outcome
 from gpugrid.runtime.perform import perform
@@ -42,7 +42,7 @@ def main(sockets: list[int], scratch: str, is_lent: bool) -> None:
     if sys.platform != "win32":
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it may print from outside the foreground
     os.dup2(2, 1)  # a caller's standard output is for results
-    lines = [_Line(number, Wire(socket.socket(fileno=fd))) for number, fd in enumerate(sockets)]
+    lines = [_Line(number, Wire(passed_socket(fd))) for number, fd in enumerate(sockets)]
     for line in lines[1:]:
         threading.Thread(target=line.serve, args=(scratch, is_lent), daemon=True).start()
     lines[0].serve(scratch, is_lent)  # on the main thread, where a function may set signals

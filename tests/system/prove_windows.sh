@@ -28,4 +28,7 @@ site=(--python "$python" --target "$work/python/Lib/site-packages" -q)
 "$python" -m uv pip install "${site[@]}" --python-platform windows --only-binary :all: \
     -r pyproject.toml -c requirements-dev.txt
 "$python" -m uv pip install "${site[@]}" --no-deps --reinstall .
+# Dask waits for a clock that ticks as coarsely as Windows', and Wine's never does.
+echo 'import time; time.time = lambda fine=time.time: fine() // 2**-6 * 2**-6' \
+    >"$work/python/Lib/site-packages/sitecustomize.py"
 exec "$python" -m pytest tests/system/windows_client.py "${@:2}"

@@ -103,7 +103,7 @@ def alone():
 
 @pytest.fixture
 def member(alone, pool):
-    membership.invite(pool.state, "alice", 86400, invitation := alone.folder / "a.invite", False)
+    membership.invite(pool.state, "alice", 1e8, invitation := alone.folder / "a.invite", False)
     invitation.write_text(
         json.dumps(json.loads(invitation.read_text()) | {"scheduler": pool.address})
     )
