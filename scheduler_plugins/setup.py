@@ -19,6 +19,7 @@ from gpugrid.scheduler_plugins.dask_compat import patches
 from gpugrid.scheduler_plugins.dask_compat.safe_unpickle import SafeTask
 from gpugrid.scheduler_plugins.dask_compat.scatter_store import ScatterStore
 from gpugrid.scheduler_plugins.history.database import HistoryDatabase
+from gpugrid.scheduler_plugins.history.learner import Learner
 from gpugrid.scheduler_plugins.history.writer import HistoryWriter
 from gpugrid.scheduler_plugins.jobs.service import JobService
 from gpugrid.scheduler_plugins.plugin import TICK_S, PlacementPlugin
@@ -65,6 +66,7 @@ class HeadServices(SchedulerPlugin):
         self._timers = {
             f"{KEY}-leases": PeriodicCallback(admission.check_workers, CHECK_S * 1000),
             f"{KEY}-history": PeriodicCallback(self._writer.flush, TICK_S * 1000),
+            f"{KEY}-desks": PeriodicCallback(Learner(self._pool, self._writer).update, 1000),
             f"{KEY}-modules": PeriodicCallback(ScriptModules(scheduler).drop_unused, 5000),
             f"{KEY}-pace": PeriodicCallback(self._pace, TICK_S * 1000),
         }

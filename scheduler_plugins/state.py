@@ -8,6 +8,7 @@ from typing import Any
 from gpugrid.protocol.messages import KILLED, LEASE_S, Heartbeat, State, WorkerExit
 from gpugrid.scheduler_plugins.admission.leases import KnownDevice, Roster
 from gpugrid.scheduler_plugins.history.totals import Totals
+from gpugrid.scheduler_plugins.placement.desks import local_clock
 from gpugrid.scheduler_plugins.placement.dispatch import Dispatcher
 from gpugrid.scheduler_plugins.placement.matching import Needs
 from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
@@ -206,6 +207,8 @@ class PoolState:
     def _count_eviction(self, task: ReadyTask, job: RecentJob, now: float) -> None:
         lost_s = now - max(task.started_at, task.saved_at)
         task.lost_runs += (lost_s,) if task.saved_at < task.started_at else ()
+        assert task.worker
+        self.dispatcher.lengths.note_eviction(task, task.worker, now - task.started_at)
         job.evictions, job.lost_s = job.evictions + 1, job.lost_s + lost_s
         job.hint = hint_for(task.needs.kind, task.lost_runs) or job.hint
         self.on_eviction(task, lost_s, job.hint)
@@ -258,11 +261,13 @@ class PoolState:
             is_away = state == "busy" and (device.report.lease or device.report.idle_for_s)
             self.totals.state(device.name, "idle" if is_away else state, wall)
         queues = self.dispatcher.queues
+        self.dispatcher.desks.clock = local_clock(wall)
         self.dispatcher.rerank()
         self.dispatcher.rates.forget(now)
         queues.forget(elapsed_s)
         since, active = now - _REMEMBER_S, queues.jobs()
         self.jobs = {k: j for k, j in self.jobs.items() if j.seen_at > since or k in active}
+        self.dispatcher.lengths.keep_only(self.jobs)
         self._departures = {k: gone for k, gone in self._departures.items() if gone.at > since}
 
     def _holders(self, leases: list[str]) -> list[LentWorker]:

@@ -91,6 +91,7 @@ class Operation(ABC, Generic[T]):
     total_chunks: int | None = None  # to show progress in chunks instead; 0 if unknown
     environment: Blob | None = None  # the recipe for the packages that its processes need
     sources: Sequence[Source] = ()  # the job fails if one of these is rewritten under it
+    expect_s: float | None = None  # about how long a task runs, if the user has said
     route = Route.READ
     due_at = math.inf  # when `cut` may have a task with no call of `wake`, by time.monotonic
 

@@ -1,6 +1,7 @@
 """Opening hours, such as ``["Mon-Fri 19:00-07:00", "Sat,Sun"]``."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -9,6 +10,7 @@ from gpugrid.errors import InputError
 
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _DAY_MINUTES = 24 * 60
+_WEEK_MINUTES = 7 * _DAY_MINUTES
 _TIME = r"(\d\d?)(?::([0-5]\d))?"
 _SPAN = re.compile(rf"([a-z, -]*)(?:{_TIME} *- *{_TIME})?")
 
@@ -23,11 +25,27 @@ class OpeningHours:
     minutes: int
 
     def covers(self, moment: datetime) -> bool:
-        minute = moment.weekday() * _DAY_MINUTES + moment.hour * 60 + moment.minute
-        return any(
-            (minute - day * _DAY_MINUTES - self.start_minute) % (7 * _DAY_MINUTES) < self.minutes
-            for day in self.days
-        )
+        return self.minutes_left(_minute_of_week(moment)) > 0
+
+    def minutes_left(self, minute_of_week: int) -> int:
+        """0 if it is closed then."""
+        starts = (day * _DAY_MINUTES + self.start_minute for day in self.days)
+        open_for = min((minute_of_week - start) % _WEEK_MINUTES for start in starts)
+        return max(self.minutes - open_for, 0)
+
+
+def closes_in_s(hours: Sequence[OpeningHours], moment: datetime) -> float | None:
+    """The time until none of `hours` is open, by the wall clock. None if that never comes."""
+    minute = start = _minute_of_week(moment)
+    while hours and minute - start < _WEEK_MINUTES:
+        if not (left := max(span.minutes_left(minute) for span in hours)):
+            return max(60 * (minute - start) - moment.second, 0)
+        minute += left
+    return None
+
+
+def _minute_of_week(moment: datetime) -> int:
+    return moment.weekday() * _DAY_MINUTES + moment.hour * 60 + moment.minute
 
 
 def parse_hours(value: object) -> tuple[OpeningHours, ...]:

@@ -22,6 +22,8 @@ FACTS: Mapping[str, str] = {
     "vram": "size",
     "disk": "size",
     "idle": "time",
+    "idle_left": "time",
+    "finish_chance": "number",
     "compute_capability": "number",
     "score": "number",
     "upload": "number",

@@ -55,6 +55,7 @@ class DeviceReport(Struct, frozen=True):
     driver: str | None = None
     scores: Scores | None = None
     idle_for_s: Finite = 0.0
+    closes_in_s: Finite | None = None  # until the owner's opening hours end, if they do
     pid: int | None = None
     disk_bytes: int = 0  # for environments and cached inputs
 

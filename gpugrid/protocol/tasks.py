@@ -55,6 +55,7 @@ class TaskAnnotation(Struct, frozen=True, kw_only=True):
     traits: Traits = Traits()
     work: Annotated[float, Meta(ge=0, le=1e300)] = 0  # bytes, if its time is in proportion to them
     sent: Annotated[float, Meta(ge=0, le=1e300)] = 0  # bytes to and from the job's home
+    expect_s: Annotated[float, Meta(ge=0, le=1e300)] | None = None  # about how long it runs
     avoid: frozenset[str] = frozenset()  # workers, by name, to use only if no other matches
     tries: Annotated[int, Meta(ge=0)] | None = None  # crashes after which to give up
     version: int = PROTOCOL
@@ -65,6 +66,7 @@ _EXPECTED = {
     "tries": "a count; write a whole number",
     "work": "a number of bytes",
     "sent": "a number of bytes",
+    "expect_s": "a number of seconds",
     "avoid": "a list of worker names",
     "rates": "a list of the calibration's rates",
     "traits": "a dict of may_race, movable and alone",

@@ -103,7 +103,7 @@ def _mean_idle_s(worker: Worker) -> float | None:
     ask = worker.scheduler.gpugrid_mean_idle
     try:
         seconds: float | None = sync(
-            worker.loop, ask, address=worker.address, callback_timeout=_ANSWER_S
+            worker.loop, ask, worker_address=worker.address, callback_timeout=_ANSWER_S
         )
     except OSError:  # which a timeout is too
         return None

@@ -83,6 +83,12 @@ def spans(db: sqlite3.Connection, since: float) -> list[StateSpan]:
     return [StateSpan(*row) for row in db.execute(query, [since])]
 
 
+def device_spans(db: sqlite3.Connection, device: str, since: float) -> list[StateSpan]:
+    """One device's that reach past `since`, whole and in order."""
+    query = "SELECT * FROM spans WHERE device = ? AND end > ? ORDER BY start"
+    return [StateSpan(*row) for row in db.execute(query, [device, since])]
+
+
 @contextlib.contextmanager
 def reading(file: Path) -> Iterator[sqlite3.Connection]:
     try:

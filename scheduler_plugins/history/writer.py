@@ -33,13 +33,16 @@ class HistoryWriter:
         else:
             self._failing = False
 
+    async def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
+        return await self._run(lambda: query(self._history.db))
+
     async def spans(self, last_s: float) -> list[StateSpan]:
-        return await self._run(lambda: database.spans(self._history.db, time.time() - last_s))
+        return await self.read(lambda db: database.spans(db, time.time() - last_s))
 
     async def report(self, last_s: float | None = None) -> dict[str, Any]:
         await self.flush()
         since = time.time() - last_s if last_s else 0.0
-        summary = await self._run(lambda: report.summarise(self._history.db, since))
+        summary = await self.read(lambda db: report.summarise(db, since))
         return {**summary, "damaged": str(file)} if (file := self._history.damaged) else summary
 
     async def close(self) -> None:

@@ -216,7 +216,7 @@ class JobDriver(SchedulerPlugin):
             task.next_number = partial(self._next_number, key)
         task.on_save = lambda: self._pool.saved(key, time.monotonic())
         window.keys[number], self._tasks[key] = key, (task, shipment)
-        annotation = to_wire(job.annotation) | {"work": work or 0}
+        annotation = to_wire(job.annotation) | {"work": work or 0, "expect_s": spec.expect_s}
         del annotation["version"]  # a stored job outlives the protocol that it came by
         process = spec.process and replace(spec.process, owner=f"job-{job.id}")
         return own_tasks.OwnTask(key, run_kept, (shipment.reference, process), annotation)

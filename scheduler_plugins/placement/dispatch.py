@@ -5,45 +5,31 @@ ranking that is rebuilt only now and then.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable, Collection, Hashable
 
+from gpugrid.expressions import Facts
+from gpugrid.scheduler_plugins.admission.leases import KnownDevice
 from gpugrid.scheduler_plugins.placement import ranking
-from gpugrid.scheduler_plugins.placement.matching import Needs, objections, preference
+from gpugrid.scheduler_plugins.placement.candidates import OFFERS, Candidates
+from gpugrid.scheduler_plugins.placement.desks import Desks
+from gpugrid.scheduler_plugins.placement.lengths import Lengths
+from gpugrid.scheduler_plugins.placement.long_tasks import LongTasks
+from gpugrid.scheduler_plugins.placement.matching import (
+    Needs,
+    objections,
+    preference,
+    reads_estimates,
+    score,
+)
 from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
 from gpugrid.scheduler_plugins.placement.queues import Queues
 from gpugrid.scheduler_plugins.placement.rates import Rates
 
 _PREFETCH_TASKS = 2
-_OFFERS = 4
 _RIVALS = 16
+_ASSUMED_S = 3600.0  # the length that `finish_chance` is for, while nothing tells the true one
 _UNKNOWN_S = 1.0  # what a task of unknown length counts for in the shares, until it has run
-
-
-@dataclass
-class _Ranking:
-    """The workers that match some needs, best first."""
-
-    workers: list[LentWorker]
-    places: dict[LentWorker, int]
-    ranks: dict[LentWorker, float]
-    rivals_speed: float
-    plenty: float  # tasks that the others get through while the slowest does its first few
-
-    def first(self, among: set[LentWorker], task: ReadyTask) -> list[LentWorker]:
-        """The few best of `among` for `task`."""
-        found: Iterable[LentWorker]
-        if len(among) > 8 * _OFFERS:
-            found = filter(among.__contains__, self.workers)
-        else:
-            found = sorted(filter(self.places.__contains__, among), key=self.places.__getitem__)
-        return list(itertools.islice(self.wanted(found, task), _OFFERS))
-
-    def wanted(self, workers: Iterable[LentWorker], task: ReadyTask) -> Iterable[LentWorker]:
-        avoid = task.avoid
-        if not avoid or all(worker.device.name in avoid for worker in self.workers):
-            return workers
-        return (worker for worker in workers if worker.device.name not in avoid)
 
 
 class Dispatcher:
@@ -54,9 +40,11 @@ class Dispatcher:
         self.workers: dict[str, LentWorker] = {}  # those that can take tasks, by address
         self.queues = Queues()
         self.rates = Rates()
+        self.desks, self.lengths = Desks(), Lengths()
+        self._long = LongTasks(self.desks, self.lengths)
         self._pinned = pinned
-        self._rankings: dict[Needs, _Ranking] = {}
-        self._passed_over: list[_Ranking] = []  # of the lines that got nothing in this dispatch
+        self._rankings: dict[Needs, Candidates] = {}
+        self._passed_over: list[Candidates] = []  # of the lines that got nothing in this dispatch
         # Workers with no task, with a free thread, and with room for a task sent ahead.
         self._tiers: tuple[set[LentWorker], ...] = set(), set(), set()
 
@@ -75,7 +63,7 @@ class Dispatcher:
         self._rankings.clear()
 
     def enqueue(self, task: ReadyTask, now: float) -> None:
-        task.ready_at = now
+        task.ready_at, task.passing_since = now, None
         self.queues.add(task)
 
     def release(self, task: ReadyTask, now: float) -> None:
@@ -109,6 +97,8 @@ class Dispatcher:
         # By the scheduler's clock, the time for a task's bytes includes the network.
         seconds = max(now - worker.progress_at, worker.send_s) if task.work else compute_s
         self.rates.observe(task, worker, seconds, now)
+        if not task.work:
+            self.lengths.note_finish(task, worker, seconds)
         worker.progress_at, worker.busy_until = now, 0.0
         self.release(task, now)
 
@@ -117,6 +107,7 @@ class Dispatcher:
         sent: list[ReadyTask] = []
         reserved: set[LentWorker] = set()
         self._passed_over.clear()
+        self._long.begin_round(may_pass=True)
 
         def place(needs: Needs) -> bool:
             choice = self._choose(needs, reserved, now) if any(self._tiers) else None
@@ -128,6 +119,9 @@ class Dispatcher:
             return choice is not None
 
         self.queues.serve(place)
+        if self._long.has_passed:  # no other task wanted those desks
+            self._long.begin_round(may_pass=False)
+            self.queues.serve(place)
         return sent
 
     def is_uneven(self) -> bool:
@@ -171,12 +165,23 @@ class Dispatcher:
 
     def matching(self, needs: Needs) -> list[LentWorker]:
         workers: Collection[LentWorker] = self.workers.values()
-        if needs.pin is None:
-            return [worker for worker in workers if not objections(needs, worker.device)]
-        addresses, loose = self._pinned(needs.pin)
-        workers = [self.workers[address] for address in addresses if address in self.workers]
-        found = [worker for worker in workers if not objections(needs, worker.device)]
+        estimates, loose = self.estimates(needs), False
+        if needs.pin is not None:
+            addresses, loose = self._pinned(needs.pin)
+            workers = [self.workers[address] for address in addresses if address in self.workers]
+        found = [w for w in workers if not objections(needs, w.device, estimates(w.device))]
         return self.matching(needs._replace(pin=None)) if loose and not found else found
+
+    def estimates(self, needs: Needs) -> Callable[[KnownDevice], Facts | None]:
+        """Gives a device's facts from the history, for the first task that waits with `needs`."""
+        if not reads_estimates(needs.require, needs.rank):
+            return lambda device: None
+        line, usual = self.queues.lines.get(needs), self._usual_score(needs)
+        cost = (self.lengths.cost(line[0], usual) if line else 0.0) or _ASSUMED_S * usual
+        return lambda each: self.desks.facts(each, cost / score(each.report.scores, needs.rates))
+
+    def _usual_score(self, needs: Needs) -> float:
+        return statistics.median([worker.score(needs) for worker in self.workers.values()] or [1])
 
     def _choose(
         self, needs: Needs, reserved: set[LentWorker], now: float
@@ -184,6 +189,11 @@ class Dispatcher:
         line = self.queues.lines[needs]
         task: ReadyTask = line[0]
         ranked = self._ranking(task)
+        if self.desks and self._long.is_long(task, ranked):
+            free = (self._tiers[0] if needs.alone else self._tiers[0] | self._tiers[1]) - reserved
+            if prospects := self._long.prospects(task, ranked, free):
+                chosen = self._long.choose(task, ranked, prospects, len(line), now)
+                return (task, chosen) if chosen else None
         # With work for every free thread many times over, there is nothing to weigh.
         if len(line) > ranked.plenty and not (task.nearby or needs.alone or reserved):
             for tier in self._tiers[:2]:
@@ -217,7 +227,7 @@ class Dispatcher:
         return task, worker
 
     def _offers(
-        self, task: ReadyTask, ranked: _Ranking, reserved: set[LentWorker], now: float
+        self, task: ReadyTask, ranked: Candidates, reserved: set[LentWorker], now: float
     ) -> list[LentWorker]:
         empty, free, full = self._tiers
         offers = ranked.first(empty, task) if empty else []
@@ -235,28 +245,31 @@ class Dispatcher:
                 # Tasks sent ahead must not keep a thread from a line whose turn came first.
                 ahead, owed = ranked.first(full, task), self._passed_over
                 offers += [each for each in ahead if not any(each in r.places for r in owed)]
-        for address in itertools.islice(task.nearby or (), _OFFERS):
+        for address in itertools.islice(task.nearby or (), OFFERS):
             holder = self.workers.get(address)
             if holder and holder in ranked.places and any(holder in tier for tier in self._tiers):
                 offers.append(holder)
         return [worker for worker in offers if worker not in reserved] if reserved else offers
 
-    def _ranking(self, task: ReadyTask) -> _Ranking:
+    def _ranking(self, task: ReadyTask) -> Candidates:
         if ranked := self._rankings.get(task.needs):
             return ranked
-        needs = task.needs._replace(job="", alone=False, suspect=False, tries=None)
+        needs = task.needs
+        if not reads_estimates(needs.require, needs.rank):  # then other jobs can share it
+            needs = needs._replace(job="", alone=False, suspect=False, tries=None)
         ranked = self._rankings.get(needs) or self._rank(needs, task)
         self._rankings[needs] = self._rankings[task.needs] = ranked
         return ranked
 
-    def _rank(self, needs: Needs, task: ReadyTask) -> _Ranking:
-        workers = self.matching(needs)
-        ranks = {worker: preference(needs, worker.device) for worker in workers}
+    def _rank(self, needs: Needs, task: ReadyTask) -> Candidates:
+        workers, estimates = self.matching(needs), self.estimates(needs)
+        ranks = {each: preference(needs, each.device, estimates(each.device)) for each in workers}
         workers.sort(key=lambda worker: (-ranks[worker], -self.rates.speed(task, worker)))
         speeds = [worker.threads * self.rates.speed(task, worker) for worker in workers]
         plenty = 4 * sum(speeds) / min(speeds, default=1) + 256
+        usual = self._usual_score(needs) if self.desks else 1.0
         places = {worker: place for place, worker in enumerate(workers)}
-        return _Ranking(workers, places, ranks, sum(speeds[:_RIVALS]), plenty)
+        return Candidates(workers, places, ranks, sum(speeds[:_RIVALS]), plenty, usual)
 
     def _assign(self, task: ReadyTask, worker: LentWorker, now: float) -> None:
         self.queues.remove(task)

@@ -1,5 +1,6 @@
 """What a task needs, what a device offers, and why the two do not match."""
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -64,9 +65,11 @@ def _rate(scores: Scores, rate: Rate) -> float:
     return scores.single_gflops / _FLOPS_PER_SCORE if measured is None else measured
 
 
-def facts(device: KnownDevice) -> Facts:
+def facts(device: KnownDevice, estimates: Facts | None = None) -> Facts:
+    """`estimates` are the facts that come from the history."""
     report, scores = device.report, device.report.scores
     return {
+        **(estimates or {}),
         "name": device.machine,
         "model": report.model,
         "backend": report.backend,
@@ -86,7 +89,13 @@ def facts(device: KnownDevice) -> Facts:
     }
 
 
-def objections(needs: Needs, device: KnownDevice) -> list[str]:
+@functools.lru_cache(maxsize=256)
+def reads_estimates(require: str | None, rank: str | None) -> bool:
+    terms = require and check_require(require), rank and check_rank(rank)
+    return any(term and term.reads & {"idle_left", "finish_chance"} for term in terms)
+
+
+def objections(needs: Needs, device: KnownDevice, estimates: Facts | None = None) -> list[str]:
     """What rules `device` out, even when it is idle."""
     found = []
     if device.users and needs.user not in device.users:
@@ -94,12 +103,12 @@ def objections(needs: Needs, device: KnownDevice) -> list[str]:
     if needs.backend and needs.backend != device.report.backend:
         found.append("it lends a GPU, not a CPU" if needs.backend == "cpu" else "it lends no GPU")
     if needs.require:
-        found += unmet(check_require(needs.require), facts(device))
+        found += unmet(check_require(needs.require), facts(device, estimates))
     return found
 
 
-def preference(needs: Needs, device: KnownDevice) -> float:
+def preference(needs: Needs, device: KnownDevice, estimates: Facts | None = None) -> float:
     if not needs.rank:
         return 0.0
-    value = check_rank(needs.rank).evaluate(facts(device))
+    value = check_rank(needs.rank).evaluate(facts(device, estimates))
     return -math.inf if value is None else float(value)

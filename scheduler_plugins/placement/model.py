@@ -25,6 +25,7 @@ class ReadyTask:
     nearby: Mapping[str, float] | None = None
     input_bytes: float = 0.0
     sent_bytes: float = 0.0  # between the worker and the job's home
+    expect_s: float | None = None  # its length, as its submitter says
     worker: "LentWorker | None" = None
     seceded_on: "LentWorker | None" = None  # where it runs without taking a thread
     waiting: bool = False
@@ -33,6 +34,8 @@ class ReadyTask:
     expected_s: float = 0.0  # as estimated when it was sent
     saved_at: float = -math.inf
     lost_runs: tuple[float, ...] = ()  # seconds of each attempt since it last saved its progress
+    longest_lost_cost: float = 0.0  # of its longest such attempt: seconds times the worker's score
+    passing_since: float | None = None  # when it began to leave risky desks to other tasks
     moves: int = 0
     crashes: int = 0
     kills: int = 0  # workers that a SIGKILL of unknown origin ended while they held it

@@ -15,7 +15,7 @@ PATIENCE_S = 1.0
 PREFETCH_S = 0.25
 _NETWORK_BYTES_PER_S = 100e6
 _PREFETCH_TRANSFERS = 6  # its own and those of the tasks before it, with room for a slower link
-_SHARING_COST = 0.5
+SHARING_COST = 0.5
 
 
 class Forecast(NamedTuple):
@@ -88,7 +88,7 @@ def best(
             if finish - now > prefetch_s(task):
                 continue
         elif not task.work:
-            cost += _SHARING_COST * len(worker.held) * outlook.seconds
+            cost += SHARING_COST * len(worker.held) * outlook.seconds
         elif task.traits.movable and rates.seconds(task, worker, now) is None:
             # Try every worker before trusting a score, since a bad choice can be undone.
             cost = len(worker.held) * 1e3 * _UNKNOWN_COST + outlook.seconds

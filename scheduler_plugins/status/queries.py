@@ -50,12 +50,18 @@ def answer_queries(placement: PlacementPlugin, board: JobBoard) -> None:
     def departed(clients: list[str]) -> list[str]:
         return [client for client in clients if client not in scheduler.clients]
 
+    def mean_idle(worker_address: str) -> float | None:
+        """For a task that is choosing when to save."""
+        worker = pool.workers.get(worker_address)
+        outlook = worker and pool.dispatcher.desks.outlook(worker.device)
+        return outlook.mean_s if outlook else None
+
     async def probe(comm: Comm, port: int | None = None) -> dict[str, Any]:
         """With `port`, also whether the scheduler can connect back to the caller on it."""
         reached = await _reaches(get_address_host(comm.peer_address), port) if port else None
         return {"time": time.time(), "versions": _packages(), "reached": reached}
 
-    for handler in (status, why, job, hello, departed, probe):
+    for handler in (status, why, job, hello, departed, mean_idle, probe):
         scheduler.handlers[f"{KEY}_{handler.__name__}"] = handler
     scheduler.handlers[f"{KEY}_versions"] = hello  # the first call in version 1 of the protocol
 

@@ -95,11 +95,11 @@ def _device(pool: PoolState, device: KnownDevice, now: float) -> answers.DeviceS
 
 
 def _explain(pool: PoolState, needs: Needs, waiting: int, now: float) -> answers.WaitingJob:
-    matching = set(pool.dispatcher.matching(needs))
+    matching, estimates = set(pool.dispatcher.matching(needs)), pool.dispatcher.estimates(needs)
     lines = []
     for device in sorted(pool.roster, key=lambda device: device.name):
         state, reasons = pool.state(device, now)
-        found, worker = objections(needs, device), pool.worker_of(device)
+        found, worker = objections(needs, device, estimates(device)), pool.worker_of(device)
         if not worker:
             found.append(f"{state}: {', '.join(reasons)}" if reasons else state)
         elif worker.draining:

@@ -3,11 +3,13 @@
 import logging
 import os
 import secrets
+from datetime import datetime
 from pathlib import Path
 
 from msgspec import Struct
 
 from gpugrid.config import Settings
+from gpugrid.config.hours import closes_in_s
 from gpugrid.errors import InputError, printable
 from gpugrid.protocol.messages import DeviceReport, HeartbeatReply, WorkerExit
 from gpugrid.units import GIB, format_time
@@ -139,6 +141,7 @@ class Lender:
             disk_bytes=lend.disk,
             scores=self.known.scores,
             idle_for_s=0.0 if since is None else now - since,
+            closes_in_s=closes_in_s(self._context.settings.idle.hours, datetime.now()),
             pid=tree.pid if tree and lease and tree.stage >= Stage.LOADED else None,
         )
 

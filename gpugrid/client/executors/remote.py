@@ -173,6 +173,7 @@ class _DaskGroup(TaskGroup):
         self._annotation = TaskAnnotation(
             kind=operation.kind,
             rates=operation.rates,
+            expect_s=operation.expect_s,
             job=self._id,
             user=user_name(),
             require=placement.require,
