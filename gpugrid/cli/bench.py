@@ -29,6 +29,19 @@ class _CorrelateCase(StrEnum):
     LINK = "link"
 
 
+class _HarvestCase(StrEnum):
+    EVICTING = "evicting"
+    MONTH = "month"
+    SAVING = "saving"
+
+
+class _QueueCase(StrEnum):
+    OVERHEAD = "overhead"
+    SCALE = "scale"
+    ENVIRONMENT = "environment"
+    KILLS = "kills"
+
+
 Folder = Annotated[
     Path | None,
     typer.Option(
@@ -40,6 +53,12 @@ Folder = Annotated[
 def show(lines: Iterable[object]) -> None:
     for line in lines:
         print(line, flush=True)
+
+
+def _gpu_or_cpu(device: str | None) -> str:
+    from gpugrid.config import load
+
+    return "cpu" if load(device=device).device == "cpu" else "gpu"
 
 
 @app.command()
@@ -133,10 +152,8 @@ def transfer(
 ) -> None:
     """Data between submitter and workers, against bare TLS, Dask and a gigabit link."""
     from gpugrid.bench.transfer.run import run
-    from gpugrid.config import load
 
-    chosen = "cpu" if load(device=device).device == "cpu" else "gpu"
-    show(run(chosen, parse_size(size), list(case or _TransferCase)))
+    show(run(_gpu_or_cpu(device), parse_size(size), list(case or _TransferCase)))
 
 
 @app.command()
@@ -147,9 +164,8 @@ def evict(
 ) -> None:
     """Time how fast the owner gets the GPU back. Keep your hands off the terminal meanwhile."""
     from gpugrid.bench.evict.run import run
-    from gpugrid.config import load
 
-    chosen = "cpu" if load(device=device).device == "cpu" else "gpu"
+    chosen = _gpu_or_cpu(device)
     found = run(chosen, trials, say if sys.stderr.isatty() else lambda _: None)
     if json:
         print_json(found)
@@ -178,6 +194,48 @@ def chaos(
     from gpugrid.bench.placement.chaos import run
 
     show(run(seed, blows))
+
+
+@app.command()
+def harvest(
+    case: Annotated[
+        list[_HarvestCase] | None, typer.Option(help="May be repeated; by default all.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="Simulated labs.")] = 2,
+    size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Of a save.")] = "1GiB",
+    device: Device = None,
+) -> None:
+    """How much of the time that desks lend is kept, however often their owners return."""
+    from gpugrid.bench.harvest import evicting, month, saving
+
+    runs = {
+        _HarvestCase.EVICTING: evicting.run(),
+        _HarvestCase.MONTH: month.run(range(seeds)),
+        _HarvestCase.SAVING: saving.run(_gpu_or_cpu(device), parse_size(size)),
+    }
+    for each in case or _HarvestCase:
+        show(runs[each])
+
+
+@app.command()
+def queue(
+    case: Annotated[
+        list[_QueueCase] | None, typer.Option(help="May be repeated; by default all.")
+    ] = None,
+    package: Annotated[str, typer.Option(help="To build an environment with.")] = "simpy",
+    kills: Annotated[int, typer.Option(min=1, help="Of the head, agents and workers.")] = 100,
+) -> None:
+    """Jobs that the head keeps: the cost of a task, a huge job, environments and random kills."""
+    from gpugrid.bench import queue
+
+    runs = {
+        _QueueCase.OVERHEAD: queue.overhead(2000),
+        _QueueCase.SCALE: queue.scale(100_000),
+        _QueueCase.ENVIRONMENT: queue.environment(package),
+        _QueueCase.KILLS: queue.kills(kills, 500),
+    }
+    for each in case or _QueueCase:
+        show(runs[each])
 
 
 @app.command()

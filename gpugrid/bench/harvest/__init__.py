@@ -1,0 +1,1 @@
+"""`gpugrid bench harvest`: how much of the time that desks lend is kept."""
