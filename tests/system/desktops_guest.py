@@ -7,7 +7,7 @@ import shlex
 import time
 from pathlib import Path
 
-from guest import check, is_kept_awake, job_processes, joins, let_the_head_sleep, working
+from guest import check, is_kept_awake, job_processes, joins, let_the_head_sleep, refuses, working
 from proof import SETTINGS, expect, make_a_pool, prove, sh, until
 
 IDLE_S = 25  # the desktops' timer
@@ -26,6 +26,17 @@ target = DBusAddress(*sys.argv[1:])
 (bus := open_dbus_connection()).send(new_method_call(target, "Inhibit", "ss", ("vlc", "a film")))
 time.sleep(600)
 """
+
+# UPower's own stand-in for the hardware, as umockdev describes a device.
+UPS = """P: /devices/hiddev0
+E: SUBSYSTEM=usbmisc
+E: DEVNAME=null
+E: UPOWER_BATTERY_TYPE=ups
+E: UPOWER_FAKE_DEVICE=1
+E: UPOWER_FAKE_HID_CHARGING=0
+E: UPOWER_FAKE_HID_PERCENTAGE=70
+"""
+ASK_MUTTER = "from gpugrid.workers.sensors.session import Desktop; print(Desktop().idle_s())"
 
 
 def as_owner(command):
@@ -97,6 +108,18 @@ def set_up():
     let_the_head_sleep()
 
 
+def lose_mains_power():
+    Path("/run/ups").write_text(UPS)
+    with working(), running("ups", "umockdev-run -d /run/ups /usr/libexec/upowerd"):
+        refuses("a UPS that UPower sees discharging evicts", "on battery")
+        expect("and the lock is gone", not is_kept_awake("gpugrid"))
+    joins("it is lent again")
+
+
+def idle_s_as_on_wayland():
+    return float(sh(as_owner(f"DISPLAY= /opt/gpugrid/bin/python -c '{ASK_MUTTER}'")))
+
+
 def gnome():
     power = "gsettings set org.gnome.settings-daemon.plugins.power sleep-inactive-ac"
     with logged_in("GNOME", "gnome-session"):
@@ -108,6 +131,7 @@ def gnome():
             expect(
                 "its screen still goes idle", "true" in sh(f"busctl get-property {LOGIND} IdleHint")
             )
+            expect("Mutter gives the idle time without X", idle_s_as_on_wayland() > IDLE_S - 5)
             come_back()
             sh(as_owner(f"systemd-run --user --wait busctl call {LOGIND} Suspend b false"))
             until("an owner who asks for sleep gets it", lambda: suspends() == 1)
@@ -158,4 +182,4 @@ def watch_a_film(address):
 
 
 if __name__ == "__main__":
-    prove(set_up, (xfce, gnome, kde))
+    prove(set_up, (lose_mains_power, xfce, gnome, kde))

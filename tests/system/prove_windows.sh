@@ -31,4 +31,7 @@ site=(--python "$python" --target "$work/python/Lib/site-packages" -q)
 # Dask waits for a clock that ticks as coarsely as Windows', and Wine's never does.
 echo 'import time; time.time = lambda fine=time.time: fine() // 2**-6 * 2**-6' \
     >"$work/python/Lib/site-packages/sitecustomize.py"
-exec "$python" -m pytest tests/system/windows_client.py "${@:2}"
+# Or each command would wait for Wine to start and to stop.
+wineserver -w && wineserver -p && wine wineboot
+trap 'wineserver -k' EXIT
+"$python" -m pytest tests/system/windows_client.py "${@:2}"
