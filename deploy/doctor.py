@@ -90,10 +90,11 @@ def clock(ahead_s: float) -> Finding:
 def versions(ours: dict[str, str], theirs: dict[str, Any]) -> Finding:
     """Functions travel as pickles, so these must agree in their first two numbers."""
     depth = {name: 1 if name == "numpy" else 2 for name in ours}
+    theirs = {name: str(theirs.get(name)).removesuffix(".final.0") for name in ours}
     differing = [
-        f"{name} is {version} here and {theirs.get(name)} on the scheduler"
+        f"{name} is {version} here and {theirs[name]} on the scheduler"
         for name, version in ours.items()
-        if version.split(".")[: depth[name]] != str(theirs.get(name)).split(".")[: depth[name]]
+        if version.split(".")[: depth[name]] != theirs[name].split(".")[: depth[name]]
     ]
     if differing:
         return Finding("versions", False, f"{', '.join(differing)}; install the same on both")

@@ -5,6 +5,7 @@ Code that a submitter runs uses these in place of `fcntl`, `pread`, `select` on 
 
 import contextlib
 import os
+import re
 import select
 import socket
 import subprocess
@@ -17,6 +18,17 @@ from typing import Any
 # Flags for `open_file`, which mean nothing on Windows.
 NO_FOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
 NO_BLOCK: int = getattr(os, "O_NONBLOCK", 0)
+
+_ILLEGAL_ON_WINDOWS = re.compile(
+    r'[<>:"\\|?*\x00-\x1f]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$)).', re.IGNORECASE
+)
+
+
+def legal_name(name: str) -> str:
+    """A file's name from another machine. What this system forbids in it is escaped as in a URL."""
+    if sys.platform == "win32":
+        name = _ILLEGAL_ON_WINDOWS.sub(lambda found: f"%{ord(found[0]):02X}", name)
+    return name
 
 
 def widen_pipe(fd: int, size_bytes: int) -> None:

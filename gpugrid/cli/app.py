@@ -1,11 +1,15 @@
 """Every command. Each imports what it needs when it runs."""
 
+import glob
 import importlib
+import io
 import logging
+import os
+import sys
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from gpugrid import operations
 from gpugrid.cli import admin, bench, demo, job, owner, pool
@@ -37,6 +41,18 @@ class _ByUser(TyperGroup):
                 formatter.write_dl([(f"{n:<9}", c.get_short_help_str(200)) for n, c in commands])
 
 
+class _Submit(TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        if sys.platform == "win32" and ctx.params.get("inputs"):  # its shells expand no wildcards
+            ctx.params["inputs"] = [name for word in ctx.params["inputs"] for name in _files(word)]
+        return super().invoke(ctx)
+
+
+def _files(word: str) -> list[str]:
+    word = os.path.expanduser(word)
+    return [word] if os.path.exists(word) else sorted(glob.glob(word, recursive=True)) or [word]
+
+
 app = typer.Typer(
     cls=_ByUser,
     help="Turns the idle GPUs on a lab's desks into a Dask cluster.",
@@ -47,7 +63,8 @@ app = typer.Typer(
 )
 submit = typer.Typer(help="Run a job on the grid.", no_args_is_help=True, rich_markup_mode=None)
 for name in operations.NAMES:
-    submit.command(name)(importlib.import_module(f"gpugrid.operations.{name}.command").command)
+    module = importlib.import_module(f"gpugrid.operations.{name}.command")
+    submit.command(name, cls=_Submit)(module.command)
 app.add_typer(submit, name="submit")
 app.add_typer(job.app, name="job")
 for group in (demo, pool, owner, admin):
@@ -78,7 +95,11 @@ class _Notes(logging.Handler):
 
 
 def run() -> None:
+    # A pipe on Windows has a code page, which lacks most letters.
+    if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     client_log = logging.getLogger("gpugrid.client")
     client_log.addHandler(_Notes())
     client_log.propagate = False
-    app(prog_name="gpugrid")
+    # Typer would also expand patterns, --each, and the arguments of a user's program.
+    app(prog_name="gpugrid", windows_expand_args=False)

@@ -191,7 +191,8 @@ def join(
 
     joined = membership.join(None if invitation == "-" else Path(invitation), file, force)
     flags.say(f"Joined {joined.scheduler} as {joined.name}; see {joined.settings_file}.")
-    flags.say("To lend this machine, run `sudo gpugrid install`. To use the grid, just submit.")
+    if sys.platform == "linux":
+        flags.say("To lend this machine, run `sudo gpugrid install`. To use the grid, just submit.")
 
 
 @app.command()

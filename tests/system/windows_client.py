@@ -172,7 +172,7 @@ def test_a_script_with_a_package_of_its_own(laptop):
 
 def test_map_from_the_command_line(laptop):
     laptop.write("code/work.py", "def double(x):\n    return 2 * x\n")
-    laptop.gpugrid("submit", "map", r"code\work.py:double", "in.npy", "-o", "out")
+    laptop.gpugrid("submit", "map", r"code\work.py:double", "i*.npy", "-o", "out")
     assert np.array_equal(np.load(laptop.folder / "out/in.npy"), 2.0 * SAMPLES)
 
 
@@ -204,3 +204,21 @@ def test_a_detached_job(member):
     member.gpugrid("job", "fetch", job)
     check_results(member)
     member.gpugrid("job", "remove", job)
+
+
+def test_arguments_reach_a_program_as_given(member):
+    words = "*.npy", "$PATH", "%PATH%", "~"
+    assert member.gpugrid("submit", "run", "--", "echo", *words).decode().split() == list(words)
+
+
+def test_a_job_with_a_name_outside_the_code_page_is_listed_and_cancelled(member):
+    job = int(member.gpugrid("submit", "run", "--detach", "--name", "λ scan", "--", "sleep", 600))
+    member.gpugrid("job", "cancel", job)
+    assert rb"\u03bb scan" in member.gpugrid("job", "list")
+    member.gpugrid("job", "wait", job, status=3)
+
+
+def test_results_with_names_that_windows_forbids_are_fetched(member):
+    names = "12:30.log", "aux.txt", r"..\up"
+    member.gpugrid("submit", "run", "-o", "done", "--", "touch", *names)
+    assert {"12%3A30.log", "%61ux.txt", "..%5Cup"} <= set(os.listdir(member.folder / "done/0"))
