@@ -56,6 +56,11 @@ class OwnModules:
                 self._stamps += stamps
         return top in self.places
 
+    def mentions(self, word: str) -> bool:
+        return any(
+            _mentions(word, *stamp[1:]) for stamp in self._stamps if stamp[0].endswith(".py")
+        )
+
     @property
     def version(self) -> str:
         """Changes when any of the files does."""
@@ -144,6 +149,14 @@ def _imports_in(path: str, size: int, time_ns: int) -> frozenset[str]:
         return imports_of(compiled(path))
     except (OSError, SyntaxError, ValueError):  # the worker says so, if it ever imports that file
         return frozenset()
+
+
+@functools.lru_cache(maxsize=4096)
+def _mentions(word: str, path: str, size: int, time_ns: int) -> bool:
+    try:
+        return word.encode() in Path(path).read_bytes()
+    except OSError:  # which packing the file reports
+        return False
 
 
 def _place(file: str) -> str:

@@ -49,6 +49,7 @@ class ChildTask:
     send: Callable[[Frames], Frames] = lambda message: dumps(None)
     fetch: Fetch = own_bytes
     mean_idle_s: Callable[[], float | None] = unknown
+    address: str = "local"
     environment: Path | None = None
     is_alone: bool = False  # no other task may share its process
     has_shared: bool = False  # another did, so a crash may be that one's
@@ -124,9 +125,8 @@ class SubmitterProcess:
         if output:
             output.listeners[line] = listener
         try:
-            wire.send_frames(
-                [memoryview(pickle.dumps((options, task.worker, task.environment))), *task.call]
-            )
+            header = options, task.worker, task.address, task.environment
+            wire.send_frames([memoryview(pickle.dumps(header)), *task.call])
             while (message := wire.receive_frames())[0][0] != Kind.DONE:
                 wire.send_frames(_answer(task, message))
             outcome: Outcome = pickle.loads(message[1])

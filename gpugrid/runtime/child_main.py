@@ -72,7 +72,7 @@ class _Line:
     def _perform(
         self, header: memoryview, call: Frames, scratch: str, is_lent: bool
     ) -> tuple[Outcome, Frames]:
-        options, worker, environment = pickle.loads(header)
+        options, worker, address, environment = pickle.loads(header)
         self._task = task = object()
         os.environ["GPUGRID_WORKER"] = worker
         labels = output.Labels(self._number, is_on=is_lent)
@@ -90,6 +90,7 @@ class _Line:
             send=send,
             fetch=fetch,
             worker=worker,
+            address=address,
             backend=options.backend,
             scratch=scratch,
             environment=environment,

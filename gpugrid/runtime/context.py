@@ -48,6 +48,7 @@ class Context:
     label: Callable[[str], None] = ignore  # says what the output from now on belongs to
     # The mean time until the owner returns, at the present risk. Each call may ask the head.
     mean_idle_s: Callable[[], float | None] = unknown
+    address: str = "local"  # the worker's, as Dask knows it
     _spans: list[tuple[float, float, float]] = field(default_factory=list)
 
     @property

@@ -55,7 +55,7 @@ def run_task(task: TaskReference | Call, process: ProcessKey | None = None) -> O
 
             if process:
                 child = ChildTask(attempt.call(), name, cancelled, attempt.send, attempt.fetch)
-                child.mean_idle_s = lambda: _mean_idle_s(worker)
+                child.address, child.mean_idle_s = worker.address, lambda: _mean_idle_s(worker)
                 processes: SubmitterProcesses = worker.extensions[_PROCESSES]
                 outcome = processes.perform(child, process)
                 if isinstance(outcome.error, NoGpu):

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from gpugrid.pipeline.copies import BUNDLE_BYTES, Allocate, Piece, plan_download
 from gpugrid.pipeline.device import Event, Stream
 from gpugrid.pipeline.lane import Lane
 from gpugrid.runtime.context import Context
+from gpugrid.runtime.dask_compat import standing_in_for_worker
 
 _CALLS_AHEAD = 3  # of the GPU: enough to keep it busy, and few enough to stop soon
 
@@ -241,7 +243,10 @@ class BatchRunner:
         try:
             rules, program = self._rules, self._program
             rules.context.label(f"input {call.index}")
-            with Saver(rules.context, call.index, program.checkpoint_every_s).current():
+            with (
+                Saver(rules.context, call.index, program.checkpoint_every_s).current(),
+                standing_in_for_worker(rules.context) if program.asks_for_worker else nullcontext(),
+            ):
                 function = partial(program, put_together(call.input, arrays))
                 call.result = take_result(
                     function, self._engine, rules.is_alone, rules.leaves_process

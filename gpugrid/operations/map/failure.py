@@ -1,5 +1,6 @@
 """What went wrong with one input, in a form that always travels."""
 
+import builtins
 import contextlib
 import os
 import pickle
@@ -33,6 +34,7 @@ class CallFailure:
     exception: bytes | None = None
     frames: dict[str, Any] | None = None
     is_out_of_memory: bool = False
+    builtin: str = ""  # the nearest of Python's own classes, in case the exception does not load
 
     @classmethod
     def of(cls, error: BaseException) -> "CallFailure":
@@ -54,7 +56,8 @@ class CallFailure:
             is_from_gpu and any(words in summary for words in _OUT_OF_MEMORY)
         )
         text = "".join(report.format()) if first else ""
-        return cls(summary[:_MOST_CHARACTERS], text, pickled, frames, is_memory)
+        builtin = next(k for k in type(error).__mro__ if vars(builtins).get(k.__name__) is k)
+        return cls(summary[:_MOST_CHARACTERS], text, pickled, frames, is_memory, builtin.__name__)
 
 
 def attributes_of(error: BaseException) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugrid.operations.map.packing import Item, pack, pickle_item
+from gpugrid.operations.map.packing import Item, copy_objects, pack, pickle_item
 from gpugrid.units import MIB
 
 _AHEAD_BYTES = 64 * MIB
@@ -105,8 +105,8 @@ class _IteratorReader(InputReader):
         while not self._is_exhausted:
             item = None
             try:
-                if (item := self._read(copies=True)) and self.dumps:
-                    pickle_item(item, self.dumps)  # before the iterator can change it
+                if item := self._read(copies=True):  # before the iterator can change it
+                    pickle_item(item, self.dumps) if self.dumps else copy_objects(item)
             except BaseException as error:
                 self.error, self._is_exhausted = error, True
             with self._changed:

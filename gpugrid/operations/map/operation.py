@@ -24,7 +24,7 @@ from gpugrid.operations.map.inputs import InputReader
 from gpugrid.operations.map.options import MapPlan
 from gpugrid.operations.map.packing import Item, pickle_item, to_input
 from gpugrid.operations.map.program import Program
-from gpugrid.operations.map.seeding import may_seed
+from gpugrid.operations.map.reach import Reach
 from gpugrid.operations.map.shipment import ProgramShipper
 from gpugrid.operations.map.task import Answer, MapTask
 from gpugrid.operations.map.task_error import TaskError, task_error
@@ -79,14 +79,22 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
             if not executor.shares_memory:
                 shipper = ProgramShipper(self._program, executor.code_limit_bytes)
                 self._shippers[executor], self._inputs.dumps = shipper, shipper.dumps
-            elif executor.backend == "cpu":
-                self._side_by_side = not may_seed(self._program.function)
-                if not self._side_by_side:
-                    log.warning(
-                        "the function may seed a global random generator, which all calls in this"
-                        " process share, so they run one at a time; isolate=True uses every core"
-                    )
+            else:
+                self._prepare_in_place(executor)
         return self._shippers[executor]
+
+    def _prepare_in_place(self, executor: Executor) -> None:
+        reach = Reach(self._program.function)
+        self._program = replace(self._program, asks_for_worker="get_worker" in reach.names)
+        if executor.backend != "cpu":
+            return
+        if conflict := reach.conflict():
+            log.warning(
+                "the function may %s, which all calls in this process share, so they run one at a"
+                " time; isolate=True uses every core",
+                conflict,
+            )
+        self._side_by_side = not conflict
 
     @property
     def position(self) -> float:

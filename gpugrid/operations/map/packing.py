@@ -77,8 +77,6 @@ def pack(index: int, value: Any, hints: Callable[[Any], Any] | None, copies: boo
             return leaf
         elif guests.is_tensor(leaf):
             return guests.own_copy(leaf)
-        elif copies and isinstance(leaf, bytearray | np.ma.MaskedArray):
-            return leaf.copy()
         return _convert(leaf, copies)
 
     try:
@@ -99,6 +97,13 @@ def pickle_item(item: Item, dumps: Callable[[Any], bytes]) -> None:
         item.failure = CallFailure(f"it cannot be sent ({error}); give arrays and plain values")
     else:
         item.size += grown if (grown := item.tree.nbytes - before) > _NEGLIGIBLE_BYTES else 0
+
+
+def copy_objects(item: Item) -> None:
+    """For an input that stays in this process. What cannot be copied, such as a lock, is shared."""
+    if item.tree.holds_objects:
+        with contextlib.suppress(Exception):
+            item.tree = item.tree._replace(others=copy.deepcopy(item.tree.others))
 
 
 def to_input(item: Item, by_value: bool) -> Input:

@@ -52,6 +52,7 @@ class Program:
     shared: ArrayTree  # of the arguments before the input, and of the keyword arguments
     assignments: tuple[Assignment, ...] = ()
     checkpoint_every_s: float | None = None
+    asks_for_worker: bool = False  # its code names Dask's `get_worker`
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class LoadedProgram:
 
     def __init__(self, program: Program, engine: Engine) -> None:
         self.checkpoint_every_s = program.checkpoint_every_s
+        self.asks_for_worker = program.asks_for_worker
         arrays, pieces = plan_upload(engine, program.shared.arrays)
         Copies(engine).add(pieces).result()
         if engine.device.is_host:  # every call sees them

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import random
 import sys
 import threading
 from dataclasses import replace
@@ -11,7 +10,6 @@ from enum import Enum
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
 import psutil
 
 from gpugrid.client import log
@@ -22,8 +20,12 @@ from gpugrid.errors import InputError
 from gpugrid.operations.map import pickling
 from gpugrid.operations.map.array_tree import Pickled
 from gpugrid.operations.map.program import Assignment, Program, ShippedProgram
+from gpugrid.operations.map.reach import is_generator
 from gpugrid.operations.map.script import Script
 from gpugrid.protocol.tasks import ProcessKey
+
+# Code that names one of these may read any variable.
+_LOOKUPS = {"getattr", "globals", "vars", "__dict__", "attrgetter", "eval"}
 
 
 class ProgramShipper:
@@ -57,6 +59,8 @@ class ProgramShipper:
         assignments = self._assignments()
         self._state = hashlib.sha256(b"".join(each.value for each in assignments)).hexdigest()
         program = replace(program, function=function, shared=shared, assignments=assignments)
+        if "get_worker" in self._names or self._own.mentions("get_worker"):
+            program = replace(program, asks_for_worker=True)
         self._parts = tuple(map(Blob.of, frames.dumps(program)))
         self._shipped: dict[int, tuple[ShippedProgram, ProcessKey]] = {}
         self.current()
@@ -83,7 +87,7 @@ class ProgramShipper:
             return self._shipped[count]
 
     def _meet(self, value: Any) -> None:
-        if _is_generator(value):
+        if is_generator(value):
             self._generators.add(type(value).__name__)
         if not (callable(value) or isinstance(value, ModuleType)) or id(value) in self._met:
             return
@@ -123,7 +127,8 @@ class ProgramShipper:
         while fresh := [
             (owner, name)
             for owner in self._owners
-            for name in sorted(self._names & vars(owner).keys())
+            for name in sorted(vars(owner))
+            if name in self._names or self._names & _LOOKUPS
             if (id(owner), name) not in found
         ]:
             for owner, name in fresh:
@@ -154,13 +159,6 @@ def _module_of(value: Any) -> str:
 
 def _is_installed(function: FunctionType) -> bool:
     return function.__module__ != "__main__" and function.__module__ in sys.modules
-
-
-def _is_generator(value: Any) -> bool:
-    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-        return True
-    library = _module_of(type(value)).partition(".")[0]
-    return library in ("torch", "cupy") and type(value).__name__ in ("Generator", "RandomState")
 
 
 def _has_changed(code: CodeType) -> bool:

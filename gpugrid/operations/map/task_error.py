@@ -1,16 +1,17 @@
 """The error of one input of a map."""
 
+import builtins
 import contextlib
 import functools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpugrid.errors import JobError
 from gpugrid.operations.map.failure import CallFailure, attributes_of, set_attributes
 
 # Python gives these a meaning of their own, which an error that only reports one must not have.
-_SPECIAL = (StopIteration, StopAsyncIteration, SyntaxError, BaseExceptionGroup)
+_SPECIAL = (StopIteration, StopAsyncIteration, BaseExceptionGroup)
 
 
 class TaskError(JobError):
@@ -43,9 +44,10 @@ def task_error(index: int, files: Sequence[str], failure: CallFailure) -> TaskEr
     cause = _cause(failure)
     names = [name for name in files if name not in failure.summary]
     where = f"input {index} ({', '.join(names)})" if names else f"input {index}"
-    is_plain = isinstance(cause, Exception) and not isinstance(cause, _SPECIAL)
-    error = _make(type(cause) if is_plain else None, f"{where}: {failure.summary}")
-    if is_plain and cause:
+    kind = vars(builtins).get(failure.builtin, object) if cause is None else type(cause)
+    is_plain = issubclass(kind, Exception) and not issubclass(kind, _SPECIAL)
+    error = _make(kind if is_plain else None, f"{where}: {failure.summary}")
+    if is_plain and cause is not None:
         set_attributes(error, attributes_of(cause))
     error.index, error.traceback = index, failure.text
     if failure.text and not (cause and cause.__traceback__):
@@ -67,14 +69,18 @@ def _cause(failure: CallFailure) -> BaseException | None:
 
 
 def _make(original: Any, message: str) -> TaskError:
-    error = TaskError()
-    # Which base may make the instance depends on their layouts. Some classes allow no such heir.
-    for base in (original, TaskError) if original else ():
-        with contextlib.suppress(Exception):
-            error = base.__new__(_both(original))
-            break
+    error = next(_heirs(original), TaskError())
     error.args = (message,)
     return error
+
+
+def _heirs(original: Any) -> Iterator[TaskError]:
+    """Of that class, and then of its bases, since some classes allow no heir."""
+    for kind in getattr(original, "__mro__", ()):
+        # Which base may make the instance depends on their layouts.
+        for base in (kind, TaskError) if issubclass(kind, Exception) else ():
+            with contextlib.suppress(Exception):
+                yield base.__new__(_both(kind))
 
 
 @functools.lru_cache(maxsize=64)

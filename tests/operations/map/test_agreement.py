@@ -1,11 +1,16 @@
 """The built-in `map` and every executor agree, on nested values and on exceptions."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import errno
 import fractions
+import os
 import threading
+import time
+import types
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -106,8 +111,66 @@ def test_a_buffer_that_each_call_refills_gives_each_its_own_result(grid):
     buffer = np.zeros(100_000)
 
     def refill(x):
-        np.random.seed(x)  # so that the embedded grid makes one call at a time
         buffer[:] = x
+        time.sleep(0.001)
         return buffer
 
     assert [x.mean() for x in grid.map(refill, range(50))] == list(range(50))
+
+
+def test_calls_that_set_a_variable_or_the_folder_do_not_disturb_each_other(grid, tmp_path):
+    current = None
+
+    def remember(x):
+        nonlocal current
+        current = x
+        time.sleep(0.005)
+        return current
+
+    def visit(folder):
+        with contextlib.chdir(folder):
+            time.sleep(0.005)
+            return os.getcwd()
+
+    folders = [str(tmp_path), str(tmp_path.parent)] * 4
+    assert list(grid.map(remember, range(8))) == list(range(8))
+    assert list(grid.map(visit, folders)) == folders
+
+
+def test_an_iterator_may_refill_any_object(grid):
+    def boxes():
+        box = types.SimpleNamespace(values=np.zeros(2))
+        for number in range(6):
+            box.values[:] = number
+            yield box
+
+    assert list(grid.map(lambda box: box.values[0], boxes())) == list(range(6))
+
+
+def test_an_exception_that_allows_no_heir_is_caught_by_its_base(grid):
+    class Final(ValueError):
+        def __init_subclass__(cls):
+            raise TypeError("final")
+
+    def fail(text):
+        raise Final if text is None else ElementTree.fromstring(text)
+
+    final, unparsed = grid.map(fail, [None, "<"], errors="return")
+    assert isinstance(final, ValueError) and isinstance(unparsed, ElementTree.ParseError)
+    assert unparsed.position == (1, 0)
+
+
+def test_a_variable_that_is_read_by_name_has_its_present_value(grid, monkeypatch):
+    monkeypatch.setattr(values, "RATE", 2)
+    assert list(grid.map(lambda name: getattr(values, name), ["RATE"])) == [2]
+
+
+def test_dasks_get_worker_names_the_worker(grid):
+    def where(_):
+        from distributed import get_worker
+
+        return get_worker().name, get_worker().address
+
+    [(name, address)] = grid.map(where, [0])
+    assert [name] == list(grid.summary["workers"])
+    assert address.startswith("tcp://127.0.0.1:" if name in ("a", "b") else "local")

@@ -6,6 +6,7 @@ import errno
 
 import numpy as np
 
+RATE = 1
 Pair = collections.namedtuple("Pair", "left right")
 
 
