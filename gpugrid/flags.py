@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from gpugrid.errors import printable
+from gpugrid.terminal import without_bar
 
 Config = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Settings, in TOML.")]
 Scheduler = Annotated[
@@ -27,7 +28,8 @@ def option(metavar: str, help: str, *names: str) -> Any:
 
 def say(message: str) -> None:
     """Tell the user something, apart from the results."""
-    print(printable(message), file=sys.stderr)
+    with without_bar():
+        print(printable(message), file=sys.stderr)
 
 
 def print_json(value: object) -> None:

@@ -88,19 +88,20 @@ def test_invitations_settings_and_the_authority_serve(files, tmp_path):
     assert membership.revoke(files / "head", "ada") == 1
 
 
-def test_an_interrupted_fft_resumes_and_its_axes_read_the_same(released, cli):
+def test_an_interrupted_fft_resumes_and_its_axes_read_the_same(released, cli, refused):
     samples = np.random.default_rng(0).standard_normal(2**18, np.float32).view(np.complex64)
     samples.tofile("in.cf32")
     fft = "submit", "fft", "in.cf32", "--size=16", "--device=cpu", "--rate=1e6"
     with released(*fft, "--chunk=256", "-o", "out.npy") as stopped:
         wait_for(Path("out.npy.gpugrid-part.recent").exists)
         stopped.kill()
+    assert "detrend changed" in refused(2, *fft, "-o", "out.npy", "--resume", "--detrend")
     done = cli(*fft, "--chunk=256", "-o", "out.npy", "--resume", "--json", "--axes", "new.json")
     assert json.loads(done.stdout)["resumed_frames"] > 0
     assert np.allclose(np.load("out.npy"), np.fft.fft(samples.reshape(-1, 16)), atol=1e-4)
     assert released(*fft, "-o", "old.npy", "--axes", "old.json").popen.wait() == 0
     old, new = (json.loads(Path(name).read_text()) for name in ("old.json", "new.json"))
-    assert old.items() <= new.items()
+    assert old.pop("settings").items() <= new["settings"].items() and old.items() <= new.items()
 
 
 def test_a_released_client_and_agent_are_told_to_upgrade(released, tmp_path):

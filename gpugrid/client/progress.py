@@ -1,12 +1,16 @@
 """A job's progress bar, on a terminal or in a notebook."""
 
 import contextlib
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpugrid.client.operation import Operation
+from gpugrid.terminal import bars
 from gpugrid.units import format_time
+
+_FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{rate_fmt}, {remaining} left{postfix}]"
 
 
 @contextlib.contextmanager
@@ -27,6 +31,9 @@ def progress_bar(operation: Operation[Any], is_on: bool | None) -> Iterator[Call
         delay=0 if is_on else 1,
         miniters=0,
         leave=False,
+        ncols=min(shutil.get_terminal_size().columns - 1, 99),  # a terminal may report no size
+        nrows=20,
+        bar_format=_FORMAT if operation.total_chunks or operation.total_bytes else None,
         file=sys.stderr,
     ) as bar:
 
@@ -36,4 +43,8 @@ def progress_bar(operation: Operation[Any], is_on: bool | None) -> Iterator[Call
             bar.set_postfix_str(evictions if summary.evictions else again, False)
             bar.update((summary.bytes_in if in_bytes else summary.workers.total()) - bar.n)
 
-        yield update
+        bars.extend([] if bar.disable else [bar])
+        try:
+            yield update
+        finally:
+            bars[:] = [each for each in bars if each is not bar]

@@ -115,7 +115,7 @@ def submit(
         # A full collection over all that Dask and CuPy have loaded would stall a live stream.
         gc.freeze()
         sys.setswitchinterval(0.001)
-        with progress_bar(operation, None) as on_progress:
+        with progress_bar(operation, sys.stderr.isatty()) as on_progress:
             yield from JobRunner(operation, executor, placement, on_progress).run()
 
 

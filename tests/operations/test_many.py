@@ -66,6 +66,14 @@ def test_resume_skips_only_what_the_same_job_made(submit):
     assert np.load("out/late/a.npy").shape == (20, 32)
 
 
+def test_resume_does_not_pass_over_a_plot_that_is_missing_or_drawn_otherwise(submit):
+    submit("fft night/a.cf32 --size 64 -o out/")
+    assert submit("fft night/a.cf32 --size 64 -o out --plot out --resume")[0] == 0
+    assert os.path.exists("out/a.png")
+    err = submit("fft night/a.cf32 --size 64 -o out --plot out --plot-db 0:9 --resume")[2]
+    assert "out/a.png exists" in err
+
+
 def test_an_output_never_replaces_an_input(refused):
     np.save("night/c.npy", np.ones(64))
     words = ["night/c.npy", "night/a.cf32", "--size", 64, "-o", "night", "--force"]

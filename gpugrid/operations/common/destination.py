@@ -60,7 +60,11 @@ class Destination(ABC, Generic[T]):
     """The open outputs of one job, which take its items of T. `settings` decide the result."""
 
     def __init__(
-        self, recording: Recording | LiveRecording, outputs: Outputs, settings: dict[str, Any]
+        self,
+        recording: Recording | LiveRecording,
+        outputs: Outputs,
+        settings: dict[str, Any],
+        drawing: str = "",  # what else decides the plot
     ) -> None:
         self._recording, self._outputs = recording, outputs
         self._identity = {"input": getattr(recording, "fingerprint", ""), "settings": settings}
@@ -73,8 +77,12 @@ class Destination(ABC, Generic[T]):
         named = [name for name in (outputs.path, outputs.plot, outputs.axes) if name]
         if len(set(map(os.path.realpath, named))) < len(named):
             raise InputError("two outputs have the same name; give each its own")
-        first = next(iter(named), "")
-        if outputs.resume and outputs.finished and outputs.finished.has(first, self._identity):
+        self._made = dict.fromkeys(named, self._identity)
+        if outputs.plot and drawing:
+            self._made[outputs.plot] = self._identity | {"drawing": drawing}
+        finished = outputs.finished if outputs.resume else None
+        self._sound = {name for name in named if finished and finished.has(name, self._made[name])}
+        if finished and len(self._sound) == len(named):
             raise AlreadyDone
         with contextlib.ExitStack() as self._stack:
             self._open()
@@ -182,7 +190,8 @@ class Destination(ABC, Generic[T]):
         return self._open_file(path)
 
     def _open_file(self, name: str, resume: bool = False) -> OutputFile:
-        file = self._stack.enter_context(OutputFile(name, self._outputs.force, resume))
+        force = self._outputs.force or name in self._sound  # it will come out the same
+        file = self._stack.enter_context(OutputFile(name, force, resume))
         self._files.append(file)
         return file
 
@@ -192,8 +201,8 @@ class Destination(ABC, Generic[T]):
         for file in reversed(self._files):  # the result first
             file.keep = False
             file.commit()
-        if self._outputs.finished and self._files:
-            self._outputs.finished.add((self._main or self._files[0]).name, self._identity)
+            if self._outputs.finished:
+                self._outputs.finished.add(file.name, self._made[file.name])
 
     def _has_input_changed(self) -> bool:
         try:

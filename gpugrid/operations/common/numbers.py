@@ -1,7 +1,8 @@
 """Small arrays of plain numbers that a job takes whole: templates, taps and windows."""
 
+import csv
 import os
-import warnings
+import re
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from gpugrid.errors import InputError
 from gpugrid.operations.detached.journal import remembered
 from gpugrid.readers.arrays import on_host
 
-_SUFFIXES = (".npy", ".npz", ".csv", ".txt")
+_SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".txt")
 _FEW_COLUMNS = 3
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #N/A or #DIV/0!
 
 
 def holds_numbers(path: str | os.PathLike[str]) -> bool:
@@ -26,25 +28,52 @@ def load_arrays(given: Any) -> list[NDArray[Any]]:
         return [np.asarray(on_host(given))]
     path = os.fspath(given)
     try:
-        if path.lower().endswith(".npz"):
-            with np.load(path) as archive:
-                return [archive[name] for name in archive.files]
-        if path.lower().endswith(".npy"):
-            return [np.load(path)]
-        with open(path, encoding="utf-8-sig") as file, warnings.catch_warnings(action="ignore"):
-            lines = file.readlines()
-            table = np.loadtxt(lines, delimiter="," if "," in "".join(lines) else None, ndmin=1)
+        if not path.lower().endswith((".npy", ".npz")):
+            return _table(path)
+        if isinstance(stored := np.load(path), np.ndarray):
+            return [stored]
+        with stored:
+            return [stored[name] for name in stored.files]
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}; check the path") from None
+    except InputError:
+        raise
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         cause = str(error).partition("\n")[0][:100]
-        fix = "save it with numpy.save, or as a .npz file if the lengths differ"
-        if not path.lower().endswith((".npy", ".npz")):
-            fix = "keep only numbers with decimal points, and start a header with #"
-        raise InputError(f"{path} is no plain table of numbers ({cause}); {fix}") from None
-    if table.ndim == 2 and table.shape[1] <= _FEW_COLUMNS < len(table):  # such as times and values
         raise InputError(
-            f"{path} has {table.shape[1]} columns, and each row would count as an array of its own;"
-            " keep only the column of values, or save it with numpy.save if that is meant"
+            f"{path} is no plain table of numbers ({cause}); save it with numpy.save, or as a .npz"
+            " file if the lengths differ"
+        ) from None
+
+
+def _table(path: str) -> list[NDArray[Any]]:
+    """A row or a column as one array, and a table as one for each row."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        lines = {at: line for at, line in enumerate(file, 1) if not _COMMENT.match(line.strip())}
+    text = "".join(lines.values())
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text; save it as that, or with numpy.save")
+    separator = next((mark for mark in ";\t," if mark in text), " ")
+    rows = [row for at in lines if (row := _row(lines[at], separator, f"{path}, line {at}"))]
+    if len(rows) > _FEW_COLUMNS and 1 < (columns := max(map(len, rows))) <= _FEW_COLUMNS:
+        raise InputError(  # such as times and values
+            f"{path} has {columns} columns, and each row would count as an array of its own;"
+            " keep only the column of values, with decimal points, or save it with numpy.save"
         )
-    return [table]
+    if all(len(row) == 1 for row in rows):
+        rows = [[row[0] for row in rows]]
+    return [np.array(row) for row in rows]
+
+
+def _row(line: str, separator: str, where: str) -> list[complex]:
+    line = line.lstrip(" ").rstrip(f"{separator} \t\n")
+    cells, row = next(csv.reader([line], delimiter=separator, skipinitialspace=True)), []
+    for cell in cells:
+        try:
+            text = cell.replace(",", ".") if separator == ";" else cell
+            row.append(complex(text) if "j" in text else float(text))
+        except ValueError:
+            raise InputError(
+                f"{where}: {cell[:30]!r} is not a number; correct it, or start a header with #"
+            ) from None
+    return row

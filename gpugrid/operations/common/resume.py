@@ -75,8 +75,11 @@ class Checkpoints:
             raise InputError(f"{prefix}: a newer gpugrid began it; upgrade, or {fix}")
         if state["input"] != self._identity["input"]:
             raise InputError(f"{prefix}: the input has changed; {fix}")
+        # The first release had none of these options.
+        earlier = {"frame": state["settings"].get("size"), "detrend": False, "real": False}
+        earlier |= {"integers": "samples"} | state["settings"]
         for name, now in self._identity["settings"].items():
-            if (then := state["settings"].get(name, now)) != now:
+            if (then := earlier.get(name, now)) != now:
                 raise InputError(f"{prefix}: {name} changed from {then} to {now}; {fix}")
 
     def note(self, progress: Callable[[], Progress]) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from gpugrid.data.buffers import Memory, Sink, as_bytes
 from gpugrid.data.file_sink import write_all
 from gpugrid.data.output_file import NPY_HEADER_BYTES, OutputFile, npy_header, write_stream
 from gpugrid.errors import InputError
+from gpugrid.terminal import without_bar
 from gpugrid.units import GIB, MIB, format_size
 
 _MOST_GROWING_CHANNELS = 256  # each takes an open file
@@ -161,6 +163,13 @@ class GrowingNpyTarget(Target):
                         file.write(data, NPY_HEADER_BYTES + channel * size + start)
             os.ftruncate(file.fd, NPY_HEADER_BYTES + result.channels * size)
         file.write(npy_header(result.with_rows(self._rows), result.dtype), 0)
+
+
+def print_out(text: str | bytes) -> None:
+    """Write results to standard output. Raises BrokenPipeError once no one reads."""
+    data = text.encode() if isinstance(text, str) else text
+    with without_bar():
+        write_stream("standard output", sys.stdout.fileno(), data)
 
 
 class RawTarget(Target):

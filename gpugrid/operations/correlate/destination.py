@@ -1,5 +1,6 @@
 """A correlation's outputs."""
 
+import os
 from abc import abstractmethod
 from functools import partial
 from typing import Any
@@ -19,6 +20,8 @@ from gpugrid.operations.correlate import records
 from gpugrid.operations.correlate.operation import AllScores, FindBest, Records, ScoreBlock
 from gpugrid.operations.correlate.plot import ScorePicture
 from gpugrid.operations.correlate.sweep import BankSweep
+from gpugrid.readers.formats import find_format
+from gpugrid.readers.streams import is_stream
 
 
 class SweepDestination(Destination[T]):
@@ -78,6 +81,8 @@ class RecordDestination(SweepDestination[Records]):
         elif pipe := self._open_pipe(path):
             table = records.TextTable(partial(write_stream, *pipe))
             self._targets.append(records.TextRecords(table))
+        elif path.lower().endswith((".json", ".npz", ".xlsx")):
+            raise InputError(f"records go into a .csv or a .npy file, not {path}; or pass --json")
         else:
             file = self._open_main(path, is_growing=True)
             earlier = self.resumed.counts if self.resumed else {"bytes": 0, "records": 0}
@@ -115,8 +120,12 @@ class ScoreDestination(SweepDestination[ScoreBlock]):
     _sweep: AllScores
 
     def _open_result(self) -> None:
-        if (self._outputs.path or "").lower().endswith(".csv"):
+        suffix = os.path.splitext(self._outputs.path or "")[1].lower()
+        if suffix == ".csv":
             raise InputError("CSV holds peaks or best scores; name a .npy file with -o")
+        is_other = suffix in (".wav", ".flac", ".npz", ".txt") or find_format(suffix[1:])
+        if is_other and not is_stream(self._outputs.path or ""):
+            raise InputError(f"gpugrid writes no {suffix} file; name a .npy file, or - for a pipe")
         self._open_rows(self._plan.row_shape)
         self._sweep.direct, self._sweep.route = self.direct, Route.WRITTEN
         self._sweep.is_one_strip = isinstance(self._targets[-1], RawTarget | GrowingNpyTarget)

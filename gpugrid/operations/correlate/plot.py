@@ -73,6 +73,7 @@ class ScorePicture(Target):
         if plan.output == "max":
             axes.plot(self._best["template"], self._judged(self._best["score"]), ".")
             axes.set(xlabel="Template", ylabel=label)
+            axes.locator_params("x", integer=True, min_n_ticks=1)
             return
         bands, columns = np.nonzero(~np.isnan(self.cells))
         used = -(-plan.offsets // self.width) if plan.offsets else columns.max(initial=0) + 1
@@ -88,7 +89,7 @@ class ScorePicture(Target):
             )
             dots = axes.scatter(middles[columns], self.cells[bands, columns], 20, **colours)
             if colours:
-                axes.figure.colorbar(dots, label="Template")
+                axes.figure.colorbar(dots, label="Template").ax.locator_params("y", integer=True)
         elif plan.templates == 1:
             axes.plot(middles, self.cells[0, :used], linewidth=1)
         else:
@@ -97,6 +98,7 @@ class ScorePicture(Target):
                 self.cells[:, :used], aspect="auto", interpolation="nearest", extent=extent
             )
             axes.set(ylabel="Template")
+            axes.locator_params("y", integer=True)
             axes.figure.colorbar(drawn, label=label)
 
     def _caption(self) -> str:

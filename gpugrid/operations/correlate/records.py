@@ -5,7 +5,6 @@ import io
 import json
 import math
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +13,9 @@ import psutil
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from gpugrid.data.output_file import OutputFile, write_stream
+from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import JobError
-from gpugrid.operations.common.targets import Target
+from gpugrid.operations.common.targets import Target, print_out
 from gpugrid.units import GIB, format_size
 
 _RECORDS_PER_WRITE = 2**14
@@ -88,7 +87,7 @@ class TextTable:
         as_json: bool = False,
         has_begun: bool = False,
     ) -> None:
-        self._write, self._as_json, self._has_begun = write or _print, as_json, has_begun
+        self._write, self._as_json, self._has_begun = write or print_out, as_json, has_begun
 
     def add(self, records: NDArray[Any], input: str | None = None) -> None:
         """With `input`, each record also says that, and has a `time_s` even if it is unknown."""
@@ -137,7 +136,3 @@ class TextRecords(Target):
 
     def add(self, block: NDArray[Any], first_row: int, first_channel: int = 0) -> None:
         self._table.add(block, self._input)
-
-
-def _print(data: bytes) -> None:
-    write_stream("standard output", sys.stdout.fileno(), data)

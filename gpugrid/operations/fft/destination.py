@@ -16,7 +16,7 @@ class FftDestination(Destination[Block]):
 
     def __init__(self, fft: Fft, outputs: Outputs, ranges: PlotRanges) -> None:
         self._fft, self._plan, self._ranges, self.rows = fft, fft.plan, ranges, 0
-        super().__init__(fft.recording, outputs, fft.plan.settings())
+        super().__init__(fft.recording, outputs, fft.plan.settings(), repr(ranges))
 
     def _open(self) -> None:
         plan, outputs = self._plan, self._outputs

@@ -58,12 +58,13 @@ def latency_of(options: FftOptions) -> float | None:
 
 def window_of(options: FftOptions, frame: int) -> "Window | None":
     """SciPy's name, or its name and parameters, from text such as ``kaiser,8``; or an array."""
+    from gpugrid.operations.common.numbers import holds_numbers
     from gpugrid.operations.fft.spec import taper  # late: --help loads no NumPy
 
     window = options["window"]
     if window is None:
         return None
-    if isinstance(window, str) and window.lower().endswith((".npy", ".csv", ".txt")):
+    if isinstance(window, str) and holds_numbers(window):
         return _weights(window, frame)
     if not isinstance(window[0] if isinstance(window, tuple) and window else window, str):
         return _weights(window, frame)

@@ -3,15 +3,14 @@
 import io
 import json
 import os
-import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.data.output_file import OutputFile, write_stream
+from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import InputError
-from gpugrid.operations.common.targets import Target
+from gpugrid.operations.common.targets import Target, print_out
 from gpugrid.operations.fft.plan import FftPlan
 from gpugrid.operations.fft.plot import Picture, PlotRanges
 
@@ -30,7 +29,7 @@ class CsvTarget(Target):
         if self._file:
             self._file.write(text.encode())
         else:
-            write_stream("standard output", sys.stdout.fileno(), text.encode())
+            print_out(text)
 
     def add(self, block: NDArray[Any], first_row: int, first_channel: int = 0) -> None:
         plan, spectra = self._plan, block[:, 0]

@@ -33,6 +33,7 @@ from gpugrid.protocol.attempts import Log, TaskMessage
 from gpugrid.protocol.tasks import Traits
 from gpugrid.runtime.context import Outcome
 from gpugrid.runtime.output import Allowance
+from gpugrid.terminal import without_bar
 from gpugrid.units import MIB
 
 _LONG_CALL_S = 2.0
@@ -156,8 +157,9 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
         if not isinstance(message, Log):
             return self._attempts.answer(message)
         text = b"".join(map(self._output.admit, message.data.splitlines(keepends=True)))
-        for line in text.decode(errors="replace").splitlines():
-            sys.stderr.write(printable(line.expandtabs()) + "\n")
+        with without_bar():
+            for line in text.decode(errors="replace").splitlines():
+                sys.stderr.write(printable(line.expandtabs()) + "\n")
         return None
 
     def _next_batch(self, shipper: ProgramShipper | None) -> list[Item]:

@@ -103,7 +103,9 @@ def copy_objects(item: Item) -> None:
     """For an input that stays in this process. What cannot be copied, such as a lock, is shared."""
     if item.tree.holds_objects:
         with contextlib.suppress(Exception):
-            item.tree = item.tree._replace(others=copy.deepcopy(item.tree.others))
+            others: Any = item.tree.others
+            copied = {id(each): each for each in others if guests.is_tensor(each)}
+            item.tree = item.tree._replace(others=copy.deepcopy(others, copied))
 
 
 def to_input(item: Item, by_value: bool) -> Input:

@@ -18,13 +18,13 @@ from gpugrid.data import frames
 from gpugrid.data.blobs import Blob
 from gpugrid.errors import InputError
 from gpugrid.operations.map import pickling
-from gpugrid.operations.map.array_tree import Pickled
+from gpugrid.operations.map.array_tree import SCALARS, Pickled
 from gpugrid.operations.map.program import Assignment, Program, ShippedProgram
 from gpugrid.operations.map.reach import is_generator
 from gpugrid.operations.map.script import Script
 from gpugrid.protocol.tasks import ProcessKey
 
-# Code that names one of these may read any variable.
+_PLAIN = (*SCALARS, tuple, list, dict, os.PathLike)
 _LOOKUPS = {"getattr", "globals", "vars", "__dict__", "attrgetter", "eval"}
 
 
@@ -127,13 +127,20 @@ class ProgramShipper:
         while fresh := [
             (owner, name)
             for owner in self._owners
-            for name in sorted(vars(owner))
-            if name in self._names or self._names & _LOOKUPS
+            for name in sorted(self._read_from(owner))
             if (id(owner), name) not in found
         ]:
             for owner, name in fresh:
                 found[id(owner), name] = self._assignment(owner, name)
         return tuple(filter(None, found.values()))
+
+    def _read_from(self, owner: Any) -> set[str]:
+        """The variables that the code names; also all plain ones, if it looks any up by name."""
+        names = self._names.intersection(vars(owner))
+        if self._names & _LOOKUPS:
+            plain = (name for name, value in vars(owner).items() if isinstance(value, _PLAIN))
+            names.update(name for name in plain if not name.startswith("_"))
+        return names
 
     def _assignment(self, owner: Any, name: str) -> Assignment | None:
         value = vars(owner)[name]

@@ -59,6 +59,7 @@ def command(
         raise InputError(f"--context takes 0 to {_MAX_CONTEXT}, and neither --count nor -o")
 
     from gpugrid.data.output_file import OutputFile
+    from gpugrid.operations.common.targets import print_out
     from gpugrid.operations.search import printing, results
     from gpugrid.operations.search.operation import Search
     from gpugrid.operations.search.patterns import read_patterns
@@ -85,7 +86,7 @@ def command(
             printer.finish(search.summary.as_dict())
         else:
             if count and not as_json:
-                printing.write(f"{search.count}\n")
+                print_out(f"{search.count}\n")
             report(search, as_json)
     except BrokenPipeError:
         return

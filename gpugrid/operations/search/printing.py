@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.data.buffers import Memory, Source
-from gpugrid.data.output_file import write_stream
 from gpugrid.errors import printable
+from gpugrid.operations.common.targets import print_out
 from gpugrid.operations.search.operation import Batch
 from gpugrid.operations.search.patterns import LabelledQuery
 from gpugrid.operations.search.query import Patterns, numbers_of, positions_of
@@ -38,7 +38,7 @@ class Printer:
     def add(self, batch: Batch) -> None:
         for table, columns in self._tables(batch):
             if not (columns or self._as_json or self.input):
-                write(decimal_lines(table))
+                print_out(decimal_lines(table))
                 continue
             offsets = table.tolist()
             if self._as_json:
@@ -47,21 +47,21 @@ class Printer:
                 items = offsets
                 if columns or named:
                     items = [named | dict(zip(names, row, strict=True)) for row in rows]
-                write((", " if self._has_begun else _JSON_START) + json.dumps(items)[1:-1])
+                print_out((", " if self._has_begun else _JSON_START) + json.dumps(items)[1:-1])
                 self._has_begun = True
             else:
                 lead = f"{printable(self.input)}\t" if self.input else ""
                 lines = map("\t".join, zip(map(str, offsets), *columns.values(), strict=True))
-                write(lead + f"\n{lead}".join(lines) + "\n")
+                print_out(lead + f"\n{lead}".join(lines) + "\n")
         if not batch.hits:
             _check_reader()
 
     def add_count(self, count: int) -> None:
-        write(f"{printable(self.input or '')}\t{count}\n")
+        print_out(f"{printable(self.input or '')}\t{count}\n")
 
     def finish(self, summary: dict[str, Any]) -> None:
         if self._as_json:
-            write(f"{_JSON_START * (not self._has_begun)}], {json.dumps(summary)[1:]}\n")
+            print_out(f"{_JSON_START * (not self._has_begun)}], {json.dumps(summary)[1:]}\n")
 
     def _tables(self, batch: Batch) -> Iterator[tuple[NDArray[np.int64], dict[str, list[str]]]]:
         source, labels, context = batch.source, self._query.labels, self._context
@@ -109,11 +109,6 @@ def decimal_lines(ascending: NDArray[np.int64]) -> bytes:
             text[:, column], rest = _FOUR_DIGITS[rest - 10_000 * above], above
         blocks.append(text.view(np.uint8)[:, 4 * groups - digits : 4 * groups + 1].tobytes())
     return b"".join(blocks)
-
-
-def write(text: str | bytes) -> None:
-    data = text.encode() if isinstance(text, str) else text
-    write_stream("standard output", sys.stdout.fileno(), data)
 
 
 def _check_reader() -> None:

@@ -16,6 +16,7 @@ from PIL import Image
 
 from gpugrid import InputError
 from gpugrid.operations.common import resume
+from gpugrid.operations.common.numbers import load_arrays
 from gpugrid.operations.correlate.task import MaxTask, PeaksTask, ScoresTask
 from tests.operations.correlate.reference import noise
 
@@ -61,6 +62,31 @@ def test_templates_come_from_several_kinds_of_file(submit):
     assert "resample" in err
     np.savetxt("timed.csv", np.c_[:20, X[50:70]], delimiter=",")
     assert "keep only the column" in submit("correlate x.f32 --templates timed.csv")[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("\ufeff# taps\r\n1.5\r\n  \r\n-2\r\n", [[1.5, -2]]),
+        ('"1.5","-2",\n,,\n3,4,5\n', [[1.5, -2], [3, 4, 5]]),
+        ("1,5;-2\n", [[1.5, -2]]),
+        (" (1+2j)  (3-1e0j)\n", [[1 + 2j, 3 - 1j]]),
+        ("1\n#N/A\n3\n", "line 2: '#N/A' is not a number"),
+        ("\t1\t2\n", "line 1: '' is not a number"),
+    ],
+)
+def test_numbers_are_read_as_spreadsheets_and_numpy_save_them(folder, text, expected):
+    (folder / "h.csv").write_bytes(text.encode())
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            load_arrays("h.csv")
+    else:
+        assert [array.tolist() for array in load_arrays("h.csv")] == expected
+
+
+def test_an_output_is_never_named_for_a_format_that_it_is_not(refused):
+    assert "no .wav" in refused(2, "submit", "filter", "x.f32", "--taps=x.f32", "-o", "y.wav")
+    assert "--json" in refused(2, "submit", "correlate", "x.f32", "--templates=x.f32", "-oy.json")
 
 
 def test_all_scores_and_filters_are_saved(submit):

@@ -142,7 +142,7 @@ def test_a_terminal_gets_a_progress_bar_with_rate_and_time_left():
             while text := terminal.read(4096):
                 shown += text
     assert process.returncode == 0
-    assert all(part in shown for part in (b"39.1/39.1 KiB", b"B/s", b"left"))
+    assert all(part in shown for part in (b"/39.1k", b"B/s", b"left"))
 
 
 @pytest.mark.parametrize(

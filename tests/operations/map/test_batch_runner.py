@@ -1,6 +1,5 @@
 """A batch on a device that is not the host: a stand-in whose kernels end when the test says."""
 
-import shutil
 import threading
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -13,6 +12,7 @@ from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.packing import make_program, pack, to_input
 from gpugrid.operations.map.task import MapTask
 from gpugrid.operations.map.timings import Timings
+from gpugrid.pipeline import copiers
 from gpugrid.pipeline.cpu import CpuDevice, CpuEvent, CpuStream
 from gpugrid.pipeline.engine import Engine, EngineOptions
 from gpugrid.pipeline.ordering import Cost
@@ -88,7 +88,7 @@ def run(engine, function, values, hints=None, cancelled=bool, job="job", **optio
 @pytest.fixture(autouse=True)
 def no_compiler(monkeypatch):
     """So the lanes make their own copies, through the stand-in's streams."""
-    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.setattr(copiers, "load_library", lambda: None)
 
 
 @pytest.fixture(autouse=True)
