@@ -10,6 +10,7 @@ from gpugrid.scheduler_plugins.placement.model import LentWorker, ReadyTask
 from gpugrid.scheduler_plugins.placement.risk import Prospect
 
 _PATIENCE = 4.0  # times the task's own length
+_LEAST_CHANCE = 0.25  # that a desk at work is still idle afterwards, for a task to wait for it
 
 
 class LongTasks:
@@ -75,6 +76,9 @@ class LongTasks:
                 # One that is late is expected to be as late again.
                 ends = (each.started_at + s for each, s in zip(worker.held, lengths, strict=True))
                 after_s = max(1.0, *(abs(end - now) for end in ends))
+                outlook = self._desks.outlook(worker.device)
+                if outlook and outlook.chance(after_s) < _LEAST_CHANCE:
+                    continue
                 if after_s + self._length_s(task, ranked, worker) < free.cost_s:
                     yield self._prospect(task, ranked, worker, after_s)
 
