@@ -62,6 +62,8 @@ def run(settings: Settings) -> None:
     _configure_logging()
     # Dask's own NVML polling fails on a driver mismatch, and the head needs no GPU.
     dask.config.set({"distributed.diagnostics.nvml": False})
+    # Dask would wake 50 times a second to time its own loop, which costs as much as a few tasks.
+    dask.config.set({"distributed.admin.tick.interval": "250ms"})
     if settings.head.stay_awake:
         stay_awake_on_mains("Serving the lab's grid")
     with tempfile.TemporaryDirectory(prefix="gpugrid-scheduler-") as scratch:

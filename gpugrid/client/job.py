@@ -18,10 +18,10 @@ from gpugrid.client.operation import Operation, Result, Route, T, Task
 from gpugrid.data.files import NotVisible, NotWritable
 from gpugrid.errors import GridError, JobError
 from gpugrid.runtime.context import Outcome
-from gpugrid.units import KIB, MIB
+from gpugrid.units import GIB, KIB, MIB
 
 WINDOW_BYTES = 192 * MIB
-_MOST_WINDOW_BYTES = min(768 * MIB, psutil.virtual_memory().total // 8)
+_MOST_WINDOW_BYTES = min(GIB, psutil.virtual_memory().total // 8)
 _NOT_WRITABLE = (
     "%s may not write to %s, so the results come over the network;"
     ' see "Shared folders" in docs/administrators.md'

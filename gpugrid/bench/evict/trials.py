@@ -18,6 +18,7 @@ from distributed import Client
 from gpugrid import processes
 from gpugrid.bench.evict import loads
 from gpugrid.bench.evict.keyboard import Keyboard
+from gpugrid.bench.evict.stopwatch import Stopwatch
 from gpugrid.bench.local_pool import LocalAgent, wait_for
 from gpugrid.errors import JobError
 from gpugrid.grid import Grid
@@ -34,7 +35,6 @@ LOADS = {"FFT job": loads.fft, "endless kernel": loads.endless, WITH_MAP: loads.
 LOADS[WITH_CACHE] = loads.fft
 
 _CACHED_BYTES = 1020 * MIB
-_SLACK_BYTES = 256 * MIB
 
 
 class Trials:
@@ -44,7 +44,8 @@ class Trials:
         self.seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
         self.large_trials = self.large_failures = 0
         self._agent, self._client, self._keyboard, self._card = agent, client, keyboard, card
-        self._gpu = card.read(time.monotonic(), []) if card else None
+        self._stopwatch = Stopwatch(card)
+        self._gpu = self._stopwatch.unused
         self._idle_again: tuple[str, float] | None = None
         self._random = random.Random(0)
 
@@ -150,20 +151,7 @@ class Trials:
         self._idle_again = None
 
     def _timed(self, cue: str, load: str, pid: int, act: Callable[[], object]) -> None:
-        began_at = time.monotonic()
-        act()
-        wait_for(partial(self._is_free, pid), "the eviction", timeout_s=20, every_s=0.002)
-        self.seconds[cue, load].append(time.monotonic() - began_at)
-
-    def _is_free(self, pid: int) -> bool:
-        if not self._card or not self._gpu:
-            return not psutil.pid_exists(pid)
-        gpu = self._card.read(time.monotonic(), [])
-        if gpu.problem or gpu.our_bytes != 0:
-            return False
-        # The process leaves NVML's list before its memory is back.
-        others = sum(each.vram_bytes or 0 for each in gpu.programs)
-        return (gpu.used_bytes or 0) - others <= (self._gpu.used_bytes or 0) + _SLACK_BYTES
+        self.seconds[cue, load].append(self._stopwatch.seconds_to_free(pid, act))
 
     @contextlib.contextmanager
     def _foreign(self) -> Iterator[Callable[[int], Callable[[], float | None]]]:

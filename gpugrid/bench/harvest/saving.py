@@ -9,21 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from gpugrid import processes
+from gpugrid.bench.evict.stopwatch import Stopwatch
 from gpugrid.bench.local_pool import local_pool, wait_for
 from gpugrid.bench.report import Figure
 from gpugrid.grid import Grid
 from gpugrid.operations.map.checkpoints import checkpoint, restore
 from gpugrid.units import format_size
+from gpugrid.workers.sensors.nvml import open_cards
 
 _PERIOD_S = 60.0
 _CALM_S = 2.0
-_EVICTIONS = 3
+_EVICTIONS = 4
 
 
 def run(device: str, size_bytes: int) -> Iterator[Figure | str]:
     """The cost is the steps missed from a save's start until it has arrived, over one period."""
     seed = [np.zeros(1, np.int32)]
     with local_pool(device) as pool, Grid(pool.address, checkpoint_every=0) as grid:
+        agent = pool.agents["desk"]
+        card = open_cards(processes.Family([agent.pid]))[0] if device == "gpu" else None
+        stopwatch = Stopwatch(card)
         shared = {"size_bytes": size_bytes, "folder": pool.folder}
         [(stall_s, sending_s, lost_s)] = grid.map(_missed_steps, seed, shared=shared)
         size = format_size(size_bytes)
@@ -32,12 +38,12 @@ def run(device: str, size_bytes: int) -> Iterator[Figure | str]:
         yield Figure(case, _PERIOD_S + lost_s, "s", "with none", _PERIOD_S, at_most=1.02)
         saving = grid.map(_save_until_told, seed, shared=shared)
         (job := threading.Thread(target=list, args=(saving,), daemon=True)).start()
-        seconds, agent = [], pool.agents["desk"]
+        seconds = []
         for number in range(_EVICTIONS):
             wait_for((mark := pool.folder / "sending").exists, "a save")
-            began = time.monotonic()
-            agent.pause()
-            seconds.append(time.monotonic() - began)
+            pausing = threading.Thread(target=agent.pause)
+            seconds.append(stopwatch.seconds_to_free(agent.worker_pid(), pausing.start))
+            pausing.join()
             mark.unlink()
             if number == _EVICTIONS - 1:
                 (pool.folder / "enough").touch()
