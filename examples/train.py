@@ -14,6 +14,7 @@ import gpugrid
 
 def train(seed, steps):
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_num_threads(1)  # a sum's last bits would depend on each desktop's cores
     torch.manual_seed(seed)
     layers = torch.nn.Linear(2, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)
     model = torch.nn.Sequential(*layers).to(device)

@@ -31,6 +31,7 @@ def main():
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_num_threads(1)  # more would only slow so small a model
     torch.manual_seed(args.seed)
     points, labels = spirals(4096, device)
     layers = nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpugrid.client.operation import Operation
+from gpugrid.client.summary import describe_losses
 from gpugrid.terminal import bars
-from gpugrid.units import format_time
 
 _FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{rate_fmt}, {remaining} left{postfix}]"
 
@@ -38,7 +38,7 @@ def progress_bar(operation: Operation[Any], is_on: bool | None) -> Iterator[Call
     ) as bar:
 
         def update() -> None:
-            evictions = f"{summary.evictions} evictions cost {format_time(summary.lost_s)}"
+            evictions = describe_losses(summary.evictions, summary.lost_s)
             again = f"{summary.retried} ran again" if summary.retried else ""
             bar.set_postfix_str(evictions if summary.evictions else again, False)
             bar.update((summary.bytes_in if in_bytes else summary.workers.total()) - bar.n)

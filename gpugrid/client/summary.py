@@ -88,6 +88,12 @@ class Summary:
         }
 
 
+def describe_losses(evictions: int, lost_s: float) -> str:
+    return (
+        f"{evictions:,} {'eviction' if evictions == 1 else 'evictions'} cost {format_time(lost_s)}"
+    )
+
+
 def describe(summary: dict[str, Any]) -> list[str]:
     """A summary's dict in words."""
     line = (
@@ -99,7 +105,7 @@ def describe(summary: dict[str, Any]) -> list[str]:
     if summary["retried"]:
         line += f"; {summary['retried']} tasks ran again"
     if summary["evictions"]:
-        line += f"; {summary['evictions']} evictions cost {format_time(summary['lost_s'])}"
+        line += f"; {describe_losses(summary['evictions'], summary['lost_s'])}"
     lines = [line]
     if latency := summary.get("latency"):
         spans = (f"{name} {format_time(latency[f'{name}_s'])}" for name in ("p50", "p99", "worst"))

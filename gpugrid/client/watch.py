@@ -13,6 +13,7 @@ from gpugrid.client import log
 from gpugrid.client.dask_compat import ask
 from gpugrid.client.jobs.head import user_name
 from gpugrid.client.operation import Operation
+from gpugrid.client.summary import describe_losses
 from gpugrid.errors import JobError
 from gpugrid.protocol.answers import JobProgress, WhyWaiting
 from gpugrid.protocol.jobs import AttachedReport, JobState, TaskCounts
@@ -45,7 +46,7 @@ class Watch:
         self.is_answering = True
         self.failure: JobError | None = None
         self._said: list[str] = []
-        self._hinted_at = 0  # evictions
+        self._told_at = self._hinted_at = 0  # evictions
         self._awake_s = 0.0
         self._said_at = -_REPEAT_S
 
@@ -93,6 +94,9 @@ class Watch:
         state = convert(answer, JobProgress)
         self.workers, self.running, operation.job_id = state.workers, state.running, state.id
         summary.retried += state.retried if is_last else 0
+        if state.evictions > 2 * self._told_at and state.lost_s >= _QUIET_S:
+            self._told_at = state.evictions
+            log.warning("so far %s", describe_losses(state.evictions, state.lost_s))
         summary.evictions = max(summary.evictions, state.evictions)
         summary.lost_s = max(summary.lost_s, state.lost_s)
         if state.cancelled_by:

@@ -16,9 +16,8 @@ from pathlib import Path
 from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
 
-from gpugrid.environments import uv
+from gpugrid.environments import NotBuilt, uv
 from gpugrid.environments.recipe import Pin, Recipe
-from gpugrid.errors import JobError
 
 _POLL_S = 0.1
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
@@ -101,6 +100,6 @@ class Builder:
                     process.wait()
             if process.returncode:
                 said.seek(0)
-                error = JobError(f"could not build the environment: {uv.complaint(said.read())}")
+                error = NotBuilt(f"could not build the environment: {uv.complaint(said.read())}")
                 error.quotes_user = True
                 raise error

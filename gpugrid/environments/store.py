@@ -17,7 +17,7 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 
 from gpugrid.config import Settings
-from gpugrid.environments import KEPT_FREE, build, recipe, seal
+from gpugrid.environments import KEPT_FREE, NotBuilt, build, recipe, seal
 from gpugrid.errors import JobError
 from gpugrid.units import format_size, parse_size
 
@@ -54,7 +54,7 @@ class EnvironmentStore:
             yield None
             return
         if not self._limit_bytes:
-            raise JobError("this machine lends no disk for environments; see [lend] disk")
+            raise NotBuilt("this machine lends no disk for environments; see [lend] disk")
         target = self._environments / name
         with contextlib.ExitStack() as stack:
             try:
@@ -63,7 +63,7 @@ class EnvironmentStore:
                 if not self._is_ready(target):
                     self._build(target, fetch, cancelled)
             except OSError as error:
-                raise JobError(f"could not build the environment: {error}") from None
+                raise NotBuilt(f"could not build the environment: {error}") from None
             yield target
 
     def _is_ready(self, target: Path) -> bool:
@@ -128,7 +128,7 @@ class EnvironmentStore:
             if (self._cache / _REUSED).exists():
                 raise _CacheInTheWay
             if not unused:
-                raise JobError(
+                raise NotBuilt(
                     f"the environment does not fit in the {format_size(self._limit_bytes)} that"
                     " this machine lends, with a tenth of its disk left free; ask for fewer"
                     " packages, or ask its owner to raise [lend] disk"

@@ -110,7 +110,7 @@ def submit(
     if journal := active_journal.get():
         yield from journal.run(operation)
         return
-    placement, operation.name = Placement.of(settings), _job_name.get()
+    placement, operation.name = Placement.of(settings), _job_name.get() or operation.name
     with contextlib.closing(open_executor(settings, isolate)) as executor:
         # A full collection over all that Dask and CuPy have loaded would stall a live stream.
         gc.freeze()

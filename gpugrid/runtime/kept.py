@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 from gpugrid.data.blobs import Blob
 from gpugrid.data.frames import SMALL_BYTES, Frames, dumps, loads
 from gpugrid.data.transfer.client import TransferFailed
+from gpugrid.environments import NotBuilt
 from gpugrid.errors import JobError
 from gpugrid.protocol.attempts import PIECE_BYTES
 from gpugrid.protocol.jobs import VERSION, Finish, Payload, ResultPiece, StoredPart
 from gpugrid.protocol.tasks import ProcessKey
 from gpugrid.protocol.transfer import TaskReference
 from gpugrid.runtime.context import Call, Context
+
+NOT_BUILT = "not built: "  # begins the text of a failure that another machine may not have
 
 
 class Template(NamedTuple):
@@ -80,4 +83,4 @@ def run_kept(reference: TaskReference, process: ProcessKey | None) -> None:
     if isinstance(error, TransferFailed):
         raise Reschedule
     if error:
-        raise _TaskFailed(error)
+        raise _TaskFailed(f"{NOT_BUILT * isinstance(error, NotBuilt)}{error}")

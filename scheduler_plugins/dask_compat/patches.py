@@ -108,6 +108,9 @@ def fail_on_bad_inputs(scheduler: Scheduler) -> None:
 
 def fail(scheduler: Scheduler, key: Any, error: Exception) -> None:
     if (ts := scheduler.tasks.get(key)) and ts.state in ("no-worker", "processing"):
+        if worker := ts.processing_on:  # Dask would take it that the task has ended there
+            cancel = {"op": "free-keys", "keys": [key], "stimulus_id": STIMULUS}
+            scheduler.worker_send(worker.address, cancel)
         text, pickled = str(error), pickle.dumps(error)
         following = scheduler.transition(
             key, "erred", STIMULUS, cause=key, exception=pickled, exception_text=text

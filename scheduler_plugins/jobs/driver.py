@@ -19,13 +19,14 @@ from msgspec.structs import replace
 
 from gpugrid.data.frames import dumps
 from gpugrid.data.transfer.home import Home, Shipment
-from gpugrid.errors import GridError
+from gpugrid.errors import GridError, InputError
 from gpugrid.protocol.jobs import Finish, JobSpec, Payload
 from gpugrid.protocol.messages import KEY, to_wire
-from gpugrid.runtime.kept import KeptCall, run_kept
+from gpugrid.runtime.kept import NOT_BUILT, KeptCall, run_kept
 from gpugrid.scheduler_plugins.dask_compat import own_tasks
 from gpugrid.scheduler_plugins.jobs.attempts import SUPERSEDED, KeptTask
 from gpugrid.scheduler_plugins.jobs.store import JobStore, StoredJob
+from gpugrid.scheduler_plugins.placement.matching import needs_of, objections
 from gpugrid.scheduler_plugins.placement.model import ReadyTask
 from gpugrid.scheduler_plugins.plugin import PlacementPlugin
 
@@ -45,6 +46,8 @@ class _Window:
     spec: JobSpec
     keys: dict[int, str] = field(default_factory=dict)  # by number
     next_number: int = 0  # every waiting task before it is in the window
+    unfit: set[str] = field(default_factory=set)  # machines that could not build its environment
+    require: str | None = None  # the job's own, less those machines while there are others
 
 
 class JobDriver(SchedulerPlugin):
@@ -102,12 +105,36 @@ class JobDriver(SchedulerPlugin):
             if worker := self._pool.tasks[key].worker:
                 task.move_to(worker.device.name, worker.device.report.backend)
         elif finish == "erred":
-            error = own_tasks.error_text(self._scheduler, key)
-            self._chores.put(partial(self._ended, key, None if error in _NOT_ITS_FAULT else error))
+            text = own_tasks.error_text(self._scheduler, key)
+            error = text.removeprefix(NOT_BUILT)
+            is_excused = error in _NOT_ITS_FAULT or (error != text and self._avoid(task, error))
+            self._chores.put(partial(self._ended, key, None if is_excused else error))
         elif finish in ("memory", "forgotten") or not (task.is_open and task.is_first):
             self._chores.put(partial(self._ended, key, None))
         elif start == "processing":
             task.move_to(None)
+
+    def _avoid(self, task: KeptTask, error: str) -> bool:
+        """Keep the job off the task's machine, which would fail it all. False if none is left."""
+        window, job = self._windows.get(task.job), self.store.jobs.get(task.job)
+        if not (window and job and job.annotation):
+            return False
+        devices = list(self._pool.roster)
+        window.unfit.update(each.machine for each in devices if each.name == task.worker)
+        others = (f"name != {name!r}" for name in sorted(window.unfit))
+        require = " and ".join([f"({job.annotation.require})", *others])
+        window.require = None
+        with contextlib.suppress(InputError):  # too many names for one expression
+            needs = needs_of(replace(job.annotation, require=require), "", None)
+            left = {each.name for each in devices if each.online and not objections(needs, each)}
+            if left and task.worker not in left:
+                window.require = require
+                self._chores.put(partial(self._hint, job.id, f"{error}; other machines take over"))
+        return window.require is not None
+
+    def _hint(self, job: int, hint: str) -> None:
+        with self.store.transaction(flush=False):
+            self.store.update(job, hint=hint)
 
     def _evicted(self, ready: ReadyTask, lost_s: float, hint: str | None) -> None:
         def record(job: int) -> None:
@@ -217,6 +244,7 @@ class JobDriver(SchedulerPlugin):
         task.on_save = lambda: self._pool.saved(key, time.monotonic())
         window.keys[number], self._tasks[key] = key, (task, shipment)
         annotation = to_wire(job.annotation) | {"work": work or 0, "expect_s": spec.expect_s}
+        annotation["require"] = window.require or spec.annotation.require
         del annotation["version"]  # a stored job outlives the protocol that it came by
         process = spec.process and replace(spec.process, owner=f"job-{job.id}")
         return own_tasks.OwnTask(key, run_kept, (shipment.reference, process), annotation)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpugrid.client.jobs.results import KeptResults
@@ -48,6 +49,23 @@ class Fetched(NamedTuple):
     out: str | None
     exit_status: int = 0
     is_reported: bool = False  # it has said what it wrote
+
+
+class UnfinishedMark:
+    """Marks a folder as an incomplete fetch, which a later fetch of the same job may replace."""
+
+    def __init__(self, folder: Path, job: KeptResults) -> None:
+        self._file = folder / ".unfinished"
+        self._text = f"{job.id} {job.info().submitted_at}".encode()  # another grid has that id too
+
+    def is_there(self) -> bool:
+        return self._file.is_file() and self._file.read_bytes() == self._text
+
+    def put(self) -> None:
+        self._file.write_bytes(self._text)
+
+    def remove(self) -> None:
+        self._file.unlink()
 
 
 class KeptJob(ABC):

@@ -6,10 +6,12 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -96,17 +98,7 @@ class Saver:
         self._begin()
         if not (last := self._last):
             return default
-        index = msgspec.msgpack.decode(last.index, type=_Index)
-        if index.version > _VERSION:
-            raise JobError("a newer gpugrid saved this checkpoint; upgrade the lenders")
-        *buffers, header = frames = [np.empty(size, np.uint8).data for size in index.sizes]
-        for number, name in enumerate(last.pieces):
-            piece = memoryview(self._context.send(Recall(self._index, name)))
-            if hashlib.sha256(piece).hexdigest() != name:
-                raise JobError("its checkpoint is damaged; submit the job again")
-            for part in section(frames, number * PIECE_BYTES, PIECE_BYTES):
-                part[:], piece = piece[: part.nbytes], piece[part.nbytes :]
-        return loads([header, *buffers])
+        return loads(_recall(last, lambda name: self._context.send(Recall(self._index, name))))
 
     def _begin(self) -> None:
         if not self._attempt:
@@ -146,6 +138,33 @@ class Saver:
 
 
 _saver: ContextVar[Saver | None] = ContextVar("saver", default=None)
+
+
+def write_pickle(saved: Checkpoint, recall: Callable[[str], bytes], stream: IO[bytes]) -> None:
+    """Write a file from which `pickle.load` gives the state. Its classes are not needed here."""
+    pickle.dump(_Pickled(_recall(saved, recall)), stream, protocol=5)
+
+
+@dataclass
+class _Pickled:
+    frames: Frames
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        header, *buffers = map(pickle.PickleBuffer, self.frames)
+        return partial(pickle.loads, buffers=buffers), (header,)
+
+
+def _recall(saved: Checkpoint, recall: Callable[[str], bytes]) -> Frames:
+    index = msgspec.msgpack.decode(saved.index, type=_Index)
+    if index.version > _VERSION:
+        raise JobError("a newer gpugrid saved this checkpoint; upgrade this machine")
+    *buffers, header = frames = [np.empty(size, np.uint8).data for size in index.sizes]
+    for number, name in enumerate(saved.pieces):
+        if hashlib.sha256(piece := memoryview(recall(name))).hexdigest() != name:
+            raise JobError("its checkpoint is damaged; submit the job again")
+        for part in section(frames, number * PIECE_BYTES, PIECE_BYTES):
+            part[:], piece = piece[: part.nbytes], piece[part.nbytes :]
+    return [header, *buffers]
 
 
 def _frames_of(state: Any) -> Frames:

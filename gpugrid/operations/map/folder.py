@@ -22,13 +22,21 @@ class Folder:
     """The output folder: NAME.npy for one array or number, NAME.npz for a tuple or dict."""
 
     def __init__(
-        self, path: str, inputs: Sequence[str], origins: Sequence[str], force: bool, resume: bool
+        self,
+        path: str,
+        inputs: Sequence[str],
+        origins: Sequence[str],
+        force: bool,
+        resume: bool | None,
     ) -> None:
-        """`origins` has a hash for each input, of all that decides its result."""
+        """`origins` has a hash for each input, of all that decides its result.
+
+        `resume` is None where the caller has no such option.
+        """
         if os.path.exists(path) and not os.path.isdir(path):
             raise InputError(f"{path} is not a folder; name one with -o")
         self._path, self._origins, self._names = path, origins, _stems(inputs)
-        self._record, self._replaces = ResultRecord(path), force or resume
+        self._record, self._replaces = ResultRecord(path), force or bool(resume)
         self._inputs = {os.path.realpath(name) for name in inputs}
         self.wanted: list[int] = []  # the positions of the inputs that still need a result
         self._opening: list[Entry] = []  # for the record, before any result is written
@@ -38,9 +46,8 @@ class Folder:
             for file in (self._file(name, suffix) for suffix in found):
                 self.protect(file)
                 if not self._replaces:
-                    raise InputError(
-                        f"{file} exists; pass --resume to keep it, or --force to replace it"
-                    )
+                    keep = "" if resume is None else "--resume to keep it, or "
+                    raise InputError(f"{file} exists; pass {keep}--force to replace it")
             if not (resume and self._is_done(name, origins[position], found)):
                 self.wanted.append(position)
                 self._outdated += bool(found and resume)
@@ -48,6 +55,9 @@ class Folder:
 
     def _file(self, name: str, suffix: str) -> str:
         return os.path.join(self._path, name + suffix)
+
+    def checkpoint_file(self, position: int) -> str:
+        return self._file(self._names[position], ".checkpoint.pkl")
 
     def _is_done(self, name: str, origin: str, found: list[str]) -> bool:
         try:

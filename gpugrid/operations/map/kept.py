@@ -4,14 +4,17 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from gpugrid.client import log
-from gpugrid.client.jobs.kept import Fetched, FetchOptions, KeptJob, TaskSet
+from gpugrid.client.jobs.kept import Fetched, FetchOptions, KeptJob, TaskSet, UnfinishedMark
 from gpugrid.client.jobs.results import KeptResults
 from gpugrid.config import Settings
+from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import JobError
 from gpugrid.operations.map.array_tree import ArrayTree
+from gpugrid.operations.map.checkpoints import write_pickle
 from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.folder import Folder
 from gpugrid.operations.map.operation import Map, unpack
@@ -69,10 +72,21 @@ class KeptMap(KeptJob):
         out, count = options.out or self.out or f"job-{job.id}", job.info().tasks.total
         names = self.inputs or [str(number) for number in range(count)]
         origins = self.origins or [f"job-{job.id}"] * count
-        folder = Folder(out, names, origins, self.force or options.force, resume=False)
+        mark = UnfinishedMark(Path(out), job)
+        replaces = options.force or mark.is_there() or (self.force and not options.out)
+        folder = Folder(out, names, origins, replaces, resume=None)
         folder.create()
-        failed = unsaved = 0
+        mark.put()
+        done = failed = unsaved = 0
         for record in job.records():
+            done += record.state == "done"
+            if record.state in ("failed", "cancelled") and record.checkpoints:
+                with OutputFile(folder.checkpoint_file(record.number), replaces) as file:
+                    with file.writing(), open(file.fd, "wb", closefd=False) as stream:
+                        write_pickle(record.checkpoints[0], job.recall, stream)
+                    file.commit()
+            elif replaces:
+                Path(folder.checkpoint_file(record.number)).unlink(missing_ok=True)
             if record.state in ("done", "failed"):
                 result, error = self._unpack(job, record)
                 problem = folder.save(record.number, result) if error is None else str(error)
@@ -81,6 +95,8 @@ class KeptMap(KeptJob):
                 unsaved += bool(problem) and record.state == "done"
         if unsaved:
             raise JobError(f"{unsaved} results cannot be saved; read them with Job.results()")
+        if done == count:
+            mark.remove()
         return Fetched(out)
 
     def _unpack(self, job: KeptResults, record: TaskRecord) -> tuple[Any, TaskError | None]:

@@ -11,11 +11,12 @@ from typing import Any
 
 import msgspec
 import psutil
-from pathspec import GitIgnoreSpec
 
 from gpugrid.data.archive import place_in
 from gpugrid.errors import JobError
 from gpugrid.operations.run.files import Version, WorkFolder
+from gpugrid.operations.run.patterns import matcher
+from gpugrid.operations.run.plan import decode, encode
 from gpugrid.operations.run.program import RunningProgram
 from gpugrid.operations.run.saves import FIRST_QUIET_S, Change, Habit, SaveDetector
 from gpugrid.protocol.attempts import PIECE_BYTES, Checkpoint, Piece, Save
@@ -41,17 +42,20 @@ class FolderIndex(msgspec.Struct, frozen=True):
     files: dict[str, SavedFile]
     links: dict[str, str]
     removed: tuple[str, ...]
+    empty_folders: tuple[str, ...]
     habit: Habit
     version: int = VERSION
 
 
 def restore(checkpoint: Checkpoint, folder: Path, recall: Callable[[str], bytes]) -> FolderIndex:
     """Write a checkpoint's files. Its links are left to the caller, who may not want any."""
-    index = msgspec.msgpack.decode(checkpoint.index, type=FolderIndex)
+    index = decode(checkpoint.index, FolderIndex)
     if index.version > VERSION:
         raise JobError("the checkpoint is from a newer gpugrid; upgrade this machine")
     for name in index.removed:
         place_in(folder, name).unlink(missing_ok=True)
+    for name in index.empty_folders:
+        place_in(folder, name).mkdir(exist_ok=True)
     for name, file in index.files.items():
         with open(path := place_in(folder, name), "wb") as stream:
             stream.writelines(map(recall, file.pieces))
@@ -75,7 +79,7 @@ class CheckpointWatcher:
     ) -> None:
         self.saves = 0
         self._folder, self._attempt, self._send = folder, attempt, send
-        self._spec = GitIgnoreSpec.from_lines(patterns)
+        self._spec = matcher(patterns)
         self._seen = self._saved = self._matching(changed := folder.changed())
         self._probes = {name: self._probe(name, each.size) for name, each in self._seen.items()}
         self._open: dict[str, str] = {}  # the mode of each matching file that is being written
@@ -87,7 +91,7 @@ class CheckpointWatcher:
         files = resumed.files if resumed else {}
         self._copied = {name: (changed[name], files[name]) for name in files.keys() & changed}
         self._copy_of: dict[str, Version] | None = None
-        self._rest: tuple[dict[str, str], tuple[str, ...]] = {}, ()
+        self._rest: tuple[dict[str, str], tuple[str, ...], tuple[str, ...]] = {}, (), ()
         self._unsent: dict[str, bytes] = {}
         self._at_home = {piece for each in files.values() for piece in each.pieces}
         self._every_s, self._rested_at = every_s, 0.0
@@ -188,7 +192,8 @@ class CheckpointWatcher:
         self._unsent = {name: data for name, data in self._unsent.items() if name in needed}
         after = self._folder.versions()
         if core.items() <= after.items():
-            self._copy_of, self._rest = core, (links, tuple(self._folder.original.keys() - after))
+            removed = tuple(self._folder.original.keys() - after)
+            self._copy_of, self._rest = core, (links, removed, self._folder.empty_folders())
         return self._copy_of is not None
 
     def _read(self, name: str, version: Version) -> SavedFile:
@@ -205,7 +210,7 @@ class CheckpointWatcher:
         for data in self._unsent.values():
             self._send(Piece(*self._attempt, data))
         pieces = {piece for each in files.values() for piece in each.pieces}
-        index = msgspec.msgpack.encode(FolderIndex(files, *self._rest, self._detector.habit))
+        index = encode(FolderIndex(files, *self._rest, self._detector.habit))
         self._send(Save(*self._attempt, Checkpoint(index, tuple(pieces))))
         self._unsent, self._at_home, self._saved = {}, pieces, self._seen
         self.saves += 1

@@ -45,6 +45,7 @@ def command(
     **options: Unpack[_Flags],
 ) -> None:
     """Run any program, once for each of many parameters or files."""
+    from gpugrid.client.summary import describe_losses
     from gpugrid.operations.run import parameter_file, results, sweep
     from gpugrid.operations.run.describe import describe
     from gpugrid.operations.run.kept import keep
@@ -69,7 +70,8 @@ def command(
     if options["json"]:
         tasks = {"done": done, "failed": failed, "cancelled": count - done - failed}
         print_json(summary.as_dict() | {"tasks": tasks, "out": str(operation.folder.path)})
-    ending = f"in {format_time(summary.seconds)}; results are in {operation.folder.path}"
+    losses = f"; {describe_losses(summary.evictions, summary.lost_s)}" * bool(summary.evictions)
+    ending = f"in {format_time(summary.seconds)}{losses}; results are in {operation.folder.path}"
     if done < count:
         raise JobError(f"{failed} of {count} tasks failed and {done} are done {ending}")
     say(f"{count} {'task' if count == 1 else 'tasks'} done {ending}")

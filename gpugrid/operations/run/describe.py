@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from pathspec import GitIgnoreSpec
-
 from gpugrid.client import log
 from gpugrid.config import Settings
 from gpugrid.data.archive import check_size
@@ -18,6 +16,7 @@ from gpugrid.environments import resolve, sources
 from gpugrid.errors import InputError, JobError
 from gpugrid.operations.run import project, spool, sweep
 from gpugrid.operations.run.options import RunOptions
+from gpugrid.operations.run.patterns import matcher
 from gpugrid.operations.run.plan import Program, RunPlan
 from gpugrid.operations.run.sweep import Axis, Sweep
 from gpugrid.operations.run.task import ProgramCall
@@ -97,7 +96,8 @@ def describe(
         log.warning("%s", doubt)
     plain = [path for path in travelling.values() if path.is_file()]
     size = format_size(sum(path.stat().st_size for path in plain))
-    note = f"the current folder travels with the job: {len(plain)} files, {size}"
+    count = f"{len(plain):,} {'file' if len(plain) == 1 else 'files'}"
+    note = f"the current folder travels with the job: {count}, {size}"
     if recipe:
         note += f"; its packages are from {listed.file.name if listed else '--with'}"
     environment = Blob.of(recipe) if recipe else None
@@ -212,7 +212,7 @@ def _patterns(given: Sequence[str] | str | None) -> tuple[str, ...]:
         pattern = each.replace(os.sep, "/")
         pattern = "/" + pattern[2:] if pattern.startswith("./") else pattern
         try:
-            GitIgnoreSpec.from_lines([pattern])
+            matcher([pattern])
             if not each.strip() or os.path.isabs(each) or ".." in pattern.split("/"):
                 raise ValueError
         except ValueError:

@@ -42,14 +42,24 @@ class WorkFolder:
         return {name: version for name, version in found if self.original.get(name) != version}
 
     def links(self) -> dict[str, str]:
-        """Where each link leads."""
+        """Where each link leads. Within the folder that is relative: each attempt has its own."""
         found = {}
+        for folder, names in self._walk():
+            for path in (folder / name for name in names):
+                with contextlib.suppress(OSError):
+                    if Path(target := os.readlink(path)).is_relative_to(self.path):
+                        target = os.path.relpath(target, folder)
+                    found[path.relative_to(self.path).as_posix()] = target
+        return found
+
+    def empty_folders(self) -> tuple[str, ...]:
+        empty = (folder for folder, names in self._walk() if not names and folder != self.path)
+        return tuple(each.relative_to(self.path).as_posix() for each in empty)
+
+    def _walk(self) -> Iterator[tuple[Path, list[str]]]:
         for folder, folders, files in os.walk(self.path):
             folders[:] = [each for each in folders if not is_environment(Path(folder, each))]
-            for path in (Path(folder, each) for each in (*folders, *files)):
-                with contextlib.suppress(OSError):
-                    found[path.relative_to(self.path).as_posix()] = os.readlink(path)
-        return found
+            yield Path(folder), [*folders, *files]
 
     def _scan(self, folder: str, prefix: str) -> Iterator[tuple[str, Version]]:
         try:

@@ -2,30 +2,26 @@
 
 import functools
 import os
-import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
-from gpugrid.client.jobs.kept import Fetched, FetchOptions, KeptJob, TaskSet
+from gpugrid.client.jobs.kept import Fetched, FetchOptions, KeptJob, TaskSet, UnfinishedMark
 from gpugrid.client.jobs.results import KeptResults
 from gpugrid.data.blobs import Blob
 from gpugrid.operations.run import results
 from gpugrid.operations.run.describe import Submission
 from gpugrid.operations.run.operation import Run
+from gpugrid.operations.run.plan import encode
 from gpugrid.operations.run.results import ResultFolder, TaskRow
 from gpugrid.operations.run.sweep import Sweep
 from gpugrid.operations.run.task import Ended, NumberedCall, explain
 from gpugrid.protocol.jobs import TaskRecord
 
-_UNFINISHED = ".unfinished"  # marks a folder that a later fetch of the same job may replace
-
 
 def keep(submission: Submission, out: Path | None, force: bool) -> tuple[TaskSet, "KeptRun"]:
     plan, count = submission.plan, submission.plan.sweep.count
-    program, table = plan.program, Blob.of(msgspec.msgpack.encode(plan.sweep))
+    program, table = plan.program, Blob.of(encode(plan.sweep))
     shared = filter(None, (program.project, program.input, plan.environment, table))
     own_bytes = sum(size for _, (size, _) in submission.files.values())
     tasks = TaskSet(
@@ -47,7 +43,7 @@ def keep(submission: Submission, out: Path | None, force: bool) -> tuple[TaskSet
         expect_s=plan.expect_s,
     )
     where = os.path.abspath(out) if out else None
-    return tasks, KeptRun(plan.sweep, where, force, secrets.token_hex(8))
+    return tasks, KeptRun(plan.sweep, where, force)
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,6 @@ class KeptRun(KeptJob):
     sweep: Sweep
     out: str | None
     force: bool
-    token: str  # tells this job from one with the same id on another grid
     results_are_all = False  # they are the rows, without the files
 
     def results(self, job: KeptResults) -> Iterator[TaskRow]:
@@ -65,12 +60,12 @@ class KeptRun(KeptJob):
 
     def fetch(self, job: KeptResults, options: FetchOptions) -> Fetched:
         path = Path(options.out or self.out or f"job-{job.id}")
-        mark = path / _UNFINISHED
-        is_ours = mark.is_file() and mark.read_text() == self.token
-        results.check_free(path, options.force or is_ours or (self.force and not options.out))
+        mark = UnfinishedMark(path, job)
+        may_replace = options.force or mark.is_there() or (self.force and not options.out)
+        results.check_free(path, may_replace)
         folder, records = ResultFolder(path, self.sweep), list(job.records())
         folder.create()
-        mark.write_text(self.token)
+        mark.put()
         begun: dict[int, int] = {}
 
         def begin(task: int, attempt: int) -> None:
@@ -92,7 +87,7 @@ class KeptRun(KeptJob):
             folder.warn(task, ended.warnings if ended else ())
         folder.write_table("waiting")
         if all(record.state == "done" for record in records):
-            mark.unlink()
+            mark.remove()
         return Fetched(str(path))
 
     def _row(self, record: TaskRecord, ended: Ended | None) -> TaskRow:

@@ -45,7 +45,7 @@ class Run(Operation[TaskRow]):
             stdout,
         )
         self.environment, self.total_chunks = self.plan.environment, self.plan.sweep.count
-        self.expect_s = self.plan.expect_s
+        self.expect_s, self.name = self.plan.expect_s, self.plan.program.name
         self._book, self._lock = AttemptBook(), threading.Lock()
         self._output: OrderedOutput | None = None
         self._next, self._running = 0, 0

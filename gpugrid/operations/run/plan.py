@@ -1,9 +1,15 @@
 """A job of programs as plain data, from which each task follows."""
 
+import json
+from typing import TypeVar
+
 import msgspec
 
 from gpugrid.data.blobs import Blob
 from gpugrid.operations.run.sweep import Sweep
+from gpugrid.protocol.tasks import MAX_NAME_CHARACTERS
+
+T = TypeVar("T")
 
 VERSION = 1
 LOG_FILES = ("stdout.log", "stderr.log")
@@ -26,7 +32,8 @@ class Program(msgspec.Struct, frozen=True, kw_only=True):
     def name(self) -> str:
         """For listings, which every member sees: the program, and the script that it is given."""
         scripts = [each for each in self.command[1:2] if each.endswith((".py", ".sh"))]
-        return " ".join(each.rpartition("/")[2] for each in (self.command[0], *scripts))
+        name = " ".join(each.rpartition("/")[2] for each in (self.command[0], *scripts))
+        return name.encode(errors="replace").decode()[:MAX_NAME_CHARACTERS]
 
     def __repr__(self) -> str:
         return f"<Program {self.name}>"
@@ -42,3 +49,12 @@ class RunPlan(msgspec.Struct, frozen=True):
     max_fails: int | None = None
     max_running: int | None = None
     expect_s: float | None = None
+
+
+def encode(value: object) -> bytes:
+    """Plain data that holds file names. msgspec's own formats refuse those that are not UTF-8."""
+    return json.dumps(msgspec.to_builtins(value)).encode()
+
+
+def decode(data: bytes | memoryview, kind: type[T]) -> T:
+    return msgspec.convert(json.loads(bytes(data)), kind)

@@ -9,12 +9,13 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from gpugrid.errors import InputError
+from gpugrid.operations.run.patterns import matcher
 from gpugrid.operations.run.sweep import RESULT_COLUMNS
 from gpugrid.units import KIB
 
 MOST_FILES = 100_000
 _NEVER = {".git", ".hg", ".svn", "__pycache__"}
-_KEY_NAMES = GitIgnoreSpec.from_lines(
+_KEY_NAMES = matcher(
     [
         *(".ssh", ".gnupg", ".aws", ".env", ".netrc", ".pypirc", ".git-credentials"),
         *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.pem", "*.key", "*.p12", "*.pfx"),
@@ -106,7 +107,7 @@ def _rules_in(folder: Path) -> Rules:
         return []
     try:
         lines = file.read_text("utf-8-sig", "replace").splitlines()
-        return [(folder, GitIgnoreSpec.from_lines(lines))]
+        return [(folder, matcher(lines))]
     except ValueError as error:
         raise InputError(f"{file}: {error}; mend that line") from None
 

@@ -90,7 +90,9 @@ class ResultFolder:
     def add_checkpoint(self, task: int, saved: Checkpoint, recall: Callable[[str], bytes]) -> None:
         """The last save of a task that did not finish, in its folder `checkpoint`."""
         with self._writing():
-            checkpoints.restore(saved, place_in(self.path, f"{task}/checkpoint"), recall)
+            if (folder := place_in(self.path, f"{task}/checkpoint")).exists():
+                folder.replace(place_in(self.path, f"{task}/own-checkpoint"))
+            checkpoints.restore(saved, folder, recall)
 
     def warn(self, task: int, warnings: Iterable[str]) -> None:
         """Pass a task's warnings on, unless another has said the same."""

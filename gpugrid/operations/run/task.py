@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -18,7 +19,8 @@ from gpugrid.environments import KEPT_FREE, seal
 from gpugrid.errors import JobError, describe_exit
 from gpugrid.operations.run import checkpoints, spool, variables
 from gpugrid.operations.run.files import WorkFolder
-from gpugrid.operations.run.plan import LOG_FILES, VERSION, Program
+from gpugrid.operations.run.patterns import literal
+from gpugrid.operations.run.plan import VERSION, Program, decode
 from gpugrid.operations.run.program import CappedLog, RunningProgram
 from gpugrid.operations.run.sweep import Sweep, fill
 from gpugrid.protocol.attempts import Begin, Begun, Checkpoint, Log, LogName, Recall
@@ -30,6 +32,8 @@ _LOOK_EVERY_S, _LOOKING_SHARE = 0.05, 0.02
 _LOG_EVERY_S = 0.2
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as a shell has them
 _TAIL_LINES = 10
+_SHORTEST_SECRET = 4  # characters: to hide a value such as 1 would only garble an error
+_LOG_NAME = re.compile(r"(attempt-\d+\.)?std(out|err)\.log(/|$)")
 
 _latest_sweep: dict[str, Sweep] = {}  # a large one is slow to unpack for each task
 
@@ -84,8 +88,7 @@ class NumberedCall(msgspec.Struct, frozen=True):
     def __call__(self, context: Context) -> Ended:
         if self.sweep.name not in _latest_sweep:
             _latest_sweep.clear()
-            packed = context.fetch(self.sweep)
-            _latest_sweep[self.sweep.name] = msgspec.msgpack.decode(packed, type=Sweep)
+            _latest_sweep[self.sweep.name] = decode(context.fetch(self.sweep), Sweep)
         parameters = _latest_sweep[self.sweep.name].parameters(self.task)
         return ProgramCall(self.program, self.task, parameters, self.file)(context)
 
@@ -117,10 +120,8 @@ class _Attempt:
             self._send_logs(is_over=True)
             outputs = self._outputs(folder)
         except OSError as error:
-            raise JobError(
-                f"{self._context.worker} cannot hold the task's files ({error.strerror});"
-                " make them smaller, or --require a machine with more room"
-            ) from None
+            self._send_logs(is_over=True)
+            return Ended(_trouble_with_files(error), attempt=self._begun.attempt)
         if checkpoint and problem and self._watcher and not self._watcher.saves:
             limit_s = self._program.time_limit_s
             self.blames_checkpoint = seconds < min(BAD_RESUME_S, limit_s or BAD_RESUME_S)
@@ -128,6 +129,8 @@ class _Attempt:
             self.warn("it wrote no file that --checkpoint names")
         tail = self._logs["stderr"].tail.decode(errors="replace") if problem else ""
         tail = tail.removeprefix(f"gpugrid: {problem}\n")
+        for name, value in self._program.variables.items():
+            tail = tail.replace(value, f"${name}") if len(value) >= _SHORTEST_SECRET else tail
         attempt, warnings = self._begun.attempt, tuple(self._warnings)
         return Ended(problem, status, seconds, attempt, tail, outputs, warnings)
 
@@ -145,7 +148,8 @@ class _Attempt:
                 (link := place_in(self._work, name)).unlink(missing_ok=True)
                 link.symlink_to(target)
         if patterns := self._program.checkpoint:
-            patterns = tuple(fill(each, self._values()) for each in patterns)
+            values = {name: literal(value) for name, value in self._values().items()}
+            patterns = tuple(fill(each, values) for each in patterns)
             which = task, self._begun.attempt
             self._watcher = checkpoints.CheckpointWatcher(
                 folder, patterns, which, context.send, resumed, self._program.checkpoint_every_s
@@ -225,8 +229,18 @@ class _Attempt:
         changed = folder.changed()
         if left_out := sorted(folder.links().keys() - changed):
             self.warn(f"{left_out[0]} is a link to no file of its own, and was left out")
-        files = {("own-" + n if n in LOG_FILES else n): self._work / n for n in changed}
+        files = {("own-" + n if _LOG_NAME.match(n) else n): self._work / n for n in changed}
         return spool.packed(files) if files else None
+
+
+def _trouble_with_files(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM):
+        return (
+            f"its files do not fit there ({error.strerror});"
+            " make them smaller, or --require a machine with more room"
+        )
+    name = ascii(os.path.basename(error.filename)) if error.filename else "a file"
+    return f"cannot use {name} in its folder ({error.strerror})"
 
 
 def _spare_the_disk(work: Path) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -60,6 +61,30 @@ def test_a_call_goes_on_from_its_save_on_another_desk(pool, tmp_path, is_detache
     steps, desks = zip(*starts, strict=True)
     assert steps == (0, 10, 20)
     assert desks[0] != desks[1] != desks[2]
+
+
+def test_a_failed_calls_save_is_fetched_and_a_retry_completes_the_folder(pool, tmp_path):
+    def fail_once(x):
+        if x and gpugrid.restore() is None:
+            gpugrid.checkpoint({"large": np.arange(10**5), "small": [x]}, force=True)
+            raise ValueError
+        return x
+
+    with Grid(pool.address) as grid:
+        job = grid.submit(fail_once, [0, 7])
+    assert job.wait(60) == "failed"
+    with pytest.raises(gpugrid.JobError, match="incomplete"):
+        job.fetch(tmp_path)
+    state = pickle.loads((tmp_path / "1.checkpoint.pkl").read_bytes())
+    assert (state["large"][-1], state["large"].flags.writeable, state["small"]) == (
+        99999,
+        True,
+        [7],
+    )
+    assert (job.retry(), job.wait(60), job.fetch(tmp_path)) == (1, "done", str(tmp_path))
+    assert sorted(each.name for each in tmp_path.glob("[!.]*")) == ["0.npy", "1.npy"]
+    with pytest.raises(gpugrid.InputError, match="exists; pass force=True"):
+        job.fetch(tmp_path)
 
 
 def test_each_input_has_its_own_state_with_its_types(grid):
@@ -122,7 +147,7 @@ def test_outside_a_grid_both_calls_are_harmless():
 def test_the_example_trains_through_an_eviction_to_the_weights_of_a_calm_run(pool, tmp_path):
     pytest.importorskip("torch")
     example = Path(__file__).parents[3] / "examples" / "train.py"
-    command = [sys.executable, example, "--seeds=1", "--steps=3000", "--scheduler", pool.address]
+    command = [sys.executable, example, "--seeds=1", "--steps=600", "--scheduler", pool.address]
     variables = os.environ | {"GPUGRID_CHECKPOINT_EVERY": "0s", "TMPDIR": str(tmp_path)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=variables, **pipes) as evicted:

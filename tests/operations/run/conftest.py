@@ -60,11 +60,11 @@ def run(project, monkeypatch, capfd, caplog):  # noqa: F811
 
 
 def table(folder):
-    with open(Path(folder, "tasks.csv"), newline="") as file:
+    with open(Path(folder, "tasks.csv"), newline="", errors="surrogateescape") as file:
         return list(csv.DictReader(file))
 
 
 def tree(folder):
     """Each file's text, by its name."""
     files = filter(Path.is_file, Path(folder).rglob("*"))
-    return {each.relative_to(folder).as_posix(): each.read_text() for each in files}
+    return {each.relative_to(folder).as_posix(): each.read_text(errors="replace") for each in files}

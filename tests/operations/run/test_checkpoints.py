@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from gpugrid.client.attempts import AttemptBook
-from gpugrid.protocol.attempts import PIECE_BYTES, Piece
+from gpugrid.protocol.attempts import PIECE_BYTES, Piece, Save
 from tests.operations.run.conftest import table, tree
 from tests.operations.run.test_project import write
 from tests.pool import Process, wait_for
@@ -104,17 +104,41 @@ def test_a_failed_task_leaves_its_last_save(run, project):
     assert (status, tree("job-1/0")["checkpoint/state"]) == (3, "5\n")
 
 
-def test_only_what_changed_is_sent(run, project, monkeypatch):
+def test_a_tasks_own_files_give_way_to_its_logs_and_its_last_save(run, project):
+    shell = "echo 5 >checkpoint; mkdir stdout.log; echo 6 >stdout.log/a; exit 1"
+    assert run("--checkpoint", "checkpoint", "--", "sh", "-c", shell)[0] == 3
+    wanted = {"checkpoint/checkpoint": "5\n", "own-checkpoint": "5\n", "own-stdout.log/a": "6\n"}
+    assert tree("job-1/0").items() >= wanted.items()
+
+
+def test_empty_folders_odd_names_and_absolute_links_come_back(run, project):
+    script = """
+    if ATTEMPT > 1:
+        print(Path("latest").read_text(), os.listdir("plots"), os.path.exists(b"caf\\xe9"))
+        sys.exit()
+    os.mkdir("plots"); open(b"caf\\xe9", "w").close(); os.symlink(Path.cwd() / "[a] 0", "latest")
+    Path("[a] 0").write_text("saved"); settle(); sys.exit(1)
+    """
+    write(project, {"go.py": PRELUDE + textwrap.dedent(script)})
+    options = "--param", "name=[a] 0", "--checkpoint", "{name}", "--retries", 1
+    assert run(*options, "--", "python", "go.py")[:2] == (0, "saved [] True\n")
+
+
+def test_only_what_changed_is_sent(run, project, monkeypatch, tmp_path):
     script = f"""
     Path("table").write_bytes(os.urandom({PIECE_BYTES + 10}))
     for step in "abc":
         with open("table", "a") as table: table.write(step)
-        Path("state").write_text(step); rest(); rest()
+        Path("state").write_text(step)
+        while not os.path.exists("{tmp_path}/saved"): time.sleep(0.01)
+        os.remove("{tmp_path}/saved")
     """
     answer, sizes = AttemptBook.answer, []
 
     def counting(book, message):
         sizes.extend([len(message.data)] if isinstance(message, Piece) else [])
+        if isinstance(message, Save):
+            (tmp_path / "saved").touch()
         return answer(book, message)
 
     monkeypatch.setattr(AttemptBook, "answer", counting)

@@ -1,10 +1,12 @@
 import json
 import os
 import signal
+import time
 
 import psutil
 import pytest
 
+from gpugrid import Grid
 from tests.operations.run.conftest import table, tree
 from tests.operations.run.test_project import write
 from tests.pool import Process, wait_for
@@ -130,7 +132,27 @@ def test_an_eviction_is_no_failure_and_nothing_is_printed_twice(pool, project, t
     with Process(tmp_path / "log", *command) as submit:
         submit.wait_for_log("start\n")
         [busy] = wait_for(lambda: [each for each in pool.status() if each["state"] == "working"])
+        time.sleep(1)
         pool.agents[busy["name"]].evict()
         assert submit.popen.wait(60) == 0
     assert (submit.log().count("start\n"), submit.log().count("end\n")) == (1, 1)
     assert [(row["state"], row["attempts"]) for row in table("out")] == [("done", "2")]
+    assert "; 1 eviction cost " in submit.log().splitlines()[-1]
+
+
+def test_cancelling_an_attached_job_ends_its_program_and_spares_the_worker(pool, project, tmp_path):
+    workers = [agent.worker_pid() for agent in map(pool.agents.get, "ab")]
+    command = "submit", "run", "--scheduler", pool.address, "--", "sh", "-c", "echo $$.; sleep 100"
+    with Process(tmp_path / "log", *command) as submit, Grid(pool.address) as grid:
+        pid = int(submit.wait_for_log(r"(\d+)\.\n")[1])
+        job = grid.job("last")
+        assert job.name == "sh"
+        job.cancel()
+        wait_for(lambda: is_gone(pid))
+        assert submit.popen.wait(20) == 3
+    assert [agent.worker_pid() for agent in map(pool.agents.get, "ab")] == workers
+
+
+def test_an_error_quotes_no_value_of_env(run):
+    status, _, err = run("--env", "KEY=hush", "--", "sh", "-c", 'echo "bad $KEY" >&2; exit 1')
+    assert (status, "bad $KEY" in err, "hush" in err) == (3, True, False)

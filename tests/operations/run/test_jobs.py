@@ -25,7 +25,7 @@ def without_times(folder):
 
 
 def test_a_fetch_writes_what_an_attached_run_does(run, pool, project, tmp_path, cli):
-    write(project, {"a.in": "A", "b.in": "B" * 100_000, "p.csv": "x;y\n1;2\n"})
+    write(project, {"a\udce9.in": "A", "b.in": "B" * 100_000, "p.csv": "x;y\n1;2\n"})
     shell = (
         "wc -c <{file}; cp {file} {x}{y}; echo try $GPUGRID_ATTEMPT >&2; [ $GPUGRID_ATTEMPT = 2 ]"
     )
@@ -113,6 +113,14 @@ def test_a_lender_without_disk_gets_no_job_with_packages(run, pool, packages):
     options = "--with", "apple", "--require", "name == 'b'", "--wait", "1s"
     status, _, err = run(*options, "--", "true", scheduler=pool.address)
     assert (status, "b: fails disk > 0" in err) == (3, True), err
+
+
+def test_a_kept_job_leaves_a_lender_that_cannot_build_its_environment(pool, project, packages):
+    with pool.add_agent("small", score=9, lend={"disk": 1}), Grid(pool.address) as grid:
+        job = grid.run(["python", "-c", "import apple"], array=6, packages=["apple"])
+        assert [(row.state, row.worker) for row in job.results()] == [("done", "a")] * 6
+        with Grid(pool.address, require="name == 'small'") as narrow:
+            assert narrow.run(["true"], packages=["apple"]).wait(60) == "failed"
 
 
 def test_under_the_services_rules_a_program_cannot_write_to_its_environment(
