@@ -139,7 +139,7 @@ def wait(
 ) -> None:
     """Wait until a job ends. Exits with 0 only if every task is done."""
     from gpugrid.client.jobs.handle import find_job, not_done
-    from gpugrid.client.jobs.results import KeptResults, poll
+    from gpugrid.client.jobs.results import KeptResults
     from gpugrid.protocol.messages import to_wire
 
     timeout_s = None if timeout is None else parse_time(timeout)
@@ -151,7 +151,7 @@ def wait(
         return seen[0].ended_at is not None
 
     try:
-        poll(has_ended, timeout_s)
+        kept.poll(has_ended, timeout_s)
     except TimeoutError:
         say(f"gave up waiting after {timeout}")
     if as_json:

@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpugrid.client.jobs.results import KeptResults, poll
+from gpugrid.client.jobs.results import KeptResults
 from gpugrid.flags import print_json, say
 from gpugrid.protocol.jobs import LogEntry
 
@@ -38,7 +38,7 @@ def _follow(job: KeptResults, task: int | None) -> Iterator[LogEntry]:
         page = job.log_page(last, task, by_task=False)
         return (page, has_ended) if page or has_ended else None
 
-    while page := poll(news)[0]:
+    while page := job.poll(news)[0]:
         yield from page
         last = page[-1]
 

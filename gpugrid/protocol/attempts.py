@@ -1,6 +1,6 @@
 """What a running task tells its job's home, which is the attached submitter or the head."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -45,7 +45,7 @@ class Piece(msgspec.Struct, frozen=True, tag=True):
 
     task: int
     attempt: int
-    data: bytes
+    data: Any  # bytes, or any buffer of them
 
 
 class Save(msgspec.Struct, frozen=True, tag=True):

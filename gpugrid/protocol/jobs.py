@@ -12,6 +12,7 @@ from gpugrid.protocol.tasks import MAX_NAME_CHARACTERS, ProcessKey, TaskAnnotati
 VERSION = 1  # of a stored job, and of what its payloads hold
 BOX = "jobs"
 MAX_TASKS = 1_000_000
+PAUSED = "paused: "  # begins the `why` of a job for which the head has no room
 
 JobState = Literal["waiting", "running", "done", "failed", "cancelled"]  # also a task's
 JobAction = Literal["cancel", "retry", "remove", "fetched"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpugrid.protocol.jobs import AttachedReport, JobInfo, JobState, TaskCounts
+from gpugrid.protocol.jobs import PAUSED, AttachedReport, JobInfo, JobState, TaskCounts
 from gpugrid.scheduler_plugins.jobs.driver import JobDriver
 from gpugrid.scheduler_plugins.jobs.store import StoredJob
 from gpugrid.scheduler_plugins.state import PoolState
@@ -109,7 +109,7 @@ class JobBoard:
             evictions=job.evictions,
             lost_s=job.lost_s,
             hint=None if job.ended == "done" else job.hint,
-            why=(f"paused: {trouble}",) if trouble and not job.ended else (),
+            why=(f"{PAUSED}{trouble}",) if trouble and not job.ended else (),
             submitted_at=job.submitted_at,
             ended_at=job.ended_at,
             fetched=job.fetched_at is not None,

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpugrid.client.jobs.head import HeadClient
 from gpugrid.client.jobs.kept import Fetched, FetchOptions, KeptJob
-from gpugrid.client.jobs.results import KeptResults, poll
+from gpugrid.client.jobs.results import KeptResults
 from gpugrid.errors import InputError, JobError
 from gpugrid.options import naming_keywords
 from gpugrid.protocol import jobs
@@ -48,7 +48,7 @@ class Job:
             return info.state if (info := self._kept.info()).ended_at else None
 
         try:
-            return poll(ending, timeout_s)
+            return self._kept.poll(ending, timeout_s)
         except TimeoutError:
             raise TimeoutError(f"job {self.id} has not ended yet") from None
 

@@ -1,5 +1,6 @@
 """Reads what the head has of one job: its tasks, their values, logs and checkpoints."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,9 +16,10 @@ from gpugrid.protocol.jobs import JobInfo, LogEntry, TaskRecord
 T = TypeVar("T")
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.5
+_PAUSE_NOTICED_S = 2.0
 
 
-def poll(found: Callable[[], T | None], timeout_s: float | None = None) -> T:
+def _poll(found: Callable[[], T | None], timeout_s: float | None = None) -> T:
     """The first true value of `found()`, through any outage of the head. Raises TimeoutError."""
     began, has_warned = time.monotonic(), False
     while True:
@@ -43,6 +45,21 @@ class KeptResults:
     def info(self) -> JobInfo:
         return self._head.ask(jobs.ShowJob(self.id), JobInfo)
 
+    def poll(self, found: Callable[[], T | None], timeout_s: float | None = None) -> T:
+        """As `_poll`. It says once if the job is paused, since only a person can end that."""
+        look_at = time.monotonic() + _PAUSE_NOTICED_S
+
+        def look() -> T | None:
+            nonlocal look_at
+            if not (value := found()) and time.monotonic() > look_at:
+                look_at = time.monotonic() + _PAUSE_NOTICED_S
+                if (why := "".join(self.info().why)).startswith(jobs.PAUSED):
+                    log.warning("job %d is %s", self.id, why)
+                    look_at = math.inf
+            return value
+
+        return _poll(look, timeout_s)
+
     def page(self, first: int, count: int = 2000, only_failed: bool = False) -> list[TaskRecord]:
         return self._head.ask(jobs.ReadTasks(self.id, first, count, only_failed), list[TaskRecord])
 
@@ -57,7 +74,7 @@ class KeptResults:
         """Every task's record, in order, once it is done or has failed."""
         first, total = 0, self.info().tasks.total
         while first < total:
-            poll(lambda: self.page(first, 1)[0].state != "waiting")  # noqa: B023
+            self.poll(lambda: self.page(first, 1)[0].state != "waiting")  # noqa: B023
             for record in self.page(first):
                 if record.state == "waiting":
                     break

@@ -1,5 +1,7 @@
 """What the head enforces: who owns a job, the quota, how long it stays, and a store's damage."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -36,13 +38,15 @@ def test_the_certificate_says_whose_job_it_is_and_the_heads_own_may_do_anything(
         wait_for(lambda: not ada.jobs())  # it has no results to wait for
 
 
-def test_a_user_over_quota_is_paused_and_loses_nothing_and_results_stay_until_fetched(pool):
+def test_a_user_over_quota_is_paused_and_loses_nothing_and_results_stay_until_fetched(pool, cli):
     with grid_of(pool, "bob") as grid:
         first = grid.submit(np.ones, [2**17])
         assert first.wait(DEADLINE_S) == "done"
-        second = grid.submit(lambda seed: np.full(2**13, seed), range(27))
+        second = grid.submit(functools.partial(np.full, 2**13), range(27))
         wait_for(lambda: "quota" in "".join(second.info()["why"]))
         wait_for(lambda: "paused: bob uses" in str(pool.call("gpugrid_why")["jobs"]))
+        as_bob = "--scheduler", pool.address, "--config", pool.folder / "bob.toml"
+        assert "is paused: bob" in cli("job", "wait", second.id, "--timeout=3s", *as_bob).stderr
         assert [each.size for each in first.results()] == [2**17]
         assert [each[0] for each in second.results()] == list(range(27))
         wait_for(lambda: not grid.jobs())
