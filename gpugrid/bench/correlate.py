@@ -30,7 +30,7 @@ from gpugrid.units import KIB
 _UNIT = "G/s"
 _TEMPLATES, _LENGTH, _SHORT_LENGTH = 1024, 4096, 256
 _MATCHES, _PEER_TEMPLATES = 16, 16
-_CPU_SAMPLES_PER_CORE = 2**18
+_CPU_SAMPLES_PER_CORE = 2**17
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from gpugrid.errors import InputError, JobError
+from gpugrid.portable import legal_name
 from gpugrid.units import MIB, format_size
 
 _PROGRAM_STARTS = (b"#!", b"\x7fELF")
@@ -69,8 +70,7 @@ def unpack(stream: IO[bytes], folder: Path) -> None:
 
 def place_in(folder: Path, name: str) -> Path:
     """The path for `name` below `folder`, with its parents made, and no link on the way to it."""
-    parts = PurePosixPath(name).parts
-    # On Windows, one part may itself hold a drive or a backslash.
+    parts = [p if p in ("..", "/") else legal_name(p) for p in PurePosixPath(name).parts]
     if not parts or any(part == ".." or Path(part).name != part for part in parts):
         raise JobError(f"refused to write {name!r}, which would lie outside {folder}")
     path = folder

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import struct
+import sys
 
 import msgspec
 
@@ -89,10 +90,13 @@ class Wire:
 
     def _fill(self, buffer: memoryview | bytearray) -> None:
         view, done = memoryview(buffer), 0
+        # Each return to Python waits for the GIL. TLS takes no flags, nor does a time-out.
+        is_plain = type(self.socket) is socket.socket and self.socket.gettimeout() is None
+        flags = socket.MSG_WAITALL if is_plain and sys.platform == "linux" else 0
         while done < view.nbytes:
             if view.nbytes - done > SMALL_BYTES:  # the last byte is left for the call below
                 done += read_records(self.socket, view[done:-1])
             # TLS takes the size as a C int.
-            if not (count := self.socket.recv_into(view[done : done + GIB])):
+            if not (count := self.socket.recv_into(view[done : done + GIB], 0, flags)):
                 raise ConnectionResetError("the other end hung up")
             done += count

@@ -19,7 +19,7 @@ from gpugrid.data.buffers import Bytes, Region, address
 from gpugrid.pipeline.device import Device, Stream
 from gpugrid.units import KIB, MIB
 
-MAX_COPIERS = 14  # more than the link needs, and on 16 cores it leaves two for Python
+MAX_COPIERS = 16  # a result in new memory keeps them all busy, as the kernel zeroes its pages
 # At 1 MiB the link idles between copies. At 4 MiB they leave the cache, and are a quarter slower.
 BUFFER_BYTES = 2 * MIB
 _LEAST_PIECE_BYTES = 512 * KIB

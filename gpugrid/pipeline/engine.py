@@ -30,7 +30,7 @@ from gpugrid.units import GIB, MIB
 T = TypeVar("T")
 R = TypeVar("R")
 
-# With the copiers' buffers, 184 MiB of pinned memory at most. An eviction can release 256 in time.
+# With the copiers' buffers, 192 MiB of pinned memory at most. An eviction can release 256 in time.
 STAGING_BYTES = 8 * MIB
 MAX_LANES = 16
 # Chunks of one run in flight beside the copiers: one in each stage, and one more.

@@ -53,7 +53,7 @@ class RemoteExecutor(Executor):
     is_remote = True
     # Enough tasks to share among a pool, and little work to lose in an eviction. Each takes some
     # milliseconds of the scheduler, in which a fast network moves tens of MiB.
-    limits = TaskLimits(16, 256 * MIB, 168 * MIB, GIB, 68 * MIB, 128 * MIB)
+    limits = TaskLimits(16, 256 * MIB, 168 * MIB, GIB, 84 * MIB, 128 * MIB)
 
     def __init__(self, settings: Settings, client: Client | None) -> None:
         if client and client.asynchronous:

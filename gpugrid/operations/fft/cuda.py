@@ -184,6 +184,7 @@ def _batch(rows: int) -> int:
 
 def _defines(spec: Spec, fused: bool) -> dict[str, object]:
     defines = decoding.cuda_defines(spec.format) | {
+        "PADDED": int(spec.frame is not None),
         "DETREND": int(spec.detrend),
         "REAL_OUTPUT": int(spec.real_output),
         "TWO_SIDED": int(spec.two_sided),

@@ -1,7 +1,7 @@
 // The passes around cuFFT, and a kernel that does a whole small transform in one thread.
 //
 // Compiled after decoding.cu. Macros: TWO_SIDED, INVERSE, REAL_OUTPUT and POWER for the result;
-// DETREND; SMALL, SMALL_THREADS, COSINES and SINES when the size is at most 32.
+// PADDED and DETREND; SMALL, SMALL_THREADS, COSINES and SINES when the size is at most 32.
 
 struct alignas(2 * sizeof(real)) cplx {
     real re, im;
@@ -38,7 +38,7 @@ __device__ __forceinline__ cplx sample_at(const Input& in, i64 row, i64 j) {
 
 // The same, detrended, weighted and padded.
 __device__ __forceinline__ cplx load(const Input& in, i64 row, i64 j) {
-    if (j >= in.length) return {0, 0};
+    if (PADDED && j >= in.length) return {0, 0};  // the branch would slow every other load
     cplx x = sample_at(in, row, j);
     if (DETREND) x = {(real)(x.re - in.means[row].x), (real)(x.im - in.means[row].y)};
     real weight = in.weights ? in.weights[j] : 1;
