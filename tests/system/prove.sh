@@ -32,7 +32,7 @@ SuccessAction=poweroff
 FailureAction=poweroff
 [Service]
 Slice=proof.slice
-ExecStart=/bin/sh -c 'cd /opt; exec gpugrid/bin/python -u $$(test -e upgraded || echo upgrade_)guest.py'
+ExecStart=/bin/sh -c 'cd /opt; exec gpugrid/bin/python -u \$\$(test -e upgraded || echo upgrade_)guest.py'
 StandardOutput=file:/dev/ttyS1
 UNIT
 # Workers give way to everything else, so on one emulated core the rest would starve them.
@@ -51,5 +51,5 @@ for boot in upgrade first second; do
         -append "root=/dev/vda rw console=ttyS0 mem_sleep_default=s2idle mitigations=off tsc=reliable quiet" \
         -drive "file=$work/disk.img,format=raw,if=virtio"
     cat "$work/$boot.log"
+    grep -q ^PASSED "$work/$boot.log"
 done
-[ "$(cat "$work"/{upgrade,first,second}.log | grep -c ^PASSED)" = 3 ]
