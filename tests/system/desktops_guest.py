@@ -12,6 +12,7 @@ from proof import SETTINGS, expect, make_a_pool, prove, sh, until
 
 IDLE_S = 25  # the desktops' timer
 LOGIND = "org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager"
+NOTIFICATIONS = "{0} /org/freedesktop/Notifications {0}".format("org.freedesktop.Notifications")
 POWER = (
     "/org/freedesktop/PowerManagement/Inhibit",
     "org.freedesktop.PowerManagement",
@@ -96,6 +97,8 @@ def come_back():
     until(
         "the owner is told", lambda: touch() or "for the grid" in Path("/run/notices").read_text()
     )
+    server = sh(as_owner(f"busctl --user call {NOTIFICATIONS} GetServerInformation"))
+    print("    by", shlex.split(server)[1])
 
 
 def set_up():

@@ -9,7 +9,7 @@ base=$(realpath -m "${1:-/var/tmp/gpugrid-desktops}")/base
 source "$here/debian.sh"
 
 make_debian dbus-user-session xvfb xdotool libxss1 libgl1-mesa-dri libglib2.0-bin upower \
-    dconf-gsettings-backend gnome-session gnome-settings-daemon gnome-shell \
+    dconf-gsettings-backend gnome-session gnome-settings-daemon gnome-shell gjs \
     umockdev xfce4-session xfce4-power-manager xfce4-notifyd plasma-desktop powerdevil kwin-x11
 install_gpugrid "$here/../.."
 WAIT_S=90 exec "$here/in_namespaces.sh" "$base" /opt/gpugrid/bin/python desktops_guest.py
