@@ -20,9 +20,7 @@ from gpugrid.config.files import write_whole
 from gpugrid.config.network import HEAD_SETTINGS, head_state
 from gpugrid.connect import Connection
 from gpugrid.errors import InputError, JobError
-from gpugrid.workers.agent.state import (
-    SYSTEM_FOLDER,
-)
+from gpugrid.workers.agent.state import SYSTEM_FOLDER
 from gpugrid.workers.control.launcher import HEADER, launcher_script
 from gpugrid.workers.process.sandbox import AGENT_USER, INPUT_USER, JOB_USER, JOBS_FOLDER, uid_of
 

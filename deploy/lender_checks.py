@@ -13,10 +13,7 @@ from gpugrid.connect import Connection
 from gpugrid.deploy.finding import Finding
 from gpugrid.deploy.sleep_settings import idle_timers
 from gpugrid.errors import GridError
-from gpugrid.workers.agent.state import (
-    SYSTEM_FOLDER,
-    state_folder,
-)
+from gpugrid.workers.agent.state import SYSTEM_FOLDER, state_folder
 from gpugrid.workers.control import client
 from gpugrid.workers.control.check import look
 from gpugrid.workers.control.messages import Check

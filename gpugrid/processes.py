@@ -1,4 +1,4 @@
-"""Finds and ends a tree of processes. The keeper imports this, so it stays small."""
+"""Finds and ends a tree of processes. The supervisor imports this, so it stays small."""
 
 import contextlib
 import ctypes

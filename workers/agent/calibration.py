@@ -6,10 +6,7 @@ from pathlib import Path
 import msgspec
 
 from gpugrid.protocol.messages import Scores
-from gpugrid.workers.agent.state import (
-    read_record,
-    write_record,
-)
+from gpugrid.workers.agent.state import read_record, write_record
 from gpugrid.workers.idle.readings import Baseline, Gpu
 from gpugrid.workers.worker.messages import Outcome
 

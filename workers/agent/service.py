@@ -20,11 +20,7 @@ from gpugrid.workers.agent import calibration
 from gpugrid.workers.agent.event_loop import EventLoop
 from gpugrid.workers.agent.heartbeats import HeartbeatSender
 from gpugrid.workers.agent.lender import AgentContext, Lender
-from gpugrid.workers.agent.state import (
-    load_pause,
-    save_pause,
-    state_folder,
-)
+from gpugrid.workers.agent.state import load_pause, save_pause, state_folder
 from gpugrid.workers.agent.work_log import WorkLog, is_person_there, should_stay_awake
 from gpugrid.workers.control.findings import summarize
 from gpugrid.workers.control.messages import Check, Hold, InputReport, Pause, Reload, Reply, Request

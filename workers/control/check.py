@@ -12,10 +12,7 @@ from gpugrid.errors import InputError, JobError
 from gpugrid.workers.agent import calibration
 from gpugrid.workers.agent.calibration import Calibration
 from gpugrid.workers.agent.event_loop import EventLoop
-from gpugrid.workers.agent.state import (
-    load_pause,
-    state_folder,
-)
+from gpugrid.workers.agent.state import load_pause, state_folder
 from gpugrid.workers.control import client
 from gpugrid.workers.control.findings import Findings, summarize
 from gpugrid.workers.control.messages import Hold, Reload

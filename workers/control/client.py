@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpugrid.errors import InputError, JobError
-from gpugrid.workers.agent.state import (
-    save_pause,
-)
+from gpugrid.workers.agent.state import save_pause
 from gpugrid.workers.control.fast_pause import SOCKET
 from gpugrid.workers.control.messages import Pause, Reply, Request
 from gpugrid.workers.process.channel import Channel

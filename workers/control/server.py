@@ -11,9 +11,7 @@ from msgspec import Struct
 
 from gpugrid.errors import InputError
 from gpugrid.workers.agent.event_loop import EventLoop
-from gpugrid.workers.agent.state import (
-    unwritable,
-)
+from gpugrid.workers.agent.state import unwritable
 from gpugrid.workers.control import client
 from gpugrid.workers.control.fast_pause import SOCKET
 from gpugrid.workers.control.messages import Request

@@ -42,7 +42,7 @@ class Sandbox(Struct, frozen=True):
     gid: int | None = None
     cgroup: Path | None = None
     tag: str = ""  # in the names of its scratch folders
-    disk: Path | None = None  # where workers keep environments and cached inputs
+    disk: Path | None = None  # where workers keep environments
     scratch_on_disk: bool = False
     writable: tuple[str, ...] = ()  # beside `disk`; empty for no limit
 
