@@ -45,8 +45,8 @@ class Brittle:
         self._sock.sendall(data[: self._life])
         self._spend(len(data))
 
-    def recv_into(self, view):
-        self._spend(size := self._sock.recv_into(view))
+    def recv_into(self, *arguments):
+        self._spend(size := self._sock.recv_into(*arguments))
         return size
 
     def _spend(self, size):
