@@ -1,13 +1,11 @@
 """The Python interface."""
 
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpugrid import config
-from gpugrid.client import log
 from gpugrid.environments.wanted import WantedPackages
 from gpugrid.operations.correlate.methods import CorrelateMethods
 from gpugrid.operations.fft.methods import FftMethods
@@ -15,7 +13,7 @@ from gpugrid.operations.filter.methods import FilterMethods
 from gpugrid.operations.map.methods import MapMethods
 from gpugrid.operations.run.methods import RunMethods
 from gpugrid.operations.search.methods import SearchMethods
-from gpugrid.options import as_keywords, naming_keywords
+from gpugrid.options import naming_keywords
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -68,13 +66,3 @@ class Grid(FftMethods, CorrelateMethods, FilterMethods, SearchMethods, MapMethod
         )
         wanted = WantedPackages(settings, packages, environment)
         super().__init__(settings, isolate, client, progress, wanted)  # type: ignore[arg-type]
-
-
-def _name_keywords(record: logging.LogRecord) -> bool:
-    """The command line prints `with_flags`; every other handler has a caller in Python."""
-    record.with_flags = record.getMessage()
-    record.msg, record.args = as_keywords(record.getMessage()), ()
-    return True
-
-
-log.addFilter(_name_keywords)

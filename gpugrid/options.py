@@ -100,7 +100,10 @@ def naming_keywords(function: F) -> F:
         except GridError as error:
             reword(error)
             raise
-        return items(result) if isinstance(result, Generator) else result
+        if isinstance(result, Generator):
+            result = items(result)
+            result.__qualname__ = f"Grid.{function.__name__}"  # type: ignore[attr-defined]
+        return result
 
     return cast(F, call)
 

@@ -25,7 +25,7 @@ def progress_bar(operation: Operation[Any], is_on: bool | None) -> Iterator[Call
     with tqdm(
         desc=operation.kind,
         total=operation.total_bytes if in_bytes else operation.total_chunks or None,
-        unit="B" if in_bytes else "",
+        unit="B" if in_bytes else "it",
         unit_scale=in_bytes,
         unit_divisor=1024,
         delay=0 if is_on else 1,

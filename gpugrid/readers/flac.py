@@ -25,7 +25,9 @@ class FlacSource(Source):
         try:
             with self._open() as sound:
                 width = 2 if sound.subtype in ("PCM_S8", "PCM_16") else 4
-                self.layout = Layout(SampleFormat("int", width), sound.channels, sound.samplerate)
+                self.layout = Layout(
+                    SampleFormat("int", width), sound.channels, float(sound.samplerate)
+                )
                 self.size = sound.frames * self.layout.stride_bytes
                 self._decode(sound, sound.frames - 1, 1)
         except RuntimeError:

@@ -39,6 +39,7 @@ _FORMATS = [
         ("an Excel workbook", f"load it with pandas.read_excel, {_SAVE}", b"", "xlsx xls"),
         ("a pickle", f"load it yourself, {_SAVE}", b"", "pkl pickle pt pth"),
         ("an SDRangel recording", "record it as WAV or SigMF", b"", "sdriq"),
+        ("a SatDump ZIQ recording", "convert it to cs16 with SatDump", b"", "ziq"),
         ("an MP3 file", _FFMPEG, rb"ID3[\x02-\x04]\0|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", "mp3"),
         ("an Ogg file", _FFMPEG, rb"OggS\0", "ogg oga opus"),
         ("an MP4 file", _FFMPEG, rb"(?s)....ftyp", "m4a mp4 mov"),

@@ -12,6 +12,8 @@ _GQRX = re.compile(r"gqrx_\d{8}_\d{6}_(\d{1,12})_(\d{1,12})_fc\.", re.IGNORECASE
 _SIGDIGGER = re.compile(r"sigdigger_\w*?(\d{1,12})_(\d{1,12})_float32_iq\.", re.IGNORECASE)
 _SATDUMP = re.compile(r"\dSPS_\d+Hz(?![a-z])")
 _KIWI = re.compile(r"\d{8}T\d{6}Z_(\d{1,12})_(?:.*_)?iq\.wav$")
+_URH = re.compile(r"\d{8}_\d{6}-(\d+(?:_\d+)?[KMG]?)Hz-(\d+(?:_\d+)?[KMG]?)Sps")
+_PORTAPACK = {"c8": "ci8", "c16": "ci16"}
 _IQ = re.compile(r"(?<![a-z])(iq|baseband)(?![a-z])|_RF\.", re.IGNORECASE)
 _AUDIO = re.compile(r"(?<![a-z])(audio|af)(?![a-z])", re.IGNORECASE)
 _LEAST_RADIO_HZ = 100e3
@@ -36,7 +38,11 @@ class NameHints:
 
 def hints_in(path: str) -> NameHints:
     name = os.path.basename(path)
-    format = find_format(os.path.splitext(name)[1][1:])
+    extension = os.path.splitext(name)[1][1:].lower()
+    format = find_format(_PORTAPACK.get(extension, extension))
+    if urh := _URH.search(name):  # it writes 433.92M as 433_920M
+        center, rate = (parse_rate(number.replace("_", ".")) for number in urh.groups())
+        return NameHints(format, rate or None, center, is_iq=True)
     if gqrx := _GQRX.search(name):
         return NameHints(format or find_format("cf32"), float(gqrx[2]) or None, float(gqrx[1]))
     if digger := _SIGDIGGER.search(name):

@@ -50,6 +50,7 @@ class Labels:
         if self._is_on:
             with contextlib.suppress(OSError, ValueError):  # the function may have closed them
                 sys.stdout.flush()
+            with contextlib.suppress(OSError):
                 os.write(2, b"\0gpugrid %d %s\n" % (self._line, label.encode()))
 
     def __enter__(self) -> Self:

@@ -101,6 +101,8 @@ def test_header_fields_that_disagree_are_named(tmp_path):
         ("2023-08-05_08-02-00_16000000SPS_2274000000Hz.f32", 16e6, 2274e6),
         ("2023-08-05_08-02-00-534_6000000SPS_1701300000Hz.cs8", 6e6, 1701.3e6),
         ("sigdigger_20220308_165547Z_2560000_433500000_float32_iq.raw", 2.56e6, 433.5e6),
+        ("RTL-SDR-20240101_120000-433_920MHz-2_400MSps.complex16u", 2.4e6, 433.92e6),
+        ("BBD_433.92MHz_500kSps.C16", 5e5, 433.92e6),
     ],
 )
 def test_recorders_names_give_iq_at_their_centre(tmp_path, name, rate_hz, center_hz):

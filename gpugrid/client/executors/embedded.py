@@ -65,13 +65,15 @@ class _LocalExecutor(Executor):
             self._processes.close()
             self.device = self._start(EngineOptions("cpu"))
         self.backend = self.device.backend
-        threads = TASK_THREADS if self.shares_memory else task_threads(self._processes.options)
-        self.threads = ThreadPoolExecutor(threads, "gpugrid-task")
+        self.threads = ThreadPoolExecutor(TASK_THREADS, "gpugrid-task")
+        # On a CPU, a user's function or a child process takes one core; our own tasks take all.
+        self.callers = ThreadPoolExecutor(task_threads(self._processes.options), "gpugrid-call")
         self.alone = ThreadPoolExecutor(1, "gpugrid-task")  # for tasks that need the whole device
         batch = min(max(self.device.vram_bytes // 16, 512 * MIB), 4 * GIB)
         # Each task holds the GIL for a moment, in which a GPU gets through many MiB.
         input_bytes = GIB if self.backend == "cuda" else 64 * MIB
-        self.limits = TaskLimits(4, input_bytes, 48 * MIB, batch, batch, batch)
+        share = 2 * batch // max(2, self.parallel_calls())  # however many batches run at once
+        self.limits = TaskLimits(4, input_bytes, 48 * MIB, share, share, batch)
 
     def _start(self, options: EngineOptions) -> LocalDevice:
         self._processes = SubmitterProcesses(options, is_lent=False)
@@ -100,7 +102,12 @@ class _LocalExecutor(Executor):
             if reasons := unmet(condition, vars(self.device) | facts):
                 raise JobError(f"{NAME}: {'; '.join(reasons)}; relax --require, or use --scheduler")
         operation.summary.backends.setdefault(self.device.backend, 0)
-        return _LocalGroup(self, operation.environment)
+        takes_a_core = self.backend == "cpu" and (operation.kind == "map" or not self.shares_memory)
+        threads = self.callers if takes_a_core else self.threads
+        return _LocalGroup(self, threads, operation.environment)
+
+    def parallel_calls(self) -> int:
+        return 1 if self.backend == "cuda" else task_threads(self._processes.options)
 
     def __str__(self) -> str:
         return f"on this machine's {self.device.model}" + ", isolated" * (not self.shares_memory)
@@ -109,20 +116,20 @@ class _LocalExecutor(Executor):
         return {NAME: self.device.vram_bytes}
 
     def close(self) -> None:
-        for threads in (self.threads, self.alone):
+        for threads in (self.threads, self.callers, self.alone):
             threads.shutdown(wait=False, cancel_futures=True)
         self._processes.close()
 
 
 class _LocalGroup(TaskGroup):
-    def __init__(self, executor: _LocalExecutor, recipe: Blob | None) -> None:
-        self._executor, self._recipe = executor, recipe
+    def __init__(
+        self, executor: _LocalExecutor, threads: ThreadPoolExecutor, recipe: Blob | None
+    ) -> None:
+        self._executor, self._threads, self._recipe = executor, threads, recipe
 
     def start(self, task: Task) -> PendingTask:
         pending, executor = PendingTask(task), self._executor
-        threads = (
-            executor.alone if task.process and task.process.runs_programs else executor.threads
-        )
+        threads = executor.alone if task.process and task.process.runs_programs else self._threads
         try:
             pending.outcome = threads.submit(
                 executor.perform, task, lambda: pending.is_cancelled, self._recipe
@@ -134,9 +141,6 @@ class _LocalGroup(TaskGroup):
 
 class SubprocessExecutor(_LocalExecutor):
     """Runs tasks in child processes, so that the caller survives their crashes."""
-
-    def parallel_calls(self) -> int:
-        return 1 if self.backend == "cuda" else task_threads(self._processes.options)
 
 
 class EmbeddedExecutor(_LocalExecutor):

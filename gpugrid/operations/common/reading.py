@@ -31,6 +31,10 @@ class Signal:
     rate: float | None
     center: float | None
 
+    def __repr__(self) -> str:
+        samples = f"{self.samples.dtype} {self.samples.shape}"
+        return f"<Signal of {samples}, rate={self.rate}, center={self.center}>"
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.samples, dtype, copy=copy)
 

@@ -5,7 +5,7 @@ import hashlib
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, ValuesView
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -117,6 +117,7 @@ class Bank:
 
 def load_bank(templates: Any, option: str, iq: bool = False) -> Bank:
     """From an array, a path, or a list of those. `option` names it in messages."""
+    templates = list(templates) if isinstance(templates, Iterator | ValuesView) else templates
     is_list = (
         isinstance(templates, list | tuple) or str(getattr(templates, "dtype", "")) == "object"
     )

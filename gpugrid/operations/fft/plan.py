@@ -217,6 +217,8 @@ def _spec(
     size: int, options: FftOptions, name: str, layout: Layout, output: str, average: int | None
 ) -> Spec:
     size = whole("size", size, most=MAX_SIZE)
+    if isinstance(options["detrend"], str) and options["detrend"] != "constant":
+        raise InputError("detrend removes only the mean; give True or False")
     is_real = bool(options["real"])
     if is_real and (not options["inverse"] or options["shift"] or output != "complex"):
         raise InputError("--real needs --inverse, and gives neither power nor a --shift")

@@ -24,7 +24,7 @@ from gpugrid.operations.map.program import LoadedProgram
 from gpugrid.operations.map.results import take_result
 from gpugrid.operations.map.worker_cache import POLL_S, WorkerCache
 from gpugrid.pipeline.copies import BUNDLE_BYTES, Allocate, Piece, plan_download, plan_upload
-from gpugrid.pipeline.device import Event, Stream
+from gpugrid.pipeline.device import Event
 from gpugrid.pipeline.lane import Lane
 from gpugrid.runtime.context import Context
 from gpugrid.runtime.dask_compat import standing_in_for_worker
@@ -58,7 +58,6 @@ class FunctionCall:
     result_bytes: int = 0
     kernel_s: float = 0.0
     marks: tuple[str, Event, Event] | None = None
-    on_lane: Future[None] | None = None
 
 
 @dataclass(eq=False)
@@ -81,7 +80,7 @@ class BatchRules:
     context: Context
     allocate: Allocate
     spans: list[TraceSpan] | None
-    side_by_side: bool  # the lanes make the calls
+    side_by_side: bool  # other batches make their calls meanwhile
     is_alone: bool  # no call follows until this batch's results are on the host
     leaves_process: bool  # the results do
     patience_s: float  # for its turn, after which the batch makes no call
@@ -224,22 +223,16 @@ class BatchRunner:
         self._hand_over(called, called_bytes, group, is_last)
 
     def _start(self, call: FunctionCall, arrays: list[Any]) -> None:
-        if self._rules.side_by_side:
-            call.on_lane = self._engine.submit(
-                lambda lane: self._call(call, arrays, lane.stream, f"lane {lane.index}")
-            )
-            self._pending.append(call.on_lane)
-            return
         if len(self._ahead) >= _CALLS_AHEAD:
             self._ahead.popleft().wait()
-        self._call(call, arrays, self._stream, "kernels")
+        self._call(call, arrays)
         if call.marks:
             self._ahead.append(call.marks[-1])
 
-    def _call(self, call: FunctionCall, arrays: list[Any], stream: Stream, name: str) -> None:
+    def _call(self, call: FunctionCall, arrays: list[Any]) -> None:
         if self._is_abandoned or self._rules.context.cancelled() or not self._rules.is_wanted(call):
             return
-        began_at, began = time.perf_counter(), stream.mark()
+        began_at, began = time.perf_counter(), self._stream.mark()
         try:
             rules, program = self._rules, self._program
             rules.context.label(f"input {call.index}")
@@ -259,7 +252,8 @@ class BatchRunner:
             call.failure = CallFailure.of(error)
         finally:
             arrays.clear()
-        call.marks = name, began, stream.mark()
+        name = threading.current_thread().name if self._rules.side_by_side else "kernels"
+        call.marks = name, began, self._stream.mark()
         self._rules.called(call, began_at)
 
     def _hand_over(
@@ -272,9 +266,6 @@ class BatchRunner:
         self, calls: list[FunctionCall], size: int, spent: _Group | None, is_last: bool
     ) -> None:
         """Wait for these calls' kernels, and start their downloads."""
-        for call in calls:
-            if call.on_lane:
-                call.on_lane.result()
         marked = [(call, call.marks) for call in calls if call.marks]
         ended = marked[-1][1][-1] if marked else None
         try:

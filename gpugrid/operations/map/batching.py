@@ -41,4 +41,4 @@ class BatchSizes:
             self._done += count
             self.input_s += weight * (answer.busy_s / count - self.input_s)
             self.each_result_bytes += weight * (result_bytes / count - self.each_result_bytes)
-            self._by_time = max(answer.width, int(_TASK_S / max(self.input_s, 1e-6)))
+            self._by_time = max(1, int(_TASK_S / max(self.input_s, 1e-6)))

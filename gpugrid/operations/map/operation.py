@@ -66,6 +66,7 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
         self._inputs = InputReader.of(inputs, hints, lambda: self.wake())
         self._shippers: dict[Executor, ProgramShipper | None] = {}
         self._side_by_side = self._has_long_calls = False
+        self._in_turn = self._is_busy = False  # one batch at a time; and one is running
         self._output, self._attempts = Allowance(MIB), AttemptBook()
         self.total_chunks = self._inputs.total or 0
         self._sizes = BatchSizes(self._inputs.total)
@@ -95,7 +96,8 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
                 " time; isolate=True uses every core",
                 conflict,
             )
-        self._side_by_side = not conflict
+            self._sizes.workers = 1
+        self._side_by_side, self._in_turn = not conflict, bool(conflict)
 
     @property
     def position(self) -> float:
@@ -110,6 +112,8 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
 
     def cut(self, executor: Executor) -> Task | Result | None:
         shipper = self.prepare(executor)
+        if self._is_busy:
+            return None
         self._sizes.workers = self._sizes.workers or executor.parallel_calls()
         self._inputs.ahead = self._sizes.inputs
         items, inputs = self._next_batch(shipper), []
@@ -125,6 +129,7 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
         self._send_again([item for item in items if item.failure])
         items = [item for item in items if not item.failure]
         program, process = shipper.current() if shipper else (self._program, None)
+        self._is_busy = self._in_turn
         is_alone = self._has_long_calls or items[0].wants_device
         call = MapTask(
             self._name,
@@ -187,6 +192,7 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
 
     def put_back(self, task: Task) -> None:
         assert isinstance(task, _Batch)
+        self._is_busy = False
         self._send_again(task.items)
 
     def _send_again(self, items: Iterable[Item]) -> None:
@@ -197,6 +203,7 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
     def receive(self, task: Task, outcome: Outcome) -> list[Result]:
         assert isinstance(task, _Batch)
         answer: Answer = outcome.value
+        self._is_busy = False
         self.summary.details["planning_s"] += answer.planning_s
         self._sizes.learn(answer)
         if answer.results and outcome.backend == "cuda" and self._sizes.workers > 1:

@@ -39,16 +39,13 @@ class Planner:
         if name == "auto":
             results = sum(hint.result_bytes or 0 for hint in hints if hint)
             results = results or len(calls) * self._timings.last_download_bytes
-            # Nothing overlaps on a CPU, but its cores end together if the largest calls go first.
-            if self._cache.engine.device.is_host:
-                name = "descending"
-            elif sum(sizes) + results < len(calls) * _WORTH_PLANNING_BYTES:
+            is_small = sum(sizes) + results < len(calls) * _WORTH_PLANNING_BYTES
+            if is_small or self._cache.engine.device.is_host:  # where nothing overlaps
                 self.seconds = time.perf_counter() - began
                 return calls
-            else:
-                with contextlib.suppress(MemoryError):
-                    link = self._cache.link(self._is_pinned(calls))  # measured once
-                name, began = "organ-pipe", time.perf_counter()
+            with contextlib.suppress(MemoryError):
+                link = self._cache.link(self._is_pinned(calls))  # measured once
+            name, began = "organ-pipe", time.perf_counter()
         costs = self._costs(calls, sizes, hints)
         if link and costs:
             order = best_order(costs, link)

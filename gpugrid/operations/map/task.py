@@ -43,7 +43,6 @@ class Answer:
     results: dict[int, ArrayTree | CallFailure] = field(default_factory=dict)
     busy_s: float = 0.0  # from the first call to the last result
     planning_s: float = 0.0
-    width: int = 1  # calls that the worker makes at a time
     spans: list[TraceSpan] = field(default_factory=list)
 
 
@@ -58,15 +57,14 @@ class MapTask:
     stops_on_error: bool = True
     most_result_bytes: int = 2**62
     traces: bool = False
-    side_by_side: bool = False  # on a CPU, the calls may run in threads
+    side_by_side: bool = False  # its calls need not wait for those of other batches
     may_hand_back: bool = False  # all of it, rather than wait behind a long call
     allocate: Allocate | None = None  # of the results, for a caller who has pinned memory
 
     def __call__(self, context: Context) -> Answer:
         cache = context.engine.extension(WorkerCache)
         calls = [_call_for(each) for each in self.inputs]
-        is_threaded = self.side_by_side and context.engine.device.is_host
-        answer = Answer(width=context.engine.lanes if is_threaded else 1)
+        answer = Answer()
         try:
             program = cache.program(self.job, partial(self._unpack, context))
         except MemoryError as error:  # the common arguments do not fit
@@ -114,7 +112,7 @@ class MapTask:
             context,
             allocate,
             spans,
-            side_by_side=answer.width > 1,
+            side_by_side=self.side_by_side,
             is_alone=is_alone,
             leaves_process=isinstance(self.program, ShippedProgram),
             patience_s=_LONGEST_S if self.may_hand_back else math.inf,

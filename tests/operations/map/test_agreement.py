@@ -21,6 +21,7 @@ from hypothesis.extra import numpy as arrays
 from gpugrid import Grid, TaskError
 from tests.operations.map import values
 from tests.operations.map.values import Checked, Pair, Refusal, Vanished, answer
+from tests.pool import wait_for
 
 
 @pytest.fixture(scope="module", params=["embedded", "subprocess", "pool"])
@@ -174,3 +175,13 @@ def test_dasks_get_worker_names_the_worker(grid):
     [(name, address)] = grid.map(where, [0])
     assert [name] == list(grid.summary["workers"])
     assert address.startswith("tcp://127.0.0.1:" if name in ("a", "b") else "local")
+
+
+def test_unordered_results_do_not_wait_for_a_long_call(grid, tmp_path):
+    def wait_if_first(x):
+        return x or wait_for((tmp_path / "seen").exists, timeout_s=30)
+
+    results = grid.map_unordered(wait_if_first, range(4))
+    assert next(results)[0] > 0
+    (tmp_path / "seen").touch()
+    assert len(list(results)) == 3

@@ -12,10 +12,11 @@ from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.packing import make_program, pack, to_input
 from gpugrid.operations.map.task import MapTask
 from gpugrid.operations.map.timings import Timings
+from gpugrid.operations.map.worker_cache import WorkerCache
 from gpugrid.pipeline import copiers
 from gpugrid.pipeline.cpu import CpuDevice, CpuEvent, CpuStream
 from gpugrid.pipeline.engine import Engine, EngineOptions
-from gpugrid.pipeline.ordering import Cost
+from gpugrid.pipeline.ordering import Cost, Link
 from gpugrid.runtime.context import Context
 from gpugrid.units import MIB
 from tests.pool import wait_for
@@ -169,7 +170,8 @@ def test_auto_follows_hints(engine):
     assert called.index(2) < called.index(1)
 
 
-def test_auto_learns_from_an_earlier_job_of_the_same_function(engine):
+def test_auto_learns_from_an_earlier_job_of_the_same_function(engine, monkeypatch):
+    monkeypatch.setattr(WorkerCache, "link", lambda *_: Link(*[100 * MIB] * 4))
     called = []
 
     def function(x, slow):

@@ -80,7 +80,9 @@ def test_calls_that_seed_the_global_generator_equal_a_loop(pool, caplog):
     assert not caplog.text
     with Grid("local", device="cpu") as grid:
         assert list(grid.map(lambda seed: seeded_draw(seed), range(16))) == expected
-    assert "global random generator" in caplog.text
+        assert "global random generator" in caplog.text
+        generator, draws = np.random.default_rng(0), np.random.default_rng(0).random(300)
+        assert list(grid.map(lambda _: generator.random(), range(300))) == list(draws)
 
 
 def test_what_a_call_says_reaches_the_submitter_marked_and_bounded(pool, capsys):
