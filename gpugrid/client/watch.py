@@ -47,6 +47,7 @@ class Watch:
         self.failure: JobError | None = None
         self._said: list[str] = []
         self._told_at = self._hinted_at = 0  # evictions
+        self._is_listed = False
         self._awake_s = 0.0
         self._said_at = -_REPEAT_S
 
@@ -89,7 +90,8 @@ class Watch:
     async def report(self, is_last: bool = False) -> None:
         """Tell the head how the job stands, and take its answer. A brief job is never listed."""
         operation, summary = self._operation, self._summary
-        report = None if is_last and not operation.job_id else to_wire(self._describe(is_last))
+        self._is_listed |= not is_last
+        report = to_wire(self._describe(is_last)) if self._is_listed else None
         answer = await ask(self._client, "gpugrid_job", job=self._job, report=report)
         state = convert(answer, JobProgress)
         self.workers, self.running, operation.job_id = state.workers, state.running, state.id

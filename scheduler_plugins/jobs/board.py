@@ -50,6 +50,8 @@ class JobBoard:
             self._attached[key] = job
             if self._driver:
                 self._driver.reserve(job.id)
+        elif job.report.ended:  # its last report overtook this one
+            return job
         job.report, job.heard_at = report, time.time()
         job.ended = "cancelled" if job.cancelled_by else report.ended
         return job

@@ -7,7 +7,7 @@ from pathlib import Path
 from gpugrid.errors import JobError
 
 VERSION = 1
-FILE, BLOBS = "jobs.sqlite", "blobs"
+FILE, BLOBS, BALLAST = "jobs.sqlite", "blobs", "ballast"
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 BEGIN;
@@ -63,14 +63,11 @@ def open_database(folder: Path) -> sqlite3.Connection:
     folder.mkdir(0o700, exist_ok=True)
     with contextlib.ExitStack() as undo:
         try:
+            _check_after_crash(folder, began)
             db = sqlite3.connect(file, timeout=2, isolation_level=None, check_same_thread=False)
             undo.callback(db.close)
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version > VERSION:
-                raise JobError(f"{file} was written by a newer gpugrid; upgrade the head")
-            if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",) or (began and not version):
-                raise damaged(folder, "it fails SQLite's check")
+            version = _check(db, folder, began)
             if not version:
                 db.executescript(_SCHEMA)
             db.execute("PRAGMA journal_mode = WAL")
@@ -79,3 +76,27 @@ def open_database(folder: Path) -> sqlite3.Connection:
             raise explain(folder, error) from None
         undo.pop_all()
     return db
+
+
+def _check(db: sqlite3.Connection, folder: Path, began: bool) -> int:
+    """Returns its version, which is 0 while it is empty."""
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > VERSION:
+        raise JobError(f"{folder / FILE} was written by a newer gpugrid; upgrade the head")
+    if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",) or (began and not version):
+        raise damaged(folder, "it fails SQLite's check")
+    return version
+
+
+def _check_after_crash(folder: Path, began: bool) -> None:
+    """Read-only, since any other connection folds the log into a damaged file as it closes."""
+    if not (folder / f"{FILE}-wal").exists():
+        return
+    address = f"{(folder / FILE).resolve().as_uri()}?mode=ro"
+    try:
+        with contextlib.closing(sqlite3.connect(address, timeout=0, uri=True)) as db:
+            _check(db, folder, began)
+    except sqlite3.OperationalError:  # such as a full disk, which is no damage
+        pass
+    finally:
+        (folder / f"{FILE}-shm").unlink(missing_ok=True)  # only this connection uses one

@@ -151,12 +151,11 @@ class JobService:
             if action == "remove":
                 if job.annotation and not job.ended:
                     raise InputError(f"job {id} has not ended; run `gpugrid job cancel {id}` first")
-                store.remove(id)
+                store.even_if_full(lambda: store.remove(id))
             elif action == "retry" and again:
                 store.retry(id)
             elif action == "cancel" and not job.ended:
-                with store.transaction():
-                    store.end(id, "cancelled")
+                store.even_if_full(lambda: store.cancel(id))
             elif action == "fetched" and job.ended:
                 store.note_fetched(id)
             driver.rewind(id)

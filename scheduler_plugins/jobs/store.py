@@ -1,11 +1,12 @@
 """The jobs that the head keeps: rows in SQLite, and large bytes in files beside it."""
 
 import contextlib
+import os
 import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,12 @@ from gpugrid.errors import InputError, JobError
 from gpugrid.protocol.jobs import JobSpec, JobState, Payload
 from gpugrid.protocol.tasks import TaskAnnotation
 from gpugrid.scheduler_plugins.jobs import database
-from gpugrid.units import GIB, format_size
+from gpugrid.units import GIB, MIB, format_size
 
 INPUTS = -1  # in place of a task's number, as the holder of a job's inputs
 _ROW_BYTES = 100  # what a task counts for in the quota, before it has a result
 _ABANDONED_S = 3600.0
+_BALLAST_BYTES = 8 * MIB
 
 
 class StoredJob(Struct, frozen=True, kw_only=True):
@@ -62,6 +64,7 @@ class JobStore:
         self.jobs = {id: msgpack.decode(record, type=StoredJob) for id, record in rows}
         self.last_id = dict(self.query("SELECT name, seq FROM sqlite_sequence")).get("jobs", 0)
         self._unlink(self.blobs.sizes())
+        self._lay_ballast()
         for job in [job for job in self.jobs.values() if not job.annotation]:
             with contextlib.suppress(database.DiskFull):
                 self.remove(job.id)  # a submission that was cut short
@@ -94,6 +97,16 @@ class JobStore:
             self.full = None
             self.jobs.update(self._changed)
             self._unlink(self._released)
+
+    def even_if_full(self, change: Callable[[], object]) -> None:
+        """For a change that makes room, which itself needs some. A spare file gives way to it."""
+        with self.lock:
+            try:
+                change()
+            except database.DiskFull:
+                (self._folder / database.BALLAST).unlink(missing_ok=True)
+                change()
+            self._lay_ballast()
 
     def update(self, id: int, **fields: Any) -> StoredJob:
         """Change a job's record, within a transaction."""
@@ -151,6 +164,10 @@ class JobStore:
     def end(self, id: int, state: JobState) -> None:
         """Within a transaction. Its unfinished tasks count as cancelled from now on."""
         self.update(id, ended=state, ended_at=time.time())
+
+    def cancel(self, id: int) -> None:
+        with self.transaction():
+            self.end(id, "cancelled")
 
     def retry(self, id: int) -> None:
         with self.transaction():
@@ -224,6 +241,11 @@ class JobStore:
         if job.ended_at and (job.fetched_at or not job.done + job.failed):
             return max(job.ended_at, job.fetched_at or 0) + self._keep_s
         return None
+
+    def _lay_ballast(self) -> None:
+        size = min(_BALLAST_BYTES, shutil.disk_usage(self._folder).total // 50)
+        with contextlib.suppress(OSError), open(self._folder / database.BALLAST, "ab") as file:
+            file.write(os.urandom(max(size - file.tell(), 0)))  # zeros might be compressed
 
     def _unlink(self, names: Collection[str]) -> None:
         for name in names:

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from gpugrid.protocol import answers
-from gpugrid.protocol.jobs import JobInfo
+from gpugrid.protocol.jobs import PAUSED, JobInfo
 from gpugrid.scheduler_plugins.admission.leases import KnownDevice
 from gpugrid.scheduler_plugins.placement.matching import Needs, objections, score
 from gpugrid.scheduler_plugins.state import PoolState, RecentJob
@@ -47,7 +47,10 @@ def with_kept(answer: answers.WhyWaiting, unfinished: list[JobInfo]) -> answers.
     kept, jobs = {str(job.id): job for job in unfinished if not job.attached}, []
     for entry in answer.jobs:
         job = kept.pop(entry.id, None)
-        jobs.append(replace(entry, waiting=job.tasks.waiting) if job else entry)
+        if job:
+            paused = [line for line in job.why if line.startswith(PAUSED)]
+            entry = replace(entry, waiting=job.tasks.waiting, lines=[*paused, *entry.lines])
+        jobs.append(entry)
     for key, job in kept.items():
         if job.why and len(jobs) < _MAX_EXPLAINED:  # it is paused
             label = key, job.user, job.kind

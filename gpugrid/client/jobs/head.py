@@ -17,8 +17,8 @@ from gpugrid.connect.address import DEFAULT_ADDRESS
 from gpugrid.data.blobs import Blob
 from gpugrid.data.frames import Frames, loads
 from gpugrid.data.store import download, upload
-from gpugrid.data.transfer.client import DataClient, dial
-from gpugrid.errors import InputError
+from gpugrid.data.transfer.client import DataClient, TransferFailed, dial
+from gpugrid.errors import InputError, JobError
 from gpugrid.protocol.jobs import BOX, JobRequest, Payload, Question, StoredPart, UploadPart
 from gpugrid.protocol.messages import PROTOCOL
 from gpugrid.units import MIB
@@ -58,7 +58,13 @@ class HeadClient:
         upload(lambda segment: self._post(UploadPart(job), segment), blob)
 
     def download(self, part: StoredPart) -> memoryview:
-        return download(self._data, Blob(part.name, part.size))
+        try:
+            return download(self._data, Blob(part.name, part.size))
+        except TransferFailed as error:
+            raise JobError(
+                f"cannot get a file from the head's job store ({error}); try again, and if the"
+                " file is lost, restore the store from a backup or submit the job again"
+            ) from None
 
     def load(self, payload: Payload) -> Any:
         return loads([self._frame(parts) for parts in payload])

@@ -123,7 +123,7 @@ class Saver:
                     raise CancelledError
                 # Joining and pickling bytes would hold the GIL, and so slow the function.
                 parts = [np.frombuffer(p, np.uint8) for p in section(frames, offset, PIECE_BYTES)]
-                piece = pickle.PickleBuffer(np.concatenate(parts) if parts[1:] else parts[0])
+                piece = pickle.PickleBuffer((np.concatenate(parts) if parts[1:] else parts[0]).data)
                 names.append(name := hashlib.sha256(piece).hexdigest())
                 if name not in held:
                     held.add(name)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import sqlite3
 import threading
 import time
@@ -198,6 +199,17 @@ def test_a_store_that_cannot_be_read_is_reported_and_left_alone(store, tmp_path,
     with pytest.raises(JobError, match=message):
         JobStore(tmp_path, QUOTA, KEEP_S)
     assert files() == before
+
+
+def test_a_store_damaged_in_a_crash_is_left_alone_with_its_log(store, tmp_path_factory, tmp_path):
+    submit(store)
+    crashed = shutil.copytree(tmp_path, tmp_path_factory.mktemp("crashed") / "jobs")
+    (file := crashed / "jobs.sqlite").write_bytes(file.read_bytes()[:4096].ljust(60_000, b"x"))
+    before = {each: each.read_bytes() for each in crashed.glob("jobs.*")}
+    with pytest.raises(JobError, match="damaged"):
+        JobStore(crashed, QUOTA, KEEP_S)
+    assert {each: each.read_bytes() for each in crashed.glob("jobs.*")} == before
+    assert len(before) == 2
 
 
 def test_two_schedulers_do_not_share_a_store(store, tmp_path):
