@@ -147,6 +147,7 @@ def _arrays(name: str, value: Any) -> Iterator[tuple[str, NDArray[Any]]]:
             yield from _arrays(f"{name}.{key}" if name else str(key) or "_", part)
     elif (array := np.asarray(value)).dtype.hasobject:
         what = "None" if value is None else f"a {type(value).__name__}"
+        what += f" as {name!r}" if name else ""
         raise TypeError(f"it returned {what}, which cannot be saved; return arrays or numbers")
     else:
         yield name, array

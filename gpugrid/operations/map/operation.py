@@ -86,7 +86,7 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
         return self._shippers[executor]
 
     def _prepare_in_place(self, executor: Executor) -> None:
-        reach = Reach(self._program.function)
+        reach = Reach(self._program.function, self._program.shared.others)
         self._program = replace(self._program, asks_for_worker="get_worker" in reach.names)
         if executor.backend != "cpu":
             return

@@ -4,6 +4,7 @@ import dis
 import functools
 import random
 import sys
+from enum import Enum
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -15,18 +16,18 @@ from gpugrid.operations.map import guests
 _SEEDING = {"seed", "manual_seed", "seed_everything", "set_seed", "set_state", "setstate"}
 _SETTING = {"chdir", "catch_warnings", "redirect_stdout", "redirect_stderr", "pyplot"}
 _FILLING = {"fill", "copyto", "put", "copy_", "fill_", "zero_", "readinto"}
-_MOST_VALUES = 10_000  # looked at inside containers
+_MOST_VALUES = 1000  # looked at inside containers
 
 
 class Reach:
     """The user's code that a function refers to, and the values that it does."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, shared: Any) -> None:
         self.names: set[str] = set()  # that the code uses
         self._codes: list[CodeType] = []
         self._values: dict[int, Any] = {}
-        self._own = OwnModules()
-        waiting = [function]
+        self._own, self._has_objects = OwnModules(), False
+        waiting = [shared, function]
         while waiting:
             if id(value := waiting.pop()) not in self._values:
                 self._values[id(value)] = value
@@ -43,7 +44,7 @@ class Reach:
         if setting := (self.names | modules) & _SETTING:
             return f"use {min(setting)}"
         steps = {step for code in self._codes for step in _writes(code)}
-        if "variable" in steps:
+        if "variable" in steps or ("attribute" in steps and self._has_objects):
             return "set a variable outside itself"
         if ("array" in steps or self.names & _FILLING) and any(map(_is_buffer, values)):
             return "write to an array outside itself"
@@ -64,6 +65,7 @@ class Reach:
             members = [each for kind in own_classes for each in vars(kind).values()]
             return [each.fget if isinstance(each, property) else each for each in members]
         if isinstance(value, SimpleNamespace) or self._is_users(type(value)):
+            self._has_objects |= not isinstance(value, Enum)
             return [type(value), *getattr(value, "__dict__", {}).values()]
         return [getattr(value, "__wrapped__", None)] if callable(value) else []
 
@@ -106,13 +108,15 @@ def _is_filled(cell: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _writes(code: CodeType) -> frozenset[str]:
-    """Whether it sets a "variable" that outlives the call, and whether it fills any "array"."""
+    """Which it sets of: a "variable" that outlives the call, any "attribute", any "array"."""
     found = set()
     for each in nested(code):
         for step in dis.get_instructions(each):
             is_outer = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
             if is_outer or step.opname == "STORE_GLOBAL":
                 found.add("variable")
+            elif step.opname == "STORE_ATTR" and not each.co_name.endswith("init__"):
+                found.add("attribute")
             elif step.opname in ("STORE_SUBSCR", "STORE_SLICE"):
                 found.add("array")
         if any(type(keywords) is tuple and "out" in keywords for keywords in each.co_consts):

@@ -128,6 +128,12 @@ def test_calls_that_set_a_variable_or_the_folder_do_not_disturb_each_other(grid,
         time.sleep(0.005)
         return current
 
+    class Model:
+        def __call__(self, x):
+            self.x = x
+            time.sleep(0.005)
+            return self.x
+
     def visit(folder):
         with contextlib.chdir(folder):
             time.sleep(0.005)
@@ -135,6 +141,7 @@ def test_calls_that_set_a_variable_or_the_folder_do_not_disturb_each_other(grid,
 
     folders = [str(tmp_path), str(tmp_path.parent)] * 4
     assert list(grid.map(remember, range(8))) == list(range(8))
+    assert list(grid.map(lambda x, f: f(x), range(8), shared={"f": Model()})) == list(range(8))
     assert list(grid.map(visit, folders)) == folders
 
 
