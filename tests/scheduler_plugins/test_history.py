@@ -69,6 +69,21 @@ def test_names_stay_text_in_the_table_the_csv_and_the_plot(state, cli):
     ]
 
 
+def test_the_plot_agrees_with_the_table_for_a_user_whose_work_was_all_lost(tmp_path, monkeypatch):
+    totals, drawn = Totals(), {}
+    totals.wasted("desk", "ada", 10, uncounted_s=10)
+    with contextlib.closing((past := HistoryDatabase(tmp_path / HISTORY)).db):
+        past.append(totals.drain(), time.time())
+        summary = report.summarise(past.db, 0)
+    monkeypatch.setattr(
+        "gpugrid.cli.report_plot._bars", lambda _, rows, title, parts: drawn.update({title: parts})
+    )
+    draw(summary, tmp_path / "report.svg", force=False)
+    [ada], bars = summary["users"], drawn["Time harvested, by user"]
+    assert (ada["harvested_s"], ada["wasted_s"]) == (10, 10)
+    assert (bars["harvested, kept"][1], bars["harvested, lost"][1]) == ([0], [10])
+
+
 def test_an_empty_history_can_be_drawn_but_not_over_a_file(tmp_path):
     empty = {"machines": [], "users": []}
     draw(empty, file := tmp_path / "report.svg", force=False)
