@@ -13,6 +13,8 @@ _TICKS_PER_S = os.sysconf("SC_CLK_TCK") if sys.platform == "linux" else 100
 
 
 class Stat(NamedTuple):
+    """What /proc says of one process."""
+
     parent: int
     cpu_s: float  # its own, and that of the children it has waited for
 

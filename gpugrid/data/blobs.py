@@ -26,11 +26,6 @@ class Blob:
         data = np.frombuffer(buffer, np.uint8).data.toreadonly()
         return cls(hashlib.sha256(data).hexdigest(), data.nbytes, data)
 
-    @classmethod
-    def of_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Of a file of our own: it is mapped, so no one may shorten it."""
-        return cls.of(map_file(path))
-
     def __reduce__(self) -> tuple[Any, ...]:
         if self.data is None:
             return Blob, (self.name, self.size)

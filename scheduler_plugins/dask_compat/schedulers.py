@@ -1,10 +1,7 @@
 """Dask's scheduler, with control over its HTTP port."""
 
-import os
-import sys
-import tempfile
 import warnings
-from typing import Any, Self
+from typing import Any
 
 from distributed import Scheduler
 
@@ -24,11 +21,3 @@ class HeadScheduler(Scheduler):
             tls = self.security.credential.server
         with warnings.catch_warnings(action="ignore"):  # the log gives the port that it got
             super().start_http_server(routes, dashboard_address, 0, tls)  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def in_process(cls) -> Self:
-        """One with no port, that leaves no folder on the disk or in `sys.path`."""
-        with tempfile.TemporaryDirectory() as scratch:
-            scheduler = cls(protocol="inproc", local_directory=scratch, needs_workdir=False)
-            sys.path[:] = [entry for entry in sys.path if not entry.startswith(scratch + os.sep)]
-        return scheduler
