@@ -177,8 +177,10 @@ def fetch(
     info = find_job(head := _head(scheduler, state, file), job)
     fetched = fetch_job(head, info.id, FetchOptions(out, force, as_json))
     if as_json and not fetched.is_reported:
-        print_json({"job": info.id, "out": fetched.out})
-    elif not fetched.is_reported:
+        print_json({"job": info.id, "out": fetched.out, "complete": not fetched.problem})
+    if fetched.problem:
+        raise JobError(fetched.problem)
+    if not (as_json or fetched.is_reported):
         say(f"wrote {fetched.out}")
     raise typer.Exit(fetched.exit_status)
 

@@ -13,8 +13,10 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from packaging.markers import Marker
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
 
 from gpugrid.data.archive import check_size
 from gpugrid.environments import recipe, sources, uv
@@ -85,12 +87,27 @@ def for_functions(
     with tempfile.TemporaryDirectory() as scratch:
         resolver = _Resolver(listed, packages, folder, index, Path(scratch))
         try:
-            return resolver.resolve([(_OUR_PYTHON, ours), (_OUR_PYTHON, [])], inherits=True)
+            packed = resolver.resolve([(_OUR_PYTHON, ours), (_OUR_PYTHON, [])], inherits=True)
+            _check_numpy(resolver.pins)
+            return packed
         except InputError as error:
             if not optional:
                 raise
             log.warning("using the lenders' own packages: %s", error)
             return None
+
+
+def _check_numpy(pins: Sequence[Pin]) -> None:
+    """NumPy cannot load the arrays that a later major version has pickled."""
+    ours = metadata.version("numpy")
+    for pin in pins:
+        applies = pin.name == "numpy" and (not pin.marker or Marker(pin.marker).evaluate())
+        if applies and pin.version and Version(pin.version).major < Version(ours).major:
+            raise InputError(
+                f"the packages need NumPy {pin.version}, which cannot load the arrays of NumPy"
+                f" {ours} here; allow a later one, pass --environment none, or run a script with"
+                " `gpugrid submit run`"
+            )
 
 
 def _satisfies(versions: dict[Any, str], listed: PackageList) -> bool:
@@ -110,6 +127,7 @@ class _Resolver:
     index: str | None
     scratch: Path
     wheels: list[Path] = field(default_factory=list)  # that no index has, so they travel
+    pins: tuple[Pin, ...] = ()  # once it has resolved
 
     def resolve(self, tries: list[tuple[str, list[str]]], inherits: bool) -> bytes | None:
         """Each of `tries` is an oldest Python and some constraints. The first to work is kept."""
@@ -120,7 +138,7 @@ class _Resolver:
         else:
             locked, base = self._compile(tries), self.folder
         found = (self._pin(each, base) for each in tomllib.loads(locked).get("packages", []))
-        pins = tuple(filter(None, found))
+        pins = self.pins = tuple(filter(None, found))
         if listed and listed.lock:
             _check_lock(listed, pins)
         python, scripts = (listed.python, listed.scripts) if listed else ("", {})

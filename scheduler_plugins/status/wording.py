@@ -38,7 +38,8 @@ def cells(device: DeviceStatus) -> dict[str, str]:
 
 
 def job_name(job: JobLabel) -> str:
-    return (job.kind or "script") + (f" of {job.user}" if job.user else "")
+    kept = f" (job {job.id})" if job.id.isdigit() else ""
+    return (job.kind or "script") + (f" of {job.user}" if job.user else "") + kept
 
 
 def headline(status: PoolStatus) -> str:

@@ -106,3 +106,11 @@ def test_functions_whose_packages_the_caller_has_still_run_without_an_index(inde
     assert "using the lenders' own packages" in caplog.text
     with pytest.raises(InputError, match="numpy was not found"):
         resolve.for_functions(listed, [], project, None)
+
+
+def test_functions_are_refused_a_numpy_that_cannot_load_the_callers_arrays(index, project):
+    index.add("numpy", "1.26.4")
+    index.add("cherry", requires=["numpy<2"])
+    with pytest.raises(InputError, match=r"need NumPy 1\.26\.4"):
+        resolve.for_functions(None, ["cherry"], project, None)
+    assert versions(resolved(project, "cherry"))["numpy"] == "1.26.4"

@@ -69,7 +69,9 @@ class Job:
         If a task is not done, it writes what there is and raises JobError.
         """
         out = None if path is None else os.fspath(path)
-        return fetch_job(self._head, self.id, FetchOptions(out, force)).out
+        if (fetched := fetch_job(self._head, self.id, FetchOptions(out, force))).problem:
+            raise JobError(fetched.problem)
+        return fetched.out
 
     def cancel(self) -> None:
         """End the running tasks, and start no more. Finished results stay."""
@@ -91,7 +93,8 @@ def fetch_job(head: HeadClient, id: int, options: FetchOptions) -> Fetched:
     if before.ended_at:
         head.tell(jobs.ChangeJob(id, "fetched"))
     if before.state != "done":
-        raise JobError(f"{fetched.out or 'the output'} is incomplete: {not_done(kept, before)}")
+        problem = f"{fetched.out or 'the output'} is incomplete: {not_done(kept, before)}"
+        return fetched._replace(problem=problem)
     return fetched
 
 

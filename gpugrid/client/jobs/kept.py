@@ -49,6 +49,7 @@ class Fetched(NamedTuple):
     out: str | None
     exit_status: int = 0
     is_reported: bool = False  # it has said what it wrote
+    problem: str | None = None  # why it is incomplete
 
 
 class UnfinishedMark:

@@ -86,6 +86,7 @@ class CheckpointWatcher:
         self._detector = SaveDetector(
             resumed.habit if resumed else _stated_habit(patterns),
             {name: each.written_ns / 1e9 for name, each in self._seen.items()},
+            is_stuck=not resumed and attempt[1] > 2,
         )
         # The copy that would be sent, and those of its pieces that the home lacks.
         files = resumed.files if resumed else {}

@@ -61,6 +61,7 @@ def describe(
         root = Path.cwd().resolve()
         command = _portable(command, root)
         files = _each(options["each"], root) if options["each"] is not None else {}
+        _check_quoted(options["each"], command[0])
         tasks = Sweep(
             (*([Axis.of("file", files)] if files else []), *axes),
             _count("array", options["array"], 1) or 1,
@@ -137,6 +138,15 @@ def _each(pattern: str, root: Path) -> dict[str, tuple[Path, tuple[int, int]]]:
     return files
 
 
+def _check_quoted(pattern: str | None, program: str) -> None:
+    """A shell expands a pattern without quotes, and its second file then passes for the program."""
+    if pattern and os.path.isfile(pattern) and os.path.isfile(program):
+        first, second = Path(pattern), Path(program)
+        if first.suffix and first.suffix == second.suffix and not os.access(second, os.X_OK):
+            meant = f"--each '{first.with_name('*' + first.suffix)}'"
+            raise InputError(f"{program} is no program; put quotes round a pattern: {meant}")
+
+
 def _stamp(path: Path) -> tuple[int, int]:
     return (status := path.stat()).st_size, status.st_mtime_ns
 
@@ -145,8 +155,7 @@ def _input(path: Path) -> dict[str, Path]:
     path = Path(os.path.abspath(path.expanduser()))
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"--input: {path} is no file or folder")
-    found = (path, *project.all_below(path))
-    files = {each.relative_to(path.parent).as_posix(): each for each in found}
+    files = {each.relative_to(path.parent).as_posix(): each for each in project.all_below(path)}
     check_size(files, MOST_INPUT_BYTES, "--input", "keep it on a disk that the lenders share")
     return files
 

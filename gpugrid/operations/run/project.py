@@ -52,16 +52,14 @@ def is_environment(folder: Path) -> bool:
     return any(os.path.exists(folder / sign) for sign in ("pyvenv.cfg", "conda-meta"))
 
 
-def all_below(path: Path) -> Iterator[Path]:
-    """A file itself, or all the files in a folder."""
+def all_below(path: Path, way: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """A file, or a folder with all that is in it. Links are followed, but not round in a circle."""
     if path.is_file():
         yield path
-    for folder, _, names in os.walk(path, onerror=_refuse if path.is_dir() else None):
-        yield from filter(Path.is_file, (Path(folder, name) for name in names))
-
-
-def _refuse(error: OSError) -> None:
-    raise error
+    elif path.is_dir() and (real := path.resolve()) not in way:
+        yield path
+        for each in path.iterdir():
+            yield from all_below(each, (*way, real))
 
 
 def _add(

@@ -15,7 +15,6 @@ ODD_QUIET_S = 60.0
 SAME_MOMENT_S = 0.02  # file times are no finer than this
 _MISSED_SAVES = 2  # a file that is not written anew in this many is no part of a save
 _NUMBER = re.compile(r"\d+")
-_MOST_PARTS = 16  # a higher number in a name is taken to count saves
 _NUMBERED_SAVE = re.compile(r"(?i)(?:step|epoch|iter|ckpt|checkpoint|save)[a-z]*[-_.=]?\d|\d\D*/")
 _NUMBERED_PART = re.compile(r"(?i)(?:part|shard|rank|chunk|piece|layer|file)s?[-_.]?\d|\d-of-\d")
 
@@ -35,13 +34,14 @@ class Habit:
     order: list[str] = field(default_factory=list)  # the roles of a save's files
     is_known: bool = False
     parts: set[str] = field(default_factory=set)  # numbered names that are parts of one save
+    most_parts: int = 16  # a higher number in a name is taken to count saves
 
     def role(self, name: str) -> str:
         """The same for a file and its successor, such as step-10/model and step-20/model."""
         number, part = _NUMBER.search(name), _NUMBERED_PART.search(name)
         if not number or (part and part.start() <= number.end()):
             return name
-        if int(number[0]) < _MOST_PARTS and not _NUMBERED_SAVE.search(name):
+        if int(number[0]) < self.most_parts and not _NUMBERED_SAVE.search(name):
             return name
         series = _NUMBER.sub("#", name, count=1)
         return name if series in self.parts else series
@@ -50,8 +50,9 @@ class Habit:
 class SaveDetector:
     """Is told of each change to the checkpoint's files, and says whether they are complete."""
 
-    def __init__(self, habit: Habit, restored: Mapping[str, float]) -> None:
-        self.habit = habit
+    def __init__(self, habit: Habit, restored: Mapping[str, float], is_stuck: bool = False) -> None:
+        """`is_stuck`: earlier attempts were lost without a save, so this one might be too."""
+        self.habit, self._is_stuck = habit, is_stuck
         self._written_at = dict(restored)  # when each file was last written to
         self._turns: dict[str, dict[str, int]] = {}  # how often each other role was written since
         self._changed_at = 0.0
@@ -59,6 +60,7 @@ class SaveDetector:
     def note(self, changes: Collection[Change], present: Collection[str]) -> None:
         for name, at_s, continues in sorted(changes, key=lambda change: change.at_s):
             if not continues:
+                self._doubt_parts(at_s)
                 self._begin(name)
             if not self.is_bystander(name):
                 self._changed_at = max(self._changed_at, at_s)
@@ -82,6 +84,13 @@ class SaveDetector:
         if latest.get(usual[-1], -1.0) >= max(latest.values(), default=0.0) - SAME_MOMENT_S:
             return len(usual) == 1 or quiet_s >= SAME_MOMENT_S
         return quiet_s >= ODD_QUIET_S
+
+    def _doubt_parts(self, at_s: float) -> None:
+        """model_1, model_2 and so on may be the parts of one save, but not if they never pause."""
+        habit, first_s = self.habit, min(self._written_at.values(), default=at_s)
+        if self._is_stuck and not habit.is_known and at_s - first_s > FIRST_QUIET_S:
+            habit.most_parts = 0
+            habit.order = list(dict.fromkeys(map(habit.role, habit.order)))
 
     def _begin(self, name: str) -> None:
         habit = self.habit

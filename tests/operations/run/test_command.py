@@ -47,8 +47,11 @@ def test_a_sweep_gives_each_task_its_own_folder_arguments_and_results(anywhere, 
 
 
 def test_files_and_an_input_travel_and_no_task_can_spoil_the_input(anywhere, project, tmp_path):
-    write(tmp_path, {"data/x/a.txt": "A", "data/y/a.txt": "B", "words/w": "W" * 100_000})
-    shell = "cat {file}; wc -c <{input}/w; chmod +w {input}/w; echo >{input}/w; cp {file} {file}.2"
+    write(tmp_path, {"data/x/a.txt": "A", "data/y/a.txt": "B", "real/w": "W" * 100_000})
+    (tmp_path / "words").mkdir()
+    (tmp_path / "words/link").symlink_to("../real")
+    (tmp_path / "real/back").symlink_to("../words")
+    shell = "cat {file}; cp {file} {file}.2; cd {input}/link; wc -c <w; chmod +w w; echo >w"
     options = "--each", "../data/*/a.txt", "--input", "../words", "--max-running", 1
     status, out, err = anywhere(*options, "-o", "out", "--", "sh", "-c", shell)
     assert (status, out) == (0, "A100000\nB100000\n"), err
@@ -151,6 +154,12 @@ def test_cancelling_an_attached_job_ends_its_program_and_spares_the_worker(pool,
         wait_for(lambda: is_gone(pid))
         assert submit.popen.wait(20) == 3
     assert [agent.worker_pid() for agent in map(pool.agents.get, "ab")] == workers
+
+
+def test_a_pattern_that_the_shell_has_expanded_is_refused(run, project):
+    write(project, {"a.txt": "", "b.txt": ""})
+    status, _, err = run("--each", "a.txt", "b.txt", "--", "cat", "{file}")
+    assert (status, "--each '*.txt'" in err) == (2, True)
 
 
 def test_an_error_quotes_no_value_of_env(run):

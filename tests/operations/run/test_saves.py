@@ -44,6 +44,15 @@ def test_a_first_save_is_taken_after_a_quiet_spell_and_later_attempts_need_none(
     assert detector.is_complete(55.1)
 
 
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_low_numbers_that_never_pause_count_saves_once_attempts_have_been_lost(is_stuck):
+    detector, names = SaveDetector(Habit(), {}, is_stuck), [f"model_{n}.pt" for n in range(6)]
+    for at_s, name in enumerate(names):
+        assert not detector.is_complete(at_s) or at_s > FIRST_QUIET_S
+        detector.note([Change(name, at_s, False)], names[: at_s + 1])
+    assert detector.is_complete(5.1) == is_stuck
+
+
 def test_a_file_that_only_grows_stops_holding_saves_back():
     detector, both = SaveDetector(Habit(), {}), ["state", "history"]
     detector.note([Change("history", 0, False)], ["history"])

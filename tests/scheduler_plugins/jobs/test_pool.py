@@ -85,6 +85,8 @@ def test_retry_runs_only_what_failed(grid, tmp_path, job_command):
     assert "ZeroDivisionError" in job_command("show", job.id).stdout
     with pytest.raises(JobError, match="2 of 3 tasks done"):
         job.fetch(tmp_path / "out")
+    again = job_command("fetch", job.id, "-o", tmp_path / "out", "--json")
+    assert (again.returncode, json.loads(again.stdout)["complete"]) == (3, False)
     assert np.load(tmp_path / "out" / "2.npy") == 0.5
     (tmp_path / "mended").touch()
     assert job.retry() == 1
