@@ -11,16 +11,20 @@ from gpugrid.protocol.jobs import LogEntry
 
 
 def print_logs(job: KeptResults, task: int | None, follow: bool, as_json: bool) -> None:
-    """Each stream goes to ours of the same name, and the headings between them to stderr."""
+    """A program's streams go to ours of the same name, and the headings between them to stderr.
+
+    A function has one stream for all that it prints, which goes to stdout.
+    """
     entries = _follow(job, task) if follow else job.log_entries(task)
     if as_json:
         return _print_as_json(job.id, entries)
-    shown = None if task is None and job.info().tasks.total > 1 else (task or 0, 1)
+    info = job.info()
+    shown = None if task is None and info.tasks.total > 1 else (task or 0, 1)
     with contextlib.suppress(BrokenPipeError):  # the reader has had enough, as `head` does
         for entry in entries:
             if shown != (shown := (entry.task, entry.attempt)):
                 say(f"--- task {entry.task}, attempt {entry.attempt}")
-            stream = getattr(sys, entry.name).buffer
+            stream = getattr(sys, entry.name if info.kind == "run" else "stdout").buffer
             stream.write(entry.data)
             stream.flush()
     return None

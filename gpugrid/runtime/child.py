@@ -32,6 +32,7 @@ from gpugrid.scratch import PROCESS_PREFIX
 from gpugrid.units import MIB
 
 _EXIT_S = 5.0  # the driver takes its time to release a large context
+_FLUSH_S = 2.0  # a function may have redirected its output, and the mark with it
 # The parent's import path, but never its script.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
@@ -128,6 +129,8 @@ class SubmitterProcess:
             header = options, task.worker, task.address, task.environment
             wire.send_frames([memoryview(pickle.dumps(header)), *task.call])
             while (message := wire.receive_frames())[0][0] != Kind.DONE:
+                if message[0][0] == Kind.FLUSH and output and not output.has_ended:
+                    listener.has_caught_up.wait(_FLUSH_S)
                 wire.send_frames(_answer(task, message))
             outcome: Outcome = pickle.loads(message[1])
             return replace(outcome, value=message[2:])
@@ -181,6 +184,8 @@ def _answer(task: ChildTask, message: Frames) -> Frames:
     try:
         if message[0][0] == Kind.SEND:
             return [Kind.REPLY.frame, *task.send(message[1:])]
+        if message[0][0] == Kind.FLUSH:
+            return [Kind.REPLY.frame]
         if message[0][0] == Kind.MEAN_IDLE:
             return [Kind.REPLY.frame, *dumps(task.mean_idle_s())]
         return [Kind.REPLY.frame, task.fetch(pickle.loads(message[1]))]

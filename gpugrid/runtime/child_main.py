@@ -31,7 +31,7 @@ from gpugrid.runtime.worker import Runtime
 class Kind(IntEnum):
     """The first frame of a message between this process and its parent."""
 
-    SEND, FETCH, DONE, REPLY, FAILED, MEAN_IDLE = range(6)
+    SEND, FETCH, DONE, REPLY, FAILED, MEAN_IDLE, FLUSH = range(7)
 
     @property
     def frame(self) -> memoryview:
@@ -85,6 +85,10 @@ class _Line:
                 return blob.data
             return self._ask(task, Kind.FETCH, [_pickled(blob)])[0]
 
+        def flush_output() -> None:
+            labels.mark()
+            self._ask(task, Kind.FLUSH, [])
+
         context = Context(
             _runtime(options).engine,
             send=send,
@@ -95,6 +99,7 @@ class _Line:
             scratch=scratch,
             environment=environment,
             label=labels.set,
+            flush_output=flush_output,
             mean_idle_s=lambda: loads(self._ask(task, Kind.MEAN_IDLE, [])),
         )
         with labels:

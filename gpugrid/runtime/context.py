@@ -46,6 +46,7 @@ class Context:
     scratch: str | None = None  # in a submitter's process, a folder that goes with the process
     environment: Path | None = None  # the folder of the job's own packages
     label: Callable[[str], None] = ignore  # says what the output from now on belongs to
+    flush_output: Callable[[], object] = bool  # once a task: waits until its home has the output
     # The mean time until the owner returns, at the present risk. Each call may ask the head.
     mean_idle_s: Callable[[], float | None] = unknown
     address: str = "local"  # the worker's, as Dask knows it

@@ -17,7 +17,7 @@ from gpugrid.errors import GridError
 from gpugrid.units import KIB
 
 _LABEL = re.compile(rb"\0gpugrid (\d) ([^\n]*)\n")
-_BEGUN, _ENDED = b"+", b"-"
+_BEGUN, _ENDED, _MARK = b"+", b"-", b"="
 _LONGEST_LINE = 2 * KIB
 
 
@@ -53,6 +53,10 @@ class Labels:
             with contextlib.suppress(OSError):
                 os.write(2, b"\0gpugrid %d %s\n" % (self._line, label.encode()))
 
+    def mark(self) -> None:
+        """The listener's `has_caught_up` is set once it has handed on all that came before."""
+        self.set(_MARK.decode())
+
     def __enter__(self) -> Self:
         self.set(_BEGUN.decode())
         return self
@@ -65,7 +69,7 @@ class Listener:
     """Collects the output of one task, and hands it to `tell`."""
 
     def __init__(self, tell: Callable[[bytes], object]) -> None:
-        self.has_ended = threading.Event()
+        self.has_ended, self.has_caught_up = threading.Event(), threading.Event()
         self._tell, self._allowance, self._lines = tell, Allowance(64 * KIB), bytearray()
 
     def add(self, label: bytes, text: bytes) -> None:
@@ -121,6 +125,10 @@ class OutputReader:
             if listener := self.listeners.get(line):
                 listener.flush()
                 listener.has_ended.set()
+        elif label == _MARK:
+            if listener := self.listeners.get(line):
+                listener.flush()
+                listener.has_caught_up.set()
         elif label != _BEGUN:
             self._line, self._label = line, label + b": "
         elif self._line is None:  # otherwise another task's call is under way

@@ -44,7 +44,9 @@ class _Calls:
     def _run(self, input: Input | CallFailure, context: Context) -> ArrayTree | CallFailure:
         if isinstance(input, CallFailure):
             return input
-        return MapTask(self.job, self.program, [input])(context).results[input.number]
+        result = MapTask(self.job, self.program, [input])(context).results[input.number]
+        context.flush_output()  # the head takes no log after the result
+        return result
 
 
 def _problem(value: ArrayTree | CallFailure) -> str | None:

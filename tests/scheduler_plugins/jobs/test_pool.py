@@ -71,6 +71,12 @@ def test_a_job_outlives_its_client_an_eviction_and_the_head(pool, tmp_path, job_
     assert (info["state"], info["tasks"]["done"], info["evictions"]) == ("done", 4, 1)
 
 
+def test_what_a_function_prints_just_before_it_returns_is_kept(grid, job_command):
+    job = grid.submit(print, range(100))
+    assert job.wait(DEADLINE_S) == "done"
+    assert job_command("logs", job.id).stdout == "".join(f"input {n}: {n}\n" for n in range(100))
+
+
 def test_retry_runs_only_what_failed(grid, tmp_path, job_command):
     def call(number):
         with open(tmp_path / "starts", "a") as file:
