@@ -113,6 +113,9 @@ def _portable(command: Sequence[str], root: Path) -> list[str]:
     if any("\0" in each for each in command):
         raise InputError("an argument holds a NUL character, which no program can be given")
     words = list(command)
+    if words[:2] == ["uv", "run"] and words[2:] and not words[2].startswith("-"):
+        # It would build the environment again, for each task and in memory.
+        words[:2] = ["python"] * words[2].endswith(".py")
     if words[0] in (sys.executable, "python.exe", "py"):
         words[0] = "python"
     if sys.platform == "win32":

@@ -80,7 +80,7 @@ def test_a_program_gets_its_listed_packages_and_cannot_spoil_them(run, address, 
     listed = '[project]\nname = "study"\nversion = "1"\ndependencies = ["apple<2"]\n'
     write(project, {"go.py": script, "pyproject.toml": listed, "src/study.py": "NAME = 'own'"})
     options = "--with", "berry", "--array", 2, "--max-running", 1
-    status, out, err = run(*options, "--", "python", "go.py", scheduler=address)
+    status, out, err = run(*options, "--", "uv", "run", "go.py", scheduler=address)
     assert (status, out) == (0, "1.0 own\n" * 2), err
 
 
