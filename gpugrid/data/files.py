@@ -111,7 +111,7 @@ class FileSource(Source):
         self._status = now
 
     def _changed(self) -> JobError:
-        return JobError(f"{self.name} changed during the job; run again once nothing writes to it")
+        return JobError(f"{self.name} changed during the job; run again once nothing touches it")
 
     def region(self, offset: int, size: int) -> Region:
         assert self._fd is not None, "attach() comes first"
