@@ -241,7 +241,8 @@ class Dispatcher:
             offers += ranked.first(free, task)
         if full and ranked.workers:
             quickest = self.rates.seconds(task, ranked.workers[0], now)
-            if quickest is not None and quickest < ranking.prefetch_s(task):
+            is_quick = quickest is not None and quickest < ranking.prefetch_s(task)
+            if is_quick or (quickest is None and ranking.goes_ahead_untimed(task)):
                 # Tasks sent ahead must not keep a thread from a line whose turn came first.
                 ahead, owed = ranked.first(full, task), self._passed_over
                 offers += [each for each in ahead if not any(each in r.places for r in owed)]

@@ -72,6 +72,11 @@ def prefetch_s(task: ReadyTask) -> float:
     return PREFETCH_S + _PREFETCH_TRANSFERS * task.sent_bytes / _NETWORK_BYTES_PER_S
 
 
+def goes_ahead_untimed(task: ReadyTask) -> bool:
+    """Whether to send it ahead before any of its sort has finished: its time is in its transfer."""
+    return task.traits.movable and task.sent_bytes >= PREFETCH_S * _NETWORK_BYTES_PER_S
+
+
 def best(
     task: ReadyTask,
     offers: Iterable[LentWorker],
@@ -84,12 +89,14 @@ def best(
     for worker in offers:
         outlook = forecast(task, worker, worker.held, rates, now)
         finish = cost = outlook.finish
-        if len(worker.held) >= worker.threads:
-            if finish - now > prefetch_s(task):
+        is_full = len(worker.held) >= worker.threads
+        is_untimed = task.work and task.traits.movable and rates.seconds(task, worker, now) is None
+        if is_full and finish - now > prefetch_s(task):
+            if not (is_untimed and goes_ahead_untimed(task) and finish < math.inf):
                 continue
-        elif not task.work:
+        elif not (is_full or task.work):
             cost += SHARING_COST * len(worker.held) * outlook.seconds
-        elif task.traits.movable and rates.seconds(task, worker, now) is None:
+        if is_untimed:
             # Try every worker before trusting a score, since a bad choice can be undone.
             cost = len(worker.held) * 1e3 * _UNKNOWN_COST + outlook.seconds
         if least is None or (-ranks[worker], cost) < least:

@@ -278,3 +278,14 @@ def test_a_newcomer_shares_at_once_and_shuts_no_one_out():
     world.at(100, lambda: world.submit(new_tasks(200, "bob", 1, user="bob")))
     world.run(120, review_s=1)
     assert sum(task.needs.user == "bob" for _, task, _ in world.done) in range(8, 12)
+
+
+@pytest.mark.parametrize(("sent_bytes", "held"), [(2**20, 2), (2**27, 4)])
+def test_a_new_jobs_large_tasks_are_sent_ahead_to_all_workers_alike(sent_bytes, held):
+    dispatcher = Dispatcher(lambda pin: (pin, False))
+    for worker in new_worker("a"), new_worker("b", 2):
+        dispatcher.add_worker(worker)
+    for task in new_tasks(20, work=sent_bytes):
+        task.sent_bytes = sent_bytes
+        dispatcher.enqueue(task, 0)
+    assert [task.worker.address for task in dispatcher.dispatch(0)] == ["b", "a"] * held

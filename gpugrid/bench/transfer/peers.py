@@ -1,16 +1,18 @@
-"""The peers: bare TLS streams to another process, and stock Dask with `direct=True`."""
+"""The peers: bare TLS and TCP streams, and stock Dask with `direct=True`."""
 
 import contextlib
 import logging
 import multiprocessing
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from distributed import Client, LocalCluster, Security
 from numpy.typing import NDArray
 
+from gpugrid.bench.network import Network
 from gpugrid.config.network import Tls
 from gpugrid.connect.tls import Credential
 from gpugrid.data.buffers import as_bytes
@@ -60,6 +62,31 @@ def _receive(files: Tls, port: int, size: int, streams: int) -> None:
 
     with ThreadPoolExecutor(streams) as threads:
         list(threads.map(drain, range(streams)))
+
+
+def bare_both_ways_s(network: Network, other: str, size_bytes: int) -> float:
+    """The time for plain TCP to carry `size_bytes` each way at once, to the host `other`."""
+    block, blocks = bytes(MIB), size_bytes // BARE_STREAMS // MIB
+
+    def send(end: socket.socket) -> None:
+        for _ in range(blocks):
+            end.sendall(block)
+
+    def receive(end: socket.socket) -> None:
+        for _ in range(blocks):
+            end.recv(MIB, socket.MSG_WAITALL)
+
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(4 * BARE_STREAMS) as threads:
+        with network.on(other):
+            listener = stack.enter_context(socket.create_server((network.addresses[other], 0)))
+        began, moving = time.perf_counter(), list[Future[None]]()
+        for here, there in BARE_STREAMS * [(send, receive), (receive, send)]:
+            near = stack.enter_context(socket.create_connection(listener.getsockname()))
+            far = stack.enter_context(listener.accept()[0])
+            moving += threads.submit(here, near), threads.submit(there, far)
+        for each in moving:
+            each.result()
+        return time.perf_counter() - began
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from gpugrid.bench.fft import own_bytes
 from gpugrid.bench.local_pool import scratch_pool
 from gpugrid.bench.network.lab import HEAD, SUBMITTER, Lab
 from gpugrid.bench.report import Figure, check_close, fill_with_noise, gbps, seconds
-from gpugrid.bench.transfer.peers import BARE_STREAMS, bare_tls, dask_direct
+from gpugrid.bench.transfer.peers import BARE_STREAMS, bare_both_ways_s, bare_tls, dask_direct
 from gpugrid.errors import JobError
 from gpugrid.grid import Grid
 from gpugrid.units import GIB, MIB
@@ -31,7 +31,7 @@ def run(device: str, size_bytes: int, cases: list[str]) -> Iterator[Figure | str
     if "loopback" in cases:
         yield from loopback(device, _noise(size_bytes))
     if "link" in cases:
-        yield from link(device, _noise(min(size_bytes, GIB)))
+        yield from link(device, _noise(size_bytes))
     if "shared" in cases:
         yield from shared()
     if "memory" in cases:
@@ -99,16 +99,19 @@ def link(device: str, samples: NDArray[np.complex64]) -> Iterator[Figure | str]:
     yield f"1 Gbit/s with a 10 ms round trip, {samples.nbytes / GIB:g} GiB"
     link_mbps = _LINK_BITS_PER_S / 8e6
     with Lab(["desk"], _LINK_BITS_PER_S, _ROUND_TRIP_S, **_lending(device)) as lab:
+        both_mbps = samples.nbytes / 1e6 / bare_both_ways_s(lab.network, "desk", samples.nbytes)
         with lab.grid() as grid:
             _check(grid, samples[: 2 * _ITEM_BYTES // (8 * _SIZE)])
             for case, job in _jobs(grid, samples).items():
                 rate = 1e3 * gbps(samples.nbytes, job, runs=1)
                 yield Figure(case, rate, "MB/s", "the link", link_mbps, at_least=0.9)
+                if "mean" not in case:
+                    yield Figure(case, rate, "MB/s", "bare TCP both ways", both_mbps)
         lab.network.cut(SUBMITTER, "desk")
         with lab.grid() as grid:
             first_s = seconds(lambda: grid.fft(samples[: 2**14], _SIZE))
-            half = samples[: len(samples) // 2]
-            rate = 1e3 * gbps(half.nbytes, lambda: grid.fft(half, _SIZE, output="mean"), 1)
+            part = samples[: len(samples) // 4]
+            rate = 1e3 * gbps(part.nbytes, lambda: grid.fft(part, _SIZE, output="mean"), 1)
     yield Figure("first job behind a firewall", first_s, "s", "limit", 5, at_most=1)
     yield Figure("mean spectrum, relayed by the head", rate, "MB/s", "the link", link_mbps)
 
