@@ -8,6 +8,7 @@ import queue
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 import psutil
@@ -40,6 +41,10 @@ class _Waiting(NamedTuple):
     ends_task: bool
 
 
+def _wake(news: queue.SimpleQueue[None], _: object) -> None:
+    news.put(None)
+
+
 class JobRunner(Generic[T]):
     """Runs one operation. Closing the iterator of `run` cancels what has not finished."""
 
@@ -54,12 +59,13 @@ class JobRunner(Generic[T]):
         self._summary, self._on_progress = operation.summary, on_progress
         self._groups: dict[tuple[Executor, str | None], TaskGroup] = {}
         self._stack = contextlib.ExitStack()
-        self._news: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._running: list[PendingTask] = []  # by position
         self._waiting: list[_Waiting] = []  # a heap
         self._waiting_tasks = self._waiting_bytes = self._task_bytes = 0
         self._numbers = itertools.count()
-        operation.wake = lambda: self._news.put(None)
+        # Not a reference to us: in a cycle, a result that the caller drops would not be freed.
+        operation.wake = partial(self._news.put, None)
 
     def run(self) -> Generator[T, None, None]:
         with contextlib.closing(self._values()) as values:
@@ -90,7 +96,7 @@ class JobRunner(Generic[T]):
                 self._hold([work], None)
                 return
             pending = self._group(work.require).start(work)
-            pending.outcome.add_done_callback(self._news.put)
+            pending.outcome.add_done_callback(partial(_wake, self._news))
             self._running.append(pending)
             self._running.sort(key=lambda each: each.task.position)
             self._task_bytes = work.held_bytes

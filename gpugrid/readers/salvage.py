@@ -23,8 +23,9 @@ def salvage(source: Source, start: int, stop: int) -> tuple[list[Memory], list[t
     """The readable runs between two offsets, and the start and stop of each gap."""
     data = np.empty(stop - start, np.uint8)
     gaps: list[tuple[int, int]] = []
-
-    def read(low: int, high: int) -> None:
+    unread = [(start, stop)]
+    while unread:
+        low, high = unread.pop()
         try:
             source.read_into(low, data[low - start : high - start])
         except JobError as error:
@@ -35,10 +36,7 @@ def salvage(source: Source, start: int, stop: int) -> tuple[list[Memory], list[t
                 add_range(gaps, low, high)
             else:
                 middle = (first_page + last_page + 1) // 2 * PAGE_BYTES
-                read(low, middle)
-                read(middle, high)
-
-    read(start, stop)
+                unread += (middle, high), (low, middle)
     edges = [start, *(edge for gap in gaps for edge in gap), stop]
     runs = zip(edges[::2], edges[1::2], strict=True)
     return [Memory(data[low - start : high - start], low) for low, high in runs if low < high], gaps

@@ -5,11 +5,14 @@ That one takes about 14 GiB of memory.
 """
 
 import contextlib
+import gc
 import os
 import sys
+import weakref
 import zlib
 
 import cloudpickle
+import numpy as np
 import pytest
 
 from gpugrid import Grid, config
@@ -19,6 +22,7 @@ from gpugrid.data.transfer import home
 from gpugrid.data.transfer.client import dial
 from gpugrid.errors import JobError
 from tests.data.test_pool import EDGES, noise, run
+from tests.pool import wait_for
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -94,3 +98,19 @@ def test_a_message_and_its_reply_through_the_relay(pool, array, monkeypatch):
     with contextlib.closing(open_executor(settings)) as executor:
         assert run(executor, echo, on_message=lambda m: array if m is None else m) == check(array)
         assert executor.home(True).is_relayed("a")
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("operation", ["fft", "filter", "correlate"])
+def test_a_dropped_result_is_freed_without_the_collector(grid, request, is_remote, operation):
+    """Otherwise a loop of calls piles its results up, and reuses none of their memory."""
+    arguments = {"size": 32} if operation == "fft" else {"taps": [1.0, 2.0]}
+    if operation == "correlate":
+        arguments = {"templates": [1.0, 2.0], "output": "full"}
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with contextlib.nullcontext(grid) if is_remote else Grid("local", device="cpu") as chosen:
+        result = getattr(chosen, operation)(np.ones(2**16, np.float32), **arguments)
+        memory = weakref.ref(result if result.base is None else result.base)
+        del result
+        wait_for(lambda: memory() is None, timeout_s=10)

@@ -126,7 +126,12 @@ class _ToCheckpoint(_ToWorker):
 
 
 def _on_device(array: Any) -> Any:
-    return load_cupy().asarray(array) if best_backend() == "cuda" else array
+    if best_backend() != "cuda":
+        return array
+    # `cupy.asarray` would keep as much memory pinned, and each GiB delays an eviction by 0.2 s.
+    order = "C" if array.flags.c_contiguous else "F"
+    (copy := load_cupy().empty(array.shape, array.dtype, order)).set(array)
+    return copy
 
 
 def _itself(value: Any) -> Any:
