@@ -9,7 +9,7 @@ import msgspec
 
 from gpugrid.data.frames import SMALL_BYTES, Frames, allocate, sizes_of
 from gpugrid.data.tls_reader import read_records
-from gpugrid.protocol.transfer import Header, Reply
+from gpugrid.protocol.transfer import Header, WireReply
 from gpugrid.units import GIB, MIB
 
 _LENGTHS = struct.Struct("<IQ")  # of the header and of the bytes
@@ -72,10 +72,10 @@ class Wire:
         self.forward(target)
 
     def send_frames(self, frames: Frames) -> None:
-        self.send(Reply(sizes_of(frames)), frames)
+        self.send(WireReply(sizes_of(frames)), frames)
 
     def receive_frames(self) -> Frames:
-        if not isinstance(header := self.receive(), Reply):
+        if not isinstance(header := self.receive(), WireReply):
             raise ConnectionError("a message is out of turn")
         self.read_into(frames := allocate(header.sizes))
         return frames

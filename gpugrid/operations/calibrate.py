@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpugrid.data.buffers import Memory
 from gpugrid.errors import JobError
-from gpugrid.operations.correlate.channel import Channel
+from gpugrid.operations.correlate.channel import ChannelSamples
 from gpugrid.operations.correlate.scorer import Work
 from gpugrid.operations.correlate.spec import Scoring
 from gpugrid.operations.correlate.task import PeaksTask
@@ -108,7 +108,7 @@ def _correlate_rate(engine: Engine) -> float:
     bank[4:] = bank[4:, ::-1]  # so that only the first four match
     lengths = np.full(count, _TEMPLATE_SAMPLES)
     group = TemplateGroup(Memory(bank), 0, bank.dtype.str, _TEMPLATE_SAMPLES, numbers, lengths)
-    channel = Channel(Memory(noise), SampleFormat("float", 4, is_complex=True), 0, samples)
+    channel = ChannelSamples(Memory(noise), SampleFormat("float", 4, is_complex=True), 0, samples)
     work = Work(channel, "calibration", (group,), Scoring("template", is_complex=True), 0, samples)
     task, found = PeaksTask(work, 45.0, lengths, MIB), []
     seconds = _best_seconds(lambda: found.append(task(Context(engine))))

@@ -42,7 +42,7 @@ class Stored(NamedTuple):
         return cls(Memory(array), 0, array.shape, array.dtype, array.nbytes)
 
 
-class Piece(NamedTuple):
+class CopyPiece(NamedTuple):
     """One copy, which one lane makes."""
 
     copy: Callable[[Lane], object]
@@ -51,7 +51,7 @@ class Piece(NamedTuple):
     pinned: tuple[Any, Bytes] | None = None  # of an upload that any stream can make by itself
 
 
-def plan_upload(engine: Engine, arrays: Sequence[Stored]) -> tuple[list[Any], list[Piece]]:
+def plan_upload(engine: Engine, arrays: Sequence[Stored]) -> tuple[list[Any], list[CopyPiece]]:
     """New device arrays, and the pieces that fill them."""
     xp, targets, pieces = engine.xp, [], []
     for bundle in _bundles(arrays):
@@ -74,13 +74,13 @@ def plan_upload(engine: Engine, arrays: Sequence[Stored]) -> tuple[list[Any], li
         pinned = (data, view) if view is not None and _is_pinned(engine, view) else None
         for first, last, width in _cut(engine, size, bool(pinned)):
             copy = methodcaller("upload_into", data[first:last], source, start + first)
-            pieces.append(Piece(copy, last - first, width, pinned))
+            pieces.append(CopyPiece(copy, last - first, width, pinned))
     return targets, pieces
 
 
 def plan_download(
     engine: Engine, arrays: Sequence[Any], allocate: Allocate
-) -> tuple[list[NDArray[Any]], list[Piece]]:
+) -> tuple[list[NDArray[Any]], list[CopyPiece]]:
     """New host arrays for C-contiguous device arrays, and the pieces that fill them."""
     hosts, pieces = [allocate(array.shape, array.dtype) for array in arrays], []
     for bundle in _bundles(hosts):
@@ -91,12 +91,12 @@ def plan_download(
         ]
         if len(pairs) > 1:
             size = sum(host.size for _, host in pairs)
-            pieces.append(Piece(partial(_download_together, pairs), size, _width(engine, size)))
+            pieces.append(CopyPiece(partial(_download_together, pairs), size, _width(engine, size)))
             continue
         for data, host in pairs:
             for first, last, width in _cut(engine, host.size, _is_pinned(engine, host)):
                 copy = methodcaller("download", data[first:last], Memory(host[first:last]), 0)
-                pieces.append(Piece(copy, last - first, width))
+                pieces.append(CopyPiece(copy, last - first, width))
     return hosts, pieces
 
 
@@ -167,10 +167,10 @@ class Copies:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
-        self._waiting: deque[tuple[Piece, _Progress]] = deque()
+        self._waiting: deque[tuple[CopyPiece, _Progress]] = deque()
         self._active = 0
 
-    def add(self, pieces: Sequence[Piece]) -> Future[None]:
+    def add(self, pieces: Sequence[CopyPiece]) -> Future[None]:
         """Done once every piece has ended, with the error of one that failed."""
         transfer = _Progress(len(pieces), Future())
         if not pieces:

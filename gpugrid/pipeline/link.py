@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugrid.pipeline.copies import Copies, Piece, Stored, plan_download, plan_upload
+from gpugrid.pipeline.copies import Copies, CopyPiece, Stored, plan_download, plan_upload
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.ordering import Link
 from gpugrid.units import MIB
@@ -34,7 +34,7 @@ def measure_link(engine: Engine, pinned: bool) -> Link:
     up *= repeats
     on_device = engine.xp.empty(size, np.uint8)
 
-    def down() -> list[Piece]:
+    def down() -> list[CopyPiece]:
         # Results go to new memory, whose page faults are a large part of the cost.
         host = received if pinned else allocate(size)
         return plan_download(engine, [on_device], lambda *_: host)[1] * repeats
@@ -59,7 +59,7 @@ def rates(size: int, alone_s: Sequence[float], together_s: Sequence[float]) -> L
     return Link(size / alone_s[0], size / alone_s[1], *shared)
 
 
-def _seconds(engine: Engine, *directions: Sequence[Piece]) -> list[float]:
+def _seconds(engine: Engine, *directions: Sequence[CopyPiece]) -> list[float]:
     began = time.perf_counter()
     transfers = [Copies(engine).add(pieces) for pieces in directions]
     ended = {transfer: time.perf_counter() - began for transfer in as_completed(transfers)}

@@ -50,7 +50,7 @@ class Done(_Header, frozen=True):
     """The answer to a request that succeeded, with the bytes of a Read."""
 
 
-class Reply(_Header, frozen=True):
+class WireReply(_Header, frozen=True):
     """A handler's reply. If its bytes do not come with it, they are offered under the Post's id."""
 
     sizes: list[int]
@@ -71,10 +71,10 @@ class Refused(_Header, frozen=True):
     is_input_error: bool
 
 
-Header = Read | Write | Post | Forget | Done | Reply | NotYet | Gone | Refused
+Header = Read | Write | Post | Forget | Done | WireReply | NotYet | Gone | Refused
 
 
-class Caller(Struct, frozen=True):
+class WireRequest(Struct, frozen=True):
     """A worker that wants a wire to a home."""
 
     address: str
@@ -84,7 +84,7 @@ class Caller(Struct, frozen=True):
 class Rings(Struct, frozen=True):
     """What the head tells a home."""
 
-    callers: list[Caller]  # once for each wire that is wanted
+    callers: list[WireRequest]  # once for each wire that is wanted
     gone: list[str]  # the addresses, of those asked about, that are no longer a worker's
 
 

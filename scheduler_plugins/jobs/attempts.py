@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from gpugrid.data.frames import Frames, dumps
-from gpugrid.data.transfer.server import Message
+from gpugrid.data.transfer.server import PostedMessage
 from gpugrid.errors import JobError
 from gpugrid.protocol import attempts, jobs
 from gpugrid.protocol.attempts import Begin, Begun, Checkpoint, Log, Piece, Recall, Save
@@ -68,7 +68,7 @@ class KeptTask:
         self._stale.add(self._run)
         self.worker, self._backend, self.sent_at = worker, backend, time.monotonic()
 
-    def receive(self, message: Message) -> Frames:
+    def receive(self, message: PostedMessage) -> Frames:
         """Answer a run's message. While the disk is full, the run is kept waiting."""
         content = _MessageReader(io.BytesIO(message.frames[0]), buffers=message.frames[1:]).load()
         while True:

@@ -14,7 +14,7 @@ from gpugrid.config.network import Head
 from gpugrid.connect.tls import SCHEDULER_ROLE
 from gpugrid.data.frames import Frames
 from gpugrid.data.transfer.home import Home
-from gpugrid.data.transfer.server import Message
+from gpugrid.data.transfer.server import PostedMessage
 from gpugrid.errors import InputError, JobError
 from gpugrid.protocol import jobs
 from gpugrid.protocol.jobs import JobInfo
@@ -62,7 +62,7 @@ class JobService:
             raise JobError(self._trouble or "this scheduler keeps no jobs; use `gpugrid scheduler`")
         return self._driver.store
 
-    def _receive(self, message: Message) -> Frames:
+    def _receive(self, message: PostedMessage) -> Frames:
         try:
             request = msgpack.decode(message.frames[0], type=jobs.JobRequest)
             if objection := version_objection("this client", request.protocol):

@@ -8,7 +8,7 @@ import msgspec
 from gpugrid.protocol.messages import Scores
 from gpugrid.workers.agent.state import read_record, write_record
 from gpugrid.workers.idle.readings import Baseline, Gpu
-from gpugrid.workers.worker.messages import Outcome
+from gpugrid.workers.worker.messages import ExitReason
 
 
 class Calibration(msgspec.Struct, frozen=True):
@@ -19,7 +19,7 @@ class Calibration(msgspec.Struct, frozen=True):
     scores: Scores | None = None
     wrong: str | None = None  # the check that it failed
 
-    def after(self, outcome: Outcome | None, gpu: Gpu | None) -> "Calibration | None":
+    def after(self, outcome: ExitReason | None, gpu: Gpu | None) -> "Calibration | None":
         """This, updated by a calibration's outcome; None if it was cut short."""
         if not outcome or outcome.kind not in ("measured", "wrong"):
             return None

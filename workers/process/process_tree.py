@@ -18,7 +18,7 @@ from gpugrid.workers.agent.event_loop import EventLoop
 from gpugrid.workers.process.channel import Message
 from gpugrid.workers.process.sandbox import Sandbox
 from gpugrid.workers.process.supervisor import Ended, Started, TreeSpec
-from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage, Workload
+from gpugrid.workers.worker.messages import ExitReason, Order, Reached, Stage, Workload
 
 Cause = Literal["evicted", "crashed", "retired"]
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -47,7 +47,7 @@ class ProcessTree:
         self.pid: int | None = None
         # These come from a process that runs users' code, so they may be false.
         self.stage = Stage.LAUNCHED
-        self.outcome: Outcome | None = None
+        self.outcome: ExitReason | None = None
         self.workloads: list[Workload] = []  # for the caller to take
         self._loop, self._ram_bytes = loop, ram_bytes
         self._ordered: tuple[Ending, float] | None = None
@@ -65,7 +65,7 @@ class ProcessTree:
                 env=sandbox.environment(scratch) | variables,
             )
         self._family = processes.Family([self._supervisor.pid])
-        self._to_child = loop.listen(ours, Reached | Workload | Outcome, self._on_child)
+        self._to_child = loop.listen(ours, Reached | Workload | ExitReason, self._on_child)
         self._to_child.send(order)
 
     def _supervise(self, spec: TreeSpec, **options: Any) -> None:
@@ -146,7 +146,7 @@ class ProcessTree:
         elif message:
             self._report, self._gone_at = message, time.monotonic()
 
-    def _on_child(self, message: Reached | Workload | Outcome | None) -> None:
+    def _on_child(self, message: Reached | Workload | ExitReason | None) -> None:
         if isinstance(message, Reached):
             self.stage = message.stage
         elif isinstance(message, Workload):

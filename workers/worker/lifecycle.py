@@ -22,7 +22,7 @@ from gpugrid.protocol.messages import KEY
 from gpugrid.runtime.worker import Runtime
 from gpugrid.workers.process.channel import Channel
 from gpugrid.workers.worker.dask_worker import start_worker
-from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage, WorkerOrder, Workload
+from gpugrid.workers.worker.messages import ExitReason, Order, Reached, Stage, WorkerOrder, Workload
 
 _POLL_S = 0.1
 _ERROR_REPORT_S = 0.2  # for a task's own error to reach the scheduler
@@ -34,9 +34,9 @@ class _LentRuntime(Runtime):
     def __init__(self, options: EngineOptions, agent: Channel[Order]) -> None:
         super().__init__(options)
         self._agent = agent
-        self.on_fault = lambda detail: self._leave(Outcome("failed", detail))
+        self.on_fault = lambda detail: self._leave(ExitReason("failed", detail))
 
-    def _leave(self, why: Outcome) -> NoReturn:
+    def _leave(self, why: ExitReason) -> NoReturn:
         self._agent.send(why)
         os._exit(1)
 
@@ -44,7 +44,7 @@ class _LentRuntime(Runtime):
         try:
             return super().engine()
         except NoGpu as error:  # the machine's fault, so it must not count against the task
-            self._leave(Outcome("unfit", str(error)))
+            self._leave(ExitReason("unfit", str(error)))
 
     def warm(self) -> None:
         with contextlib.suppress(NoGpu):  # the first task will meet it again

@@ -16,7 +16,7 @@ from gpugrid.landlock import allow_writes_only_in
 from gpugrid.processes import die_with_parent
 from gpugrid.scratch import record_shared_memory
 from gpugrid.workers.process.channel import Channel, to_parent
-from gpugrid.workers.worker.messages import Order, Outcome, Reached, Stage, WorkerOrder
+from gpugrid.workers.worker.messages import ExitReason, Order, Reached, Stage, WorkerOrder
 
 if TYPE_CHECKING:
     from gpugrid.pipeline.engine import EngineOptions
@@ -39,9 +39,10 @@ def main() -> None:
         else:
             _calibrate(agent, options)
     except Exception as error:
-        agent.send(Outcome("failed", str(error) if isinstance(error, GridError) else repr(error)))
+        detail = str(error) if isinstance(error, GridError) else repr(error)
+        agent.send(ExitReason("failed", detail))
     finally:
-        os._exit(1)  # a task's thread may never return; the agent goes by the Outcome
+        os._exit(1)  # a task's thread may never return; the agent goes by the ExitReason
 
 
 def _enter_scratch(scratch: Path) -> None:
@@ -64,9 +65,9 @@ def _calibrate(agent: Channel[Order], options: "EngineOptions") -> None:
 
     engine = Engine(options)
     try:
-        agent.send(Outcome("measured", scores=measure(engine)))
+        agent.send(ExitReason("measured", scores=measure(engine)))
     except JobError as error:
-        agent.send(Outcome("wrong", str(error)))
+        agent.send(ExitReason("wrong", str(error)))
 
 
 def _work(agent: Channel[Order], order: WorkerOrder, options: "EngineOptions") -> None:
@@ -83,7 +84,7 @@ def _work(agent: Channel[Order], order: WorkerOrder, options: "EngineOptions") -
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     agent.send(Reached(Stage.LOADED))
     why = asyncio.new_event_loop().run_until_complete(serve(agent, order, options))
-    agent.send(Outcome("retired", why))
+    agent.send(ExitReason("retired", why))
 
 
 def _report_self_kills(agent: Channel[Order]) -> None:
@@ -92,7 +93,7 @@ def _report_self_kills(agent: Channel[Order]) -> None:
 
     def audit(event: str, args: tuple[object, ...]) -> None:
         if event == "os.kill" and args == fatal:
-            agent.send(Outcome("failed", "a task sent it SIGKILL"))
+            agent.send(ExitReason("failed", "a task sent it SIGKILL"))
 
     sys.addaudithook(audit)
 

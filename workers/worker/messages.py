@@ -51,7 +51,7 @@ class Workload(Message, frozen=True):
     tasks: Annotated[int, Meta(ge=0, lt=10**9)]  # that have ended
 
 
-class Outcome(Message, frozen=True):
+class ExitReason(Message, frozen=True):
     """Why the process is about to end. "unfit": CUDA does not start; "wrong": it computes wrong."""
 
     kind: Literal["retired", "unfit", "failed", "measured", "wrong"]

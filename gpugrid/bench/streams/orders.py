@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpugrid.bench.report import Figure, fill_with_noise
 from gpugrid.bench.streams.workload import Load, check, make_loads, work
 from gpugrid.data.buffers import as_bytes
-from gpugrid.operations.map.packing import make_program, pack, to_input
+from gpugrid.operations.map.packing import make_routine, pack, to_input
 from gpugrid.operations.map.task import MapTask
 from gpugrid.operations.map.worker_cache import WorkerCache
 from gpugrid.pipeline.device import Stream
@@ -62,7 +62,7 @@ class _Rig:
 
     def ordered(self, loads: list[Load], order: str, checks: bool = False) -> float:
         inputs = [to_input(pack(*each, None, False), False) for each in enumerate(loads)]
-        task = MapTask("orders", make_program(work, {}), inputs, order, allocate=self.allocate)
+        task = MapTask("orders", make_routine(work, {}), inputs, order, allocate=self.allocate)
         self._used, began = 0, time.perf_counter()
         answer: Any = task(Context(self.engine))
         seconds = time.perf_counter() - began

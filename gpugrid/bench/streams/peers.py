@@ -52,7 +52,7 @@ def in_memory(samples: NDArray[np.float32], kernel_s: float) -> Iterator[Figure 
             ),
             ("the same in a loop, which reuses memory", samples.nbytes / times["auto"] / 1e6),
         ):
-            yield Figure(case, rate, "GB/s", "a plain loop", by_loop, at_least=3)
+            yield Figure(case, rate, "GB/s", "a plain loop", by_loop, at_least=5)
         many = [
             load
             for seed in range(8)

@@ -33,7 +33,7 @@ from gpugrid.data.frames import Frames, dumps, loads
 from gpugrid.data.transfer.client import TransferFailed
 from gpugrid.data.transfer.home import Home, Shipment, SubmitterHome
 from gpugrid.data.transfer.plain_dask import PlainHome
-from gpugrid.data.transfer.server import Message
+from gpugrid.data.transfer.server import PostedMessage
 from gpugrid.errors import InputError, JobError, WorkerCrashed
 from gpugrid.protocol.answers import PoolStatus
 from gpugrid.protocol.attempts import Save
@@ -198,7 +198,7 @@ class _DaskGroup(TaskGroup):
         if self._environment and self._environment.data:
             blobs[self._environment.name] = self._environment.data
 
-        def on_message(message: Message) -> Frames:
+        def on_message(message: PostedMessage) -> Frames:
             reply = task.on_message(content := loads(message.frames))
             if isinstance(content, Save):
                 self._watch.saved.append(self._keys.get(shipment.reference.key, ""))

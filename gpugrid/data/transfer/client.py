@@ -17,7 +17,7 @@ from gpugrid.data.frames import SMALL_BYTES, Frames, allocate, section, sizes_of
 from gpugrid.data.wire import Wire
 from gpugrid.errors import InputError, JobError
 from gpugrid.protocol import transfer
-from gpugrid.protocol.transfer import Forget, Gone, Header, NotYet, Post, Read, Reply, Write
+from gpugrid.protocol.transfer import Forget, Gone, Header, NotYet, Post, Read, WireReply, Write
 from gpugrid.units import MIB
 
 STREAMS = 4  # in each direction; one TLS stream keeps one core busy at each end
@@ -105,7 +105,7 @@ class DataClient:
             deque(_in_pieces(self._up, piece, frames, cancelled, PIECE_BYTES), maxlen=0)
         request = Post(box, key, sizes, attempt)
         answer, reply = self._ask(request, () if is_large else frames, (), cancelled)
-        if isinstance(answer, Reply) and sum(answer.sizes) > SMALL_BYTES:
+        if isinstance(answer, WireReply) and sum(answer.sizes) > SMALL_BYTES:
             reply = self.fetch(key, answer.sizes, cancelled)
             self._ask(Forget(key), (), (), cancelled)
         return reply
@@ -141,7 +141,7 @@ class DataClient:
             wire.socket.settimeout(stall_s)
             wire.send(request, body)
             answer = wire.receive()
-            if isinstance(answer, Reply) and sum(answer.sizes) <= SMALL_BYTES:
+            if isinstance(answer, WireReply) and sum(answer.sizes) <= SMALL_BYTES:
                 into = allocate(answer.sizes)
             elif not isinstance(answer, transfer.Done):
                 into = ()

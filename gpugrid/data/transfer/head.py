@@ -20,7 +20,7 @@ from gpugrid.data.transfer.server import SILENT_S
 from gpugrid.data.wire import Wire
 from gpugrid.errors import GridError
 from gpugrid.protocol import transfer
-from gpugrid.protocol.transfer import HEAD, Caller, Holder, Rings
+from gpugrid.protocol.transfer import HEAD, Holder, Rings, WireRequest
 
 _LISTEN_S = 1.0
 _ABSENT_S = 10.0  # a home that has not listened for so long is forgotten
@@ -32,7 +32,7 @@ _OFFERED_HOLDERS = 3
 
 @dataclass
 class _Listener:
-    callers: deque[Caller] = field(default_factory=lambda: deque(maxlen=_MOST_RINGS))
+    callers: deque[WireRequest] = field(default_factory=lambda: deque(maxlen=_MOST_RINGS))
     rung: asyncio.Event = field(default_factory=asyncio.Event)
     heard_at: float = field(default_factory=time.monotonic)
 
@@ -57,7 +57,7 @@ class HeadData:
     def _ring(self, home: str, address: str, name: str) -> bool:
         if address in self._scheduler.workers:
             listener = self._listener(home)
-            listener.callers.append(Caller(address, name))
+            listener.callers.append(WireRequest(address, name))
             listener.rung.set()
         return True
 

@@ -12,10 +12,10 @@ import msgspec
 from gpugrid.connect import Connection
 from gpugrid.data.frames import SMALL_BYTES, Frames, carried, sizes_of
 from gpugrid.data.transfer.client import dial
-from gpugrid.data.transfer.server import DataServer, Handler, Message
+from gpugrid.data.transfer.server import DataServer, Handler, PostedMessage
 from gpugrid.data.wire import Wire
 from gpugrid.errors import GridError
-from gpugrid.protocol.transfer import Caller, Read, Receipt, Rings, TaskReference, result_box
+from gpugrid.protocol.transfer import Read, Receipt, Rings, TaskReference, WireRequest, result_box
 
 _RELAY_S = 60.0  # until a worker that could not be reached is dialled again
 _RETRY_S = 0.5
@@ -57,7 +57,7 @@ class Shipment:
         server.close_box(result_box(self._key))
         self._results.clear()
 
-    def _take_result(self, message: Message) -> Frames:
+    def _take_result(self, message: PostedMessage) -> Frames:
         self._results[message.attempt] = message.frames[1:]
         self.delivered = message.frames[0], message.attempt
         return ()
@@ -103,7 +103,7 @@ class SubmitterHome(Home):
     def __init__(self, head: Connection) -> None:
         super().__init__(secrets.token_hex(12))
         self._head = head
-        self._wires: dict[Wire, tuple[Caller, bool]] = {}  # and whether the head relays it
+        self._wires: dict[Wire, tuple[WireRequest, bool]] = {}  # and whether the head relays it
         self._relay_until: dict[str, float] = {}
         self._closed = threading.Event()
         _start(self._listen)
@@ -133,7 +133,7 @@ class SubmitterHome(Home):
                 for caller in rings.callers:
                     _start(self._answer, caller)
 
-    def _answer(self, caller: Caller) -> None:
+    def _answer(self, caller: WireRequest) -> None:
         wire, address = None, caller.address
         if may_reach := time.monotonic() > self._relay_until.get(address, -math.inf):
             with contextlib.suppress(GridError):

@@ -13,7 +13,7 @@ from gpugrid.data.frames import Frames, carried
 from gpugrid.data.transfer.attempt import POLL_S, Attempt
 from gpugrid.data.transfer.cache import BlobCache, BlobCopy
 from gpugrid.data.transfer.home import Home
-from gpugrid.data.transfer.server import Message
+from gpugrid.data.transfer.server import PostedMessage
 from gpugrid.errors import JobError
 from gpugrid.protocol.transfer import Read, TaskReference
 from gpugrid.units import GIB
@@ -55,7 +55,7 @@ class PlainHome(Home):
                 return frames
         elif handler := self.server.boxes.get(request["box"]):
             frames = [memoryview(bytearray(frame)) for frame in request["frames"]]
-            return handler(Message(frames, None, request["attempt"]))
+            return handler(PostedMessage(frames, None, request["attempt"]))
         raise JobError("the job no longer has that data")
 
 

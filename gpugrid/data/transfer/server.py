@@ -21,7 +21,7 @@ from gpugrid.protocol.transfer import (
     Post,
     Read,
     Refused,
-    Reply,
+    WireReply,
     Write,
 )
 
@@ -33,7 +33,7 @@ _KEEP_S = 120.0  # longer than the other end goes on trying
 
 
 @dataclass(frozen=True)
-class Message:
+class PostedMessage:
     """What a box's handler is given."""
 
     frames: Frames
@@ -41,7 +41,7 @@ class Message:
     attempt: str  # the same for all messages from one run of a task
 
 
-Handler: TypeAlias = Callable[[Message], Frames]
+Handler: TypeAlias = Callable[[PostedMessage], Frames]
 # Finds the frames that a Read names, or None. It raises TimeoutError if they are still arriving.
 Finder: TypeAlias = Callable[[Read], Frames | None]
 _Answer: TypeAlias = tuple[Header, Frames]
@@ -58,7 +58,7 @@ class _Exchange:
         self._writers: dict[int, Wire] = {}
         self._written: set[int] = set()
         self._is_taken = False
-        self._answer: Reply | Refused | None = None
+        self._answer: WireReply | Refused | None = None
 
     def write(self, wire: Wire, offset: int) -> None:
         with self._changed:
@@ -92,14 +92,14 @@ class _Exchange:
             self._handle(handle, frames)
         with self._changed:
             answer = self._changed.wait_for(lambda: self._answer, WAIT_S)
-        is_small = isinstance(answer, Reply) and sum(answer.sizes) <= SMALL_BYTES
+        is_small = isinstance(answer, WireReply) and sum(answer.sizes) <= SMALL_BYTES
         return answer or NotYet(), self.reply if is_small else ()
 
     def _handle(self, handle: Callable[[Frames], Frames], frames: Frames) -> None:
-        answer: Reply | Refused
+        answer: WireReply | Refused
         try:
             self.reply = handle(frames)
-            answer = Reply(sizes_of(self.reply))
+            answer = WireReply(sizes_of(self.reply))
         except GridError as error:
             answer = Refused(str(error), isinstance(error, InputError))
         except Exception as error:
@@ -146,7 +146,7 @@ class DataServer:
                 if wire.unread:
                     exchange.write(wire, 0)
                 return exchange.post(
-                    lambda got: handler(Message(got, wire.member, request.attempt))
+                    lambda got: handler(PostedMessage(got, wire.member, request.attempt))
                 )
             case Forget():
                 if forgotten := self._exchanges.get(request.id):

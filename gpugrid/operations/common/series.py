@@ -28,7 +28,7 @@ class InputRun(Protocol):
 
 
 @dataclass(frozen=True)
-class InputReport:
+class InputResult:
     """What became of one input."""
 
     name: str
@@ -46,7 +46,7 @@ class _JobFailed(Exception):
     """Carries the failure of the whole job past the handler for one input's."""
 
 
-class Series(Operation[InputReport]):
+class Series(Operation[InputResult]):
     """Runs an operation of the class `like` on each input. `open_run` is called in its turn."""
 
     input_stride = _STRIDE
@@ -63,7 +63,7 @@ class Series(Operation[InputReport]):
         self._names, self._open_run, self._opened = names, open_run, 0
         self._runs: dict[int, InputRun] = {}  # that have work left, or results to write
         self._unreadable: set[int] = set()
-        self._reports: dict[int, InputReport] = {}  # of the inputs that need no run
+        self._reports: dict[int, InputResult] = {}  # of the inputs that need no run
 
     @property
     def position(self) -> float:
@@ -101,9 +101,9 @@ class Series(Operation[InputReport]):
         try:
             self._runs[index] = self._open_run(index)
         except AlreadyDone:
-            self._reports[index] = InputReport(self._names[index], {"skipped": True})
+            self._reports[index] = InputResult(self._names[index], {"skipped": True})
         except GridError as error:
-            self._reports[index] = InputReport(self._names[index], {}, error)
+            self._reports[index] = InputResult(self._names[index], {}, error)
         return index
 
     def drop_inputs(self) -> None:
@@ -133,7 +133,7 @@ class Series(Operation[InputReport]):
         run = self._runs.get(task.index)
         return _tagged(task.index, run.operation.recover(task.inner, error)) if run else []
 
-    def combine(self, values: Iterator[Any]) -> Generator[InputReport, None, None]:
+    def combine(self, values: Iterator[Any]) -> Generator[InputResult, None, None]:
         ahead: tuple[Any, ...] | None = None
 
         def values_of(index: int) -> Iterator[Any]:
@@ -162,15 +162,15 @@ class Series(Operation[InputReport]):
                 for run in self._runs.values():
                     stack.callback(run.close)
 
-    def _write(self, index: int, name: str, values: Iterator[Any]) -> InputReport:
+    def _write(self, index: int, name: str, values: Iterator[Any]) -> InputResult:
         run = self._runs[index]
         try:
             run.write(run.operation.combine(values))
         except GridError as error:
-            return InputReport(name, {}, error)
+            return InputResult(name, {}, error)
         finally:
             self._runs.pop(index, None)
-        return InputReport(name, run.operation.summary.details)
+        return InputResult(name, run.operation.summary.details)
 
 
 def _tagged(index: int, results: list[Result]) -> list[Result]:

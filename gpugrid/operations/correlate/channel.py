@@ -20,7 +20,7 @@ class Excerpt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Channel:
+class ChannelSamples:
     """The samples from `first` up to `samples` of one channel of a source."""
 
     source: Source

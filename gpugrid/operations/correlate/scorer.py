@@ -12,7 +12,7 @@ from gpugrid.operations.correlate.backend import (
     Indices,
     LoadedGroup,
 )
-from gpugrid.operations.correlate.channel import Channel
+from gpugrid.operations.correlate.channel import ChannelSamples
 from gpugrid.operations.correlate.spec import Scoring
 from gpugrid.operations.correlate.templates import TemplateGroup
 from gpugrid.pipeline.lane import Lane
@@ -32,7 +32,7 @@ _GPU_POINTS = 2**21  # small enough for the lanes to keep their memory between t
 class Work:
     """The offsets from `start` to `stop` of a channel, against some templates."""
 
-    channel: Channel
+    channel: ChannelSamples
     bank_id: str  # names the bank on a device, from one task to the next
     groups: tuple[TemplateGroup, ...]
     scoring: Scoring

@@ -15,7 +15,7 @@ from gpugrid.data.buffers import Memory
 from gpugrid.operations.common.intake import StreamBuffer, read_pipe
 from gpugrid.operations.common.resume import Progress
 from gpugrid.operations.correlate.bank import Bank
-from gpugrid.operations.correlate.channel import Channel
+from gpugrid.operations.correlate.channel import ChannelSamples
 from gpugrid.operations.correlate.plan import SweepPlan
 from gpugrid.operations.correlate.scorer import Work
 from gpugrid.operations.correlate.spec import Blocking
@@ -39,7 +39,7 @@ class Stretch(NamedTuple):
     start: int
     strip: int
     stop: int
-    channel: Channel
+    channel: ChannelSamples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,13 +130,13 @@ class BankSweep(Operation[T]):
         )
         return self._buffer.fill_from(partial(read_pipe, recording))
 
-    def _channel(self, source: Any, origin: int, samples: int) -> Channel:
+    def _channel(self, source: Any, origin: int, samples: int) -> ChannelSamples:
         layout = self.plan.layout
-        return Channel(
+        return ChannelSamples(
             source, layout.format, origin, samples, layout.channels, self.plan.channels[0]
         )
 
-    def _add(self, start: int, stop: int, channel: Channel) -> None:
+    def _add(self, start: int, stop: int, channel: ChannelSamples) -> None:
         self._uncut += [Stretch(start, strip, stop, channel) for strip in range(len(self.strips))]
 
     def _strip_templates(self, limits: TaskLimits) -> int:

@@ -20,10 +20,10 @@ from gpugrid.data.transfer.client import TransferFailed
 from gpugrid.operations.map.array_tree import ArrayTree, put_together
 from gpugrid.operations.map.checkpoints import Saver
 from gpugrid.operations.map.failure import CallFailure
-from gpugrid.operations.map.program import LoadedProgram
 from gpugrid.operations.map.results import take_result
+from gpugrid.operations.map.routine import LoadedRoutine
 from gpugrid.operations.map.worker_cache import POLL_S, WorkerCache
-from gpugrid.pipeline.copies import BUNDLE_BYTES, Allocate, Piece, plan_download, plan_upload
+from gpugrid.pipeline.copies import BUNDLE_BYTES, Allocate, CopyPiece, plan_download, plan_upload
 from gpugrid.pipeline.device import Event
 from gpugrid.pipeline.lane import Lane
 from gpugrid.runtime.context import Context
@@ -89,8 +89,8 @@ class BatchRules:
 class BatchRunner:
     """Runs the calls of one batch."""
 
-    def __init__(self, cache: WorkerCache, program: LoadedProgram, rules: BatchRules) -> None:
-        self._cache, self._program, self._rules = cache, program, rules
+    def __init__(self, cache: WorkerCache, routine: LoadedRoutine, rules: BatchRules) -> None:
+        self._cache, self._routine, self._rules = cache, routine, rules
         self._engine, self._stream = cache.engine, cache.kernel_stream
         self._waiting: deque[_Group] = deque()  # for room on the device
         self._changed = threading.Condition()
@@ -111,8 +111,8 @@ class BatchRunner:
         turn, has_turn = threading.Event(), False
         watcher = threading.Thread(target=self._watch, name="gpugrid-watcher", daemon=True)
         try:
-            with self._program.joining:
-                earlier, self._program.last_turn = self._program.last_turn, turn
+            with self._routine.joining:
+                earlier, self._routine.last_turn = self._routine.last_turn, turn
                 self._admit()
             watcher.start()
             if has_turn := self._rules.side_by_side or self._await(earlier):
@@ -131,9 +131,9 @@ class BatchRunner:
                 if self._has_queued and self._is_abandoned:
                     self._cache.input_stream.wait()
             finally:
-                with self._program.joining:
-                    if not has_turn and self._program.last_turn is turn:
-                        self._program.last_turn = earlier
+                with self._routine.joining:
+                    if not has_turn and self._routine.last_turn is turn:
+                        self._routine.last_turn = earlier
                 turn.set()
                 if watcher.is_alive():
                     watcher.join()
@@ -169,10 +169,10 @@ class BatchRunner:
     def _fits(self, group: _Group) -> bool:
         # A third each for inputs, for results, and for what the function needs meanwhile.
         held = self._input_bytes
-        return not held or held + group.size <= self._program.budget_bytes // 3
+        return not held or held + group.size <= self._routine.budget_bytes // 3
 
     def _has_room_for_result(self) -> bool:
-        return self._result_bytes <= self._program.budget_bytes // 3
+        return self._result_bytes <= self._routine.budget_bytes // 3
 
     def _admit(self) -> None:
         while self._waiting and self._fits(self._waiting[0]):
@@ -188,7 +188,7 @@ class BatchRunner:
             else:
                 self._upload(group, pieces)
 
-    def _upload(self, group: _Group, pieces: list[Piece]) -> None:
+    def _upload(self, group: _Group, pieces: list[CopyPiece]) -> None:
         stream = self._cache.input_stream
         for piece in pieces:
             if piece.pinned:  # it needs no lane, and the GPU itself can start the kernels after it
@@ -196,7 +196,7 @@ class BatchRunner:
                 stream.upload(*piece.pinned)
                 group.queued.append((began, stream.mark(), piece.size))
         staged = self._own("upload", [piece for piece in pieces if not piece.pinned], group.calls)
-        group.uploaded = self._program.uploads.add(staged)
+        group.uploaded = self._routine.uploads.add(staged)
         self._pending.append(group.uploaded)
 
     def _feed(self, group: _Group, is_last: bool) -> None:
@@ -234,13 +234,13 @@ class BatchRunner:
             return
         began_at, began = time.perf_counter(), self._stream.mark()
         try:
-            rules, program = self._rules, self._program
+            rules, routine = self._rules, self._routine
             rules.context.label(f"input {call.index}")
             with (
-                Saver(rules.context, call.index, program.checkpoint_every_s).current(),
-                standing_in_for_worker(rules.context) if program.asks_for_worker else nullcontext(),
+                Saver(rules.context, call.index, routine.checkpoint_every_s).current(),
+                standing_in_for_worker(rules.context) if routine.asks_for_worker else nullcontext(),
             ):
-                function = partial(program, put_together(call.input, arrays))
+                function = partial(routine, put_together(call.input, arrays))
                 call.result = take_result(
                     function, self._engine, rules.is_alone, rules.leaves_process
                 )
@@ -298,7 +298,7 @@ class BatchRunner:
         after = ended if is_last and len(pieces) == 1 else None
         if ended and not after:
             ended.wait()
-        transfer = self._program.downloads.add(self._own("download", pieces, calls, after))
+        transfer = self._routine.downloads.add(self._own("download", pieces, calls, after))
         self._pending.append(settled := Future[None]())
         transfer.add_done_callback(partial(self._downloaded, calls, size, settled))
 
@@ -327,14 +327,14 @@ class BatchRunner:
     def _own(
         self,
         stage: str,
-        pieces: list[Piece],
+        pieces: list[CopyPiece],
         calls: list[FunctionCall],
         after: Event | None = None,
-    ) -> list[Piece]:
+    ) -> list[CopyPiece]:
         """The same pieces, which are now traced, and skipped once the batch is given up."""
         inputs, spans = tuple(call.index for call in calls), self._rules.spans
 
-        def copy(piece: Piece, lane: Lane) -> None:
+        def copy(piece: CopyPiece, lane: Lane) -> None:
             if self._is_abandoned:
                 return
             if after:
@@ -348,7 +348,7 @@ class BatchRunner:
                     TraceSpan(stage, f"lane {lane.index}", start, seconds, inputs, piece.size)
                 )
 
-        return [Piece(partial(copy, piece), piece.size, piece.width) for piece in pieces]
+        return [CopyPiece(partial(copy, piece), piece.size, piece.width) for piece in pieces]
 
     def _count(self, inputs: int = 0, results: int = 0) -> None:
         with self._changed:

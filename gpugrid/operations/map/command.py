@@ -65,7 +65,7 @@ def command(
     from gpugrid.operations.map.folder import Folder
     from gpugrid.operations.map.kept import KeptMap, map_tasks
     from gpugrid.operations.map.operation import Map
-    from gpugrid.operations.map.packing import NpyPath, check_npy, make_program
+    from gpugrid.operations.map.packing import NpyPath, check_npy, make_routine
     from gpugrid.operations.map.record import origin_of
     from gpugrid.operations.map.script import Script
     from gpugrid.operations.map.trace import Trace
@@ -73,23 +73,23 @@ def command(
     settings, script = load_settings(options), Script.named(function)
     plan = MapPlan(options["order"], "return" if keep_going else "raise", is_ordered=False)
     arguments = dict(sorted(dict(map(_argument, shared or ())).items()))
-    program = make_program(script, arguments, settings.checkpoint_every)
+    routine = make_routine(script, arguments, settings.checkpoint_every)
     files, sizes = zip(*(check_npy(path, tolerant=keep_going) for path in inputs), strict=True)
-    origin = origin_of(script, program.shared)
+    origin = origin_of(script, routine.shared)
     origins = [f"{origin}-{file.fingerprint}" if file else "" for file in files]
     folder, trace = Folder(out, inputs, origins, options["force"], resume), None
     recipe = WantedPackages(settings, packages, environment, function.rpartition(":")[0]).recipe
     if options["detach"]:
         if options["trace"] is not None:
             raise InputError("--trace is for an attached job; leave it out, or leave out --detach")
-        tasks = map_tasks(program, map(NpyPath, inputs), settings, sum(sizes))
+        tasks = map_tasks(routine, map(NpyPath, inputs), settings, sum(sizes))
         kept = KeptMap(plan.errors, os.path.abspath(out), options["force"], inputs, origins)
         tasks = replace(tasks, max_fails=None if keep_going else 0, environment=recipe)
         return detach(options, tasks, kept)
     if options["trace"] is not None:
         folder.protect(str(options["trace"]))
         trace = Trace(options["trace"], options["force"] or resume)
-    operation = Map(plan, program, [NpyPath(inputs[at]) for at in folder.wanted], trace=trace)
+    operation = Map(plan, routine, [NpyPath(inputs[at]) for at in folder.wanted], trace=trace)
     operation.environment = recipe
     operation.sends_code = False  # the script travels as its files
     operation.total_bytes = sum(sizes[at] for at in folder.wanted)

@@ -19,9 +19,9 @@ from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.folder import Folder
 from gpugrid.operations.map.operation import Map, unpack
 from gpugrid.operations.map.packing import pack, pickle_item, to_input
-from gpugrid.operations.map.program import Program, ShippedProgram
+from gpugrid.operations.map.routine import Routine, ShippedRoutine
 from gpugrid.operations.map.script import Script
-from gpugrid.operations.map.shipment import ProgramShipper
+from gpugrid.operations.map.shipment import RoutineShipper
 from gpugrid.operations.map.task import Input, MapTask
 from gpugrid.operations.map.task_error import TaskError
 from gpugrid.protocol.jobs import TaskRecord
@@ -36,7 +36,7 @@ class _Calls:
     """Makes each task's call, on its worker."""
 
     job: str
-    program: ShippedProgram
+    routine: ShippedRoutine
 
     def __call__(self, number: int, input: Input | CallFailure) -> Call:
         return partial(self._run, input)
@@ -44,7 +44,7 @@ class _Calls:
     def _run(self, input: Input | CallFailure, context: Context) -> ArrayTree | CallFailure:
         if isinstance(input, CallFailure):
             return input
-        result = MapTask(self.job, self.program, [input])(context).results[input.number]
+        result = MapTask(self.job, self.routine, [input])(context).results[input.number]
         context.flush_output()  # the head takes no log after the result
         return result
 
@@ -106,9 +106,9 @@ class KeptMap(KeptJob):
         return unpack(record.number, tuple(self.inputs[record.number : record.number + 1]), value)
 
 
-def map_tasks(program: Program, inputs: Iterable[Any], settings: Settings, size: int) -> TaskSet:
+def map_tasks(routine: Routine, inputs: Iterable[Any], settings: Settings, size: int) -> TaskSet:
     """`size` is the bytes of the inputs, as far as they are known."""
-    shipper = ProgramShipper(program, settings.code_limit)
+    shipper = RoutineShipper(routine, settings.code_limit)
     shipped, process = shipper.current()
     calls = _Calls(uuid.uuid4().hex, shipped)
 
@@ -119,9 +119,9 @@ def map_tasks(program: Program, inputs: Iterable[Any], settings: Settings, size:
             yield 0, item.failure or to_input(item, by_value=True)
             for source in item.sources:
                 source.check_unchanged()
-        calls.program = shipper.current()[0]  # with the modules that the inputs need
+        calls.routine = shipper.current()[0]  # with the modules that the inputs need
 
-    function, is_script = program.function, isinstance(program.function, Script)
+    function, is_script = routine.function, isinstance(routine.function, Script)
     name = getattr(function, "function" if is_script else "__name__", Map.kind)
     return TaskSet(
         kind=Map.kind,

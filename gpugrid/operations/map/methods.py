@@ -10,7 +10,7 @@ from gpugrid.client.jobs.methods import JobMethods
 from gpugrid.operations.map.kept import KeptMap, map_tasks
 from gpugrid.operations.map.operation import Map
 from gpugrid.operations.map.options import MapOptions, MapPlan, check_arguments
-from gpugrid.operations.map.packing import make_program
+from gpugrid.operations.map.packing import make_routine
 from gpugrid.operations.map.trace import Trace
 from gpugrid.options import keywords, naming_keywords, whole
 
@@ -75,8 +75,8 @@ class MapMethods(JobMethods):
         """
         plan, shared = MapPlan("auto", errors), {} if shared is None else shared
         check_arguments(inputs, shared, None)
-        program = make_program(function, shared, self._settings.checkpoint_every)
-        tasks = map_tasks(program, inputs, self._settings, size=0)
+        routine = make_routine(function, shared, self._settings.checkpoint_every)
+        tasks = map_tasks(routine, inputs, self._settings, size=0)
         tasks = replace(
             tasks, retries=whole("retries", retries, 0), environment=self._packages.recipe
         )
@@ -99,8 +99,8 @@ class MapMethods(JobMethods):
         check_arguments(inputs, shared, hints)
         self._check_open()
         trace = Trace(options["trace"], force=True) if options["trace"] else None
-        program = make_program(function, shared, self._settings.checkpoint_every)
-        operation = Map(plan, program, inputs, hints, trace)
+        routine = make_routine(function, shared, self._settings.checkpoint_every)
+        operation = Map(plan, routine, inputs, hints, trace)
         operation.environment = self._packages.recipe
         operation.prepare(self._executor_for(operation).current())
         return operation, trace

@@ -23,9 +23,9 @@ from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.inputs import InputReader
 from gpugrid.operations.map.options import MapPlan
 from gpugrid.operations.map.packing import Item, pickle_item, to_input
-from gpugrid.operations.map.program import Program
 from gpugrid.operations.map.reach import Reach
-from gpugrid.operations.map.shipment import ProgramShipper
+from gpugrid.operations.map.routine import Routine
+from gpugrid.operations.map.shipment import RoutineShipper
 from gpugrid.operations.map.task import Answer, MapTask
 from gpugrid.operations.map.task_error import TaskError, task_error
 from gpugrid.operations.map.trace import Trace
@@ -55,16 +55,16 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
     def __init__(
         self,
         plan: MapPlan,
-        program: Program,
+        routine: Routine,
         inputs: Iterable[Any],
         hints: Callable[[Any], Any] | None = None,
         trace: Trace | None = None,
     ) -> None:
         super().__init__()
-        self.plan, self._program, self._trace = plan, program, trace
+        self.plan, self._routine, self._trace = plan, routine, trace
         self._name = uuid.uuid4().hex
         self._inputs = InputReader.of(inputs, hints, lambda: self.wake())
-        self._shippers: dict[Executor, ProgramShipper | None] = {}
+        self._shippers: dict[Executor, RoutineShipper | None] = {}
         self._side_by_side = self._has_long_calls = False
         self._in_turn = self._is_busy = False  # one batch at a time; and one is running
         self._output, self._attempts = Allowance(MIB), AttemptBook()
@@ -74,20 +74,20 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
         self._last_wanted = math.inf  # the input whose failure will end the job
         self.summary.details.update(failed=0, planning_s=0.0)
 
-    def prepare(self, executor: Executor) -> ProgramShipper | None:
-        """None where the program stays as it is. Raises InputError if it cannot be sent."""
+    def prepare(self, executor: Executor) -> RoutineShipper | None:
+        """None where the routine stays as it is. Raises InputError if it cannot be sent."""
         if executor not in self._shippers:
             self._sizes.limits, self._shippers[executor] = executor.limits, None
             if not executor.shares_memory:
-                shipper = ProgramShipper(self._program, executor.code_limit_bytes)
+                shipper = RoutineShipper(self._routine, executor.code_limit_bytes)
                 self._shippers[executor], self._inputs.dumps = shipper, shipper.dumps
             else:
                 self._prepare_in_place(executor)
         return self._shippers[executor]
 
     def _prepare_in_place(self, executor: Executor) -> None:
-        reach = Reach(self._program.function, self._program.shared.others)
-        self._program = replace(self._program, asks_for_worker="get_worker" in reach.names)
+        reach = Reach(self._routine.function, self._routine.shared.others)
+        self._routine = replace(self._routine, asks_for_worker="get_worker" in reach.names)
         if executor.backend != "cpu":
             return
         if conflict := reach.conflict():
@@ -128,12 +128,12 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
             return self._result(items[0], items[0].failure) if items else None
         self._send_again([item for item in items if item.failure])
         items = [item for item in items if not item.failure]
-        program, process = shipper.current() if shipper else (self._program, None)
+        routine, process = shipper.current() if shipper else (self._routine, None)
         self._is_busy = self._in_turn
         is_alone = self._has_long_calls or items[0].wants_device
         call = MapTask(
             self._name,
-            program,
+            routine,
             inputs,
             self.plan.order,
             stops_on_error=self.plan.errors == "raise",
@@ -167,7 +167,7 @@ class Map(Operation[tuple[int, Any, TaskError | None]]):
                 sys.stderr.write(printable(line.expandtabs()) + "\n")
         return None
 
-    def _next_batch(self, shipper: ProgramShipper | None) -> list[Item]:
+    def _next_batch(self, shipper: RoutineShipper | None) -> list[Item]:
         limits, items = self._sizes.limits, list[Item]()
         most, read, sent, files = self._sizes.inputs, 0, 0, 0
         while len(items) < most and (item := self._peek()):

@@ -21,7 +21,7 @@ from gpugrid.operations.map import guests
 from gpugrid.operations.map.array_tree import DEVICE_TYPES, SCALARS, ArrayTree, Taken, take_apart
 from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.planning import Hint
-from gpugrid.operations.map.program import Program
+from gpugrid.operations.map.routine import Routine
 from gpugrid.operations.map.script import Script
 from gpugrid.operations.map.task import Input
 from gpugrid.pipeline.copies import Stored
@@ -115,11 +115,11 @@ def to_input(item: Item, by_value: bool) -> Input:
     return Input(item.index, tree, item.likeness, item.hint)
 
 
-def make_program(
+def make_routine(
     function: Callable[..., Any] | Script,
     shared: Mapping[str, Any],
     checkpoint_every_s: float | None = None,
-) -> Program:
+) -> Routine:
     before: tuple[Any, ...] = ()
     if isinstance(function, functools.partial):
         before, shared = function.args, {**function.keywords, **shared}
@@ -134,7 +134,7 @@ def make_program(
             return Taken(_read(leaf))
         return _convert(leaf, copies=False)
 
-    return Program(function, take_apart((before, dict(shared)), convert), (), checkpoint_every_s)
+    return Routine(function, take_apart((before, dict(shared)), convert), (), checkpoint_every_s)
 
 
 def check_npy(path: str, tolerant: bool) -> tuple[FileSource | None, int]:

@@ -1,4 +1,4 @@
-"""Gets a program ready for another process: its pickle, its modules, and their present values."""
+"""Gets a routine ready for another process: its pickle, its modules, and their present values."""
 
 import hashlib
 import logging
@@ -19,8 +19,8 @@ from gpugrid.data.blobs import Blob
 from gpugrid.errors import InputError
 from gpugrid.operations.map import pickling
 from gpugrid.operations.map.array_tree import SCALARS, Pickled
-from gpugrid.operations.map.program import Assignment, Program, ShippedProgram
 from gpugrid.operations.map.reach import is_generator
+from gpugrid.operations.map.routine import Assignment, Routine, ShippedRoutine
 from gpugrid.operations.map.script import Script
 from gpugrid.protocol.tasks import ProcessKey
 
@@ -28,17 +28,17 @@ _PLAIN = (*SCALARS, tuple, list, dict, os.PathLike)
 _LOOKUPS = {"getattr", "globals", "vars", "__dict__", "attrgetter", "eval"}
 
 
-class ProgramShipper:
-    """One program on its way to the processes of one executor.
+class RoutineShipper:
+    """One routine on its way to the processes of one executor.
 
     The user's modules travel as files. What the caller has changed in them since they were
     imported, such as ``config.RATE = 2``, follows as assignments.
     """
 
-    def __init__(self, program: Program, limit_bytes: int | None) -> None:
+    def __init__(self, routine: Routine, limit_bytes: int | None) -> None:
         """Without `limit_bytes`, the process is on this machine and reads the files in place."""
         self._limit = limit_bytes
-        function = program.function
+        function = routine.function
         self._own = function.own_modules() if isinstance(function, Script) else OwnModules()
         self._lock = threading.Lock()  # an iterator's inputs are pickled by another thread
         self._met: dict[int, Any] = {}
@@ -50,7 +50,7 @@ class ProgramShipper:
             if not isinstance(function, Script):
                 pickling.dumps(function, self._meet)
                 function = Pickled.of(self.dumps((function, self._from_main.copy())))
-            shared = program.shared.pickled_with(self.dumps)
+            shared = routine.shared.pickled_with(self.dumps)
         except Exception as error:
             raise InputError(
                 f"the function, or something that it refers to, cannot be sent ({error});"
@@ -58,11 +58,11 @@ class ProgramShipper:
             ) from None
         assignments = self._assignments()
         self._state = hashlib.sha256(b"".join(each.value for each in assignments)).hexdigest()
-        program = replace(program, function=function, shared=shared, assignments=assignments)
+        routine = replace(routine, function=function, shared=shared, assignments=assignments)
         if "get_worker" in self._names or self._own.mentions("get_worker"):
-            program = replace(program, asks_for_worker=True)
-        self._parts = tuple(map(Blob.of, frames.dumps(program)))
-        self._shipped: dict[int, tuple[ShippedProgram, ProcessKey]] = {}
+            routine = replace(routine, asks_for_worker=True)
+        self._parts = tuple(map(Blob.of, frames.dumps(routine)))
+        self._shipped: dict[int, tuple[ShippedRoutine, ProcessKey]] = {}
         self.current()
         if self._generators:
             log.warning(
@@ -76,14 +76,14 @@ class ProgramShipper:
         with self._lock:
             return pickling.dumps(value, self._meet)
 
-    def current(self) -> tuple[ShippedProgram, ProcessKey]:
+    def current(self) -> tuple[ShippedRoutine, ProcessKey]:
         """What a task carries, and which process it may share."""
         with self._lock:
             if (count := len((own := self._own).places)) not in self._shipped:
                 modules = own.in_place() if self._limit is None else own.packed(self._limit)
                 code = f"{modules.archive.name if modules.archive else own.version}-{self._state}"
-                program = ShippedProgram(self._parts, modules, logging.root.level)
-                self._shipped[count] = program, ProcessKey(code=code)
+                routine = ShippedRoutine(self._parts, modules, logging.root.level)
+                self._shipped[count] = routine, ProcessKey(code=code)
             return self._shipped[count]
 
     def _meet(self, value: Any) -> None:

@@ -14,7 +14,7 @@ from gpugrid.operations.map.array_tree import ArrayTree
 from gpugrid.operations.map.batch_runner import BatchRules, BatchRunner, FunctionCall, TraceSpan
 from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.planning import Hint, Planner
-from gpugrid.operations.map.program import LoadedProgram, Program, ShippedProgram
+from gpugrid.operations.map.routine import LoadedRoutine, Routine, ShippedRoutine
 from gpugrid.operations.map.worker_cache import WorkerCache
 from gpugrid.pipeline.copies import Allocate
 from gpugrid.runtime.context import Context
@@ -48,10 +48,10 @@ class Answer:
 
 @dataclass(frozen=True)
 class MapTask:
-    """Calls a program on a batch of inputs."""
+    """Calls a routine on a batch of inputs."""
 
     job: str
-    program: Program | ShippedProgram
+    routine: Routine | ShippedRoutine
     inputs: Sequence[Input]
     order: str = "auto"
     stops_on_error: bool = True
@@ -66,23 +66,23 @@ class MapTask:
         calls = [_call_for(each) for each in self.inputs]
         answer = Answer()
         try:
-            program = cache.program(self.job, partial(self._unpack, context))
+            routine = cache.routine(self.job, partial(self._unpack, context))
         except MemoryError as error:  # the common arguments do not fit
             return Answer(dict.fromkeys((call.index for call in calls), CallFailure.of(error)))
-        planner = Planner(cache, cache.timings(program.function))
+        planner = Planner(cache, cache.timings(routine.function))
         with cache.running(self.job, False, context.cancelled):
             ordered = planner.order(calls, [each.hint for each in self.inputs], self.order)
-            began = self._run(context, program, ordered, answer, is_alone=False)
+            began = self._run(context, routine, ordered, answer, is_alone=False)
         planner.learn(ordered)
         for position, call in enumerate(calls):
             if call.failure and (call.failure.is_out_of_memory or call.is_copy_at_fault):
                 if call.failure.is_out_of_memory:
-                    program.budget_bytes //= 2
+                    routine.budget_bytes //= 2
                 calls[position] = FunctionCall(
                     call.index, call.input, call.input_bytes, call.likeness
                 )
                 with cache.running(self.job, True, context.cancelled):
-                    self._run(context, program, [calls[position]], answer, is_alone=True)
+                    self._run(context, routine, [calls[position]], answer, is_alone=True)
         answer.planning_s, answer.busy_s = planner.seconds, time.perf_counter() - began
         for call in calls:
             if outcome := call.failure or call.result:
@@ -97,7 +97,7 @@ class MapTask:
     def _run(
         self,
         context: Context,
-        program: LoadedProgram,
+        routine: LoadedRoutine,
         calls: list[FunctionCall],
         answer: Answer,
         is_alone: bool,
@@ -114,15 +114,15 @@ class MapTask:
             spans,
             side_by_side=self.side_by_side,
             is_alone=is_alone,
-            leaves_process=isinstance(self.program, ShippedProgram),
+            leaves_process=isinstance(self.routine, ShippedRoutine),
             patience_s=_LONGEST_S if self.may_hand_back else math.inf,
         )
-        BatchRunner(context.engine.extension(WorkerCache), program, rules).run(calls)
+        BatchRunner(context.engine.extension(WorkerCache), routine, rules).run(calls)
         return limits.began or time.perf_counter()
 
-    def _unpack(self, context: Context) -> Program:
-        program = self.program
-        return program.unpack(context.fetch) if isinstance(program, ShippedProgram) else program
+    def _unpack(self, context: Context) -> Routine:
+        routine = self.routine
+        return routine.unpack(context.fetch) if isinstance(routine, ShippedRoutine) else routine
 
 
 class _Limits:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError
 from typing import Any
 
-from gpugrid.operations.map.program import LoadedProgram, Program
+from gpugrid.operations.map.routine import LoadedRoutine, Routine
 from gpugrid.operations.map.timings import Timings
 from gpugrid.pipeline.engine import Engine
 from gpugrid.pipeline.link import measure_link
@@ -18,7 +18,7 @@ from gpugrid.pipeline.recent import Recent
 from gpugrid.runtime.context import Context
 
 POLL_S = 0.1
-_MOST_PROGRAMS = 2  # that are not running
+_MOST_ROUTINES = 2  # that are not running
 _MOST_TIMINGS = 16
 _UNUSED_S = 60.0
 
@@ -29,7 +29,7 @@ def forget(job: str, context: Context) -> None:
 
 
 class WorkerCache:
-    """The programs of recent jobs, the streams that they run on, and what their calls took."""
+    """The routines of recent jobs, the streams that they run on, and what their calls took."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -39,7 +39,7 @@ class WorkerCache:
         # Where a plain loop would put them, so that every library's kernels keep their order.
         self.kernel_stream = engine.device.default_stream()
         self._changed = threading.Condition()
-        self._programs: dict[str, tuple[LoadedProgram, float]] = {}
+        self._routines: dict[str, tuple[LoadedRoutine, float]] = {}
         self._loading: set[str] = set()
         self._timings = Recent[Timings](_MOST_TIMINGS)
         self._links: dict[bool, Link] = {}
@@ -47,11 +47,11 @@ class WorkerCache:
         self._running: Counter[str] = Counter()
         self._is_claimed = False
 
-    def program(self, job: str, fetch: Callable[[], Program]) -> LoadedProgram:
-        """A job's program, loaded once."""
+    def routine(self, job: str, fetch: Callable[[], Routine]) -> LoadedRoutine:
+        """A job's routine, loaded once."""
         with self._changed:
             self._changed.wait_for(lambda: job not in self._loading)
-            loaded, _ = self._programs.pop(job, (None, 0.0))
+            loaded, _ = self._routines.pop(job, (None, 0.0))
             self._drop_unused(_UNUSED_S)
             self._loading.add(job)
         try:
@@ -60,22 +60,22 @@ class WorkerCache:
             with self._changed:
                 self._loading.remove(job)
                 if loaded:
-                    self._programs[job] = loaded, time.monotonic()
+                    self._routines[job] = loaded, time.monotonic()
                 self._changed.notify_all()
         return loaded
 
-    def _load(self, program: Program) -> LoadedProgram:
+    def _load(self, routine: Routine) -> LoadedRoutine:
         with self.input_stream.using():
             try:
-                loaded = LoadedProgram(program, self.engine)
+                loaded = LoadedRoutine(routine, self.engine)
             except MemoryError:
                 self.make_room()
-                loaded = LoadedProgram(program, self.engine)
+                loaded = LoadedRoutine(routine, self.engine)
         return loaded
 
     def forget(self, job: str) -> None:
         with self._changed:
-            self._programs.pop(job, None)
+            self._routines.pop(job, None)
 
     def make_room(self) -> None:
         with self._changed:
@@ -85,10 +85,10 @@ class WorkerCache:
 
     def _drop_unused(self, unused_s: float) -> None:
         now = time.monotonic()
-        for job, (_, used_at) in list(self._programs.items()):
-            is_spare = now - used_at >= unused_s or len(self._programs) >= _MOST_PROGRAMS
+        for job, (_, used_at) in list(self._routines.items()):
+            is_spare = now - used_at >= unused_s or len(self._routines) >= _MOST_ROUTINES
             if is_spare and not self._running[job]:
-                del self._programs[job]
+                del self._routines[job]
 
     def timings(self, function: Any) -> Timings:
         """It outlives the job. A stale one costs only a poorer order."""
@@ -127,6 +127,6 @@ class WorkerCache:
             with self._changed:
                 self._running -= Counter([job])
                 self._is_claimed = self._is_claimed and not alone
-                if job in self._programs:
-                    self._programs[job] = self._programs[job][0], time.monotonic()
+                if job in self._routines:
+                    self._routines[job] = self._routines[job][0], time.monotonic()
                 self._changed.notify_all()

@@ -15,7 +15,7 @@ from gpugrid.operations.run.operation import Run
 from gpugrid.operations.run.plan import encode
 from gpugrid.operations.run.results import ResultFolder, TaskRow
 from gpugrid.operations.run.sweep import Sweep
-from gpugrid.operations.run.task import Ended, NumberedCall, explain
+from gpugrid.operations.run.task import NumberedCall, ProgramEnd, explain
 from gpugrid.protocol.jobs import TaskRecord
 
 
@@ -78,7 +78,7 @@ class KeptRun(KeptJob):
             folder.log(entry.task, entry.name, entry.data)
         for record in records:
             begin(task := record.number, record.attempts)
-            ended: Ended | None = job.value(record)
+            ended: ProgramEnd | None = job.value(record)
             if ended and ended.outputs and ended.outputs.data:
                 folder.add_outputs(task, ended.outputs.data)
             if record.state in ("failed", "cancelled") and record.checkpoints:
@@ -90,7 +90,7 @@ class KeptRun(KeptJob):
             mark.remove()
         return Fetched(str(path))
 
-    def _row(self, record: TaskRecord, ended: Ended | None) -> TaskRow:
+    def _row(self, record: TaskRecord, ended: ProgramEnd | None) -> TaskRow:
         status, seconds = (ended.exit_status, ended.seconds) if ended else (None, None)
         task, parameters = record.number, self.sweep.parameters(record.number)
         return TaskRow(

@@ -19,7 +19,7 @@ from gpugrid.errors import GridError, WorkerCrashed
 from gpugrid.operations.run.describe import Submission
 from gpugrid.operations.run.printing import OrderedOutput
 from gpugrid.operations.run.results import ResultFolder, TaskRow, default_folder
-from gpugrid.operations.run.task import Ended, explain
+from gpugrid.operations.run.task import ProgramEnd, explain
 from gpugrid.protocol.attempts import Begin, Log, TaskMessage
 from gpugrid.protocol.tasks import ProcessKey, Traits
 from gpugrid.runtime.context import Outcome
@@ -102,7 +102,7 @@ class Run(Operation[TaskRow]):
         if not isinstance(error, WorkerCrashed):
             raise error
         return self.receive(
-            task, Outcome(Ended(str(error)), worker=self._workers.get(task.position, ""))
+            task, Outcome(ProgramEnd(str(error)), worker=self._workers.get(task.position, ""))
         )
 
     def receive(self, task: Task, outcome: Outcome) -> list[Result]:
@@ -157,7 +157,7 @@ class Run(Operation[TaskRow]):
                     self._output.add(number, message.data)
         return reply
 
-    def _record(self, number: int, state: str, ended: Ended | None, worker: str) -> None:
+    def _record(self, number: int, state: str, ended: ProgramEnd | None, worker: str) -> None:
         book, folder = self._book, self.folder
         if ended and ended.outputs and ended.outputs.data:
             folder.add_outputs(number, ended.outputs.data)
@@ -171,7 +171,7 @@ class Run(Operation[TaskRow]):
         if self._output:
             self._output.finish(number)
 
-    def _report(self, number: int, ended: Ended, worker: str) -> None:
+    def _report(self, number: int, ended: ProgramEnd, worker: str) -> None:
         self.summary.details["failed"] = self._failed = self._failed + 1
         values = ", ".join(map("=".join, self.plan.sweep.parameters(number).items()))
         which = f"task {number} ({values})" if values else f"task {number}"

@@ -38,7 +38,7 @@ _LOG_NAME = re.compile(r"(attempt-\d+\.)?std(out|err)\.log(/|$)")
 _latest_sweep: dict[str, Sweep] = {}  # a large one is slow to unpack for each task
 
 
-class Ended(msgspec.Struct, frozen=True):
+class ProgramEnd(msgspec.Struct, frozen=True):
     """How an attempt ended, and the files that it made or changed."""
 
     problem: str | None  # None if it succeeded
@@ -58,7 +58,7 @@ class ProgramCall(msgspec.Struct, frozen=True):
     parameters: dict[str, str]
     file: Blob | None = None  # an archive of the one from --each
 
-    def __call__(self, context: Context) -> Ended:
+    def __call__(self, context: Context) -> ProgramEnd:
         if self.program.version > VERSION:
             raise JobError("the job is from a newer gpugrid; upgrade the lenders")
         for older in (0, 1):
@@ -85,7 +85,7 @@ class NumberedCall(msgspec.Struct, frozen=True):
     task: int
     file: Blob | None
 
-    def __call__(self, context: Context) -> Ended:
+    def __call__(self, context: Context) -> ProgramEnd:
         if self.sweep.name not in _latest_sweep:
             _latest_sweep.clear()
             _latest_sweep[self.sweep.name] = decode(context.fetch(self.sweep), Sweep)
@@ -93,7 +93,7 @@ class NumberedCall(msgspec.Struct, frozen=True):
         return ProgramCall(self.program, self.task, parameters, self.file)(context)
 
 
-def explain(ended: Ended) -> str | None:
+def explain(ended: ProgramEnd) -> str | None:
     """Why it failed, with the end of its stderr on further lines. None if it did not."""
     tail = ended.stderr_tail.splitlines()[-_TAIL_LINES:]
     return ended.problem and "\n".join([ended.problem, *tail])
@@ -111,7 +111,7 @@ class _Attempt:
     def warn(self, message: str) -> None:
         self._warnings.append(message)
 
-    def run(self, checkpoint: Checkpoint | None) -> Ended:
+    def run(self, checkpoint: Checkpoint | None) -> ProgramEnd:
         try:
             folder, command = self._lay_out(checkpoint), self._command()
             start = time.monotonic()
@@ -121,7 +121,7 @@ class _Attempt:
             outputs = self._outputs(folder)
         except OSError as error:
             self._send_logs(is_over=True)
-            return Ended(_trouble_with_files(error), attempt=self._begun.attempt)
+            return ProgramEnd(_trouble_with_files(error), attempt=self._begun.attempt)
         if checkpoint and problem and self._watcher and not self._watcher.saves:
             limit_s = self._program.time_limit_s
             self.blames_checkpoint = seconds < min(BAD_RESUME_S, limit_s or BAD_RESUME_S)
@@ -132,7 +132,7 @@ class _Attempt:
         for name, value in self._program.variables.items():
             tail = tail.replace(value, f"${name}") if len(value) >= _SHORTEST_SECRET else tail
         attempt, warnings = self._begun.attempt, tuple(self._warnings)
-        return Ended(problem, status, seconds, attempt, tail, outputs, warnings)
+        return ProgramEnd(problem, status, seconds, attempt, tail, outputs, warnings)
 
     def _lay_out(self, checkpoint: Checkpoint | None) -> WorkFolder:
         context, task = self._context, self._call.task

@@ -9,7 +9,7 @@ import pytest
 
 from gpugrid.operations.map import task as task_module
 from gpugrid.operations.map.failure import CallFailure
-from gpugrid.operations.map.packing import make_program, pack, to_input
+from gpugrid.operations.map.packing import make_routine, pack, to_input
 from gpugrid.operations.map.task import MapTask
 from gpugrid.operations.map.timings import Timings
 from gpugrid.operations.map.worker_cache import WorkerCache
@@ -82,7 +82,7 @@ class Card(CpuDevice):
 
 def run(engine, function, values, hints=None, cancelled=bool, job="job", **options):
     inputs = [to_input(pack(*each, hints, False), False) for each in enumerate(values)]
-    task = MapTask(job, make_program(function, {}), inputs, **{"order": "given", **options})
+    task = MapTask(job, make_routine(function, {}), inputs, **{"order": "given", **options})
     return task(Context(engine, cancelled)).results
 
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from gpugrid.data.frames import dumps, loads
-from gpugrid.data.transfer.server import Message
+from gpugrid.data.transfer.server import PostedMessage
 from gpugrid.errors import InputError, JobError
 from gpugrid.protocol.attempts import Begin, Checkpoint, Log, Piece, Recall, Save
 from gpugrid.protocol.jobs import Finish, JobSpec, ReadLogs, ReadTasks, ResultPiece
@@ -43,7 +43,7 @@ def start(store, id=1, number=0):
 
 
 def send(task, message, run="first"):
-    return loads(task.receive(Message(dumps(message), None, run)))
+    return loads(task.receive(PostedMessage(dumps(message), None, run)))
 
 
 def save(task, data, run="first"):

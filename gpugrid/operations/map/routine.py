@@ -45,7 +45,7 @@ class Assignment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class Routine:
     """A user's function, and the arguments of all its calls."""
 
     function: Callable[..., Any] | Pickled | Script  # pickled with what it needs of `__main__`
@@ -56,37 +56,37 @@ class Program:
 
 
 @dataclass(frozen=True)
-class ShippedProgram:
-    """A program for a submitter's process, which fetches its parts only once."""
+class ShippedRoutine:
+    """A routine for a submitter's process, which fetches its parts only once."""
 
     parts: tuple[Blob, ...]
     modules: modules.Modules
     log_level: int = logging.WARNING
 
-    def unpack(self, fetch: Fetch) -> Program:
+    def unpack(self, fetch: Fetch) -> Routine:
         """Also gets this process ready for it."""
         modules.install(self.modules, fetch)
         logging.basicConfig(force=True, level=self.log_level)
         with warnings.catch_warnings():  # which forgets those that an earlier job has shown
             pass
         ForkingPickler.reducer_override = _by_value_if_from_main  # type: ignore[method-assign]
-        program: Program = frames.loads([fetch(part) for part in self.parts])
-        return program
+        routine: Routine = frames.loads([fetch(part) for part in self.parts])
+        return routine
 
 
-class LoadedProgram:
-    """A program that is ready to run on one device."""
+class LoadedRoutine:
+    """A routine that is ready to run on one device."""
 
-    def __init__(self, program: Program, engine: Engine) -> None:
-        self.checkpoint_every_s = program.checkpoint_every_s
-        self.asks_for_worker = program.asks_for_worker
-        arrays, pieces = plan_upload(engine, program.shared.arrays)
+    def __init__(self, routine: Routine, engine: Engine) -> None:
+        self.checkpoint_every_s = routine.checkpoint_every_s
+        self.asks_for_worker = routine.asks_for_worker
+        arrays, pieces = plan_upload(engine, routine.shared.arrays)
         Copies(engine).add(pieces).result()
         if engine.device.is_host:  # every call sees them
             for array in arrays:
                 array.flags.writeable = False
         with engine.device.default_stream().using():
-            self.function, (self._before, self._keywords) = _load(program, arrays)
+            self.function, (self._before, self._keywords) = _load(routine, arrays)
         self._spreads = not accepts(self.function, *self._before, None, **self._keywords)
         # Batches share these, so that one's copies start as the other's end.
         self.uploads, self.downloads = Copies(engine), Copies(engine)
@@ -115,10 +115,10 @@ def accepts(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> boo
     return True
 
 
-def _load(program: Program, arrays: list[Any]) -> tuple[Callable[..., Any], Any]:
-    packed = program.function
+def _load(routine: Routine, arrays: list[Any]) -> tuple[Callable[..., Any], Any]:
+    packed = routine.function
     try:
-        for assignment in program.assignments:
+        for assignment in routine.assignments:
             assignment.apply()
         if isinstance(packed, Pickled):
             function, from_main = unpickled(packed)
@@ -127,7 +127,7 @@ def _load(program: Program, arrays: list[Any]) -> tuple[Callable[..., Any], Any]
                     setattr(sys.modules["__main__"], each.__qualname__, each)
         else:
             function = packed.load() if isinstance(packed, Script) else packed
-        return function, put_together(program.shared, arrays)
+        return function, put_together(routine.shared, arrays)
     except (InputError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
