@@ -1,5 +1,6 @@
 """Finds the file in which a project or a script lists its packages."""
 
+import logging
 import re
 import tomllib
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from gpugrid.errors import InputError
+
+log = logging.getLogger("gpugrid.client")
 
 _INLINE = re.compile(r"(?m)^# /// script$\s((?:^#(?: .*)?$\s)+?)^# ///$")  # PEP 723
 
@@ -60,7 +63,7 @@ def _read(file: Path) -> PackageList | None:
         if file.suffix == ".py":
             return _script(file, text)
         if file.suffix == ".toml":
-            return _project(file, tomllib.loads(text).get("project", {}))
+            return _project(file, tomllib.loads(text))
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, TypeError, AttributeError) as error:
@@ -75,11 +78,15 @@ def _script(file: Path, text: str) -> PackageList | None:
     return _listed(file, table, file.with_name(f"{file.name}.lock"))
 
 
-def _project(file: Path, table: dict[str, Any]) -> PackageList | None:
-    lock = file.with_name("uv.lock")
+def _project(file: Path, document: dict[str, Any]) -> PackageList | None:
+    table, lock = document.get("project", {}), file.with_name("uv.lock")
     lists = table.get("dependencies") or "dependencies" in table.get("dynamic", ())
-    has_more = table.get("scripts") and not file.with_name("requirements.txt").exists()
-    return _listed(file, table, lock) if lists or has_more or lock.exists() else None
+    is_only_list = not file.with_name("requirements.txt").exists()
+    if lists or (table.get("scripts") and is_only_list) or lock.exists():
+        return _listed(file, table, lock)
+    if is_only_list and "dependencies" in document.get("tool", {}).get("poetry", {}):
+        log.warning("%s: Poetry's own list is not read; export it to requirements.txt", file.name)
+    return None
 
 
 def _listed(file: Path, table: dict[str, Any], lock: Path) -> PackageList:

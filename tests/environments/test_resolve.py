@@ -114,3 +114,9 @@ def test_functions_are_refused_a_numpy_that_cannot_load_the_callers_arrays(index
     with pytest.raises(InputError, match=r"need NumPy 1\.26\.4"):
         resolve.for_functions(None, ["cherry"], project, None)
     assert versions(resolved(project, "cherry"))["numpy"] == "1.26.4"
+
+
+def test_poetrys_own_list_gets_a_warning(tmp_path, caplog):
+    (tmp_path / "pyproject.toml").write_text('[tool.poetry.dependencies]\napple = "^1"\n')
+    assert sources.find("auto", tmp_path, None) is None
+    assert "export it to requirements.txt" in caplog.text

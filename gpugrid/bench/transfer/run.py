@@ -154,6 +154,6 @@ def memory() -> Iterator[Figure | str]:
                 samples.append([own_bytes(os.getpid()), own_bytes(lab.pool.scheduler.pid), lender])
             return np.asarray(np.max(samples, axis=0) / MIB)
 
-        small, large = peaks(32), peaks(320)
+        small, large = peaks(96), peaks(960)
     for name, before, after in zip(("submitter", "head", "lender"), small, large, strict=True):
-        yield Figure(f"{name}, 5 GiB", after, "MiB", "a tenth of the data", before)
+        yield Figure(f"{name}, 15 GiB", after, "MiB", "a tenth of the data", before)
