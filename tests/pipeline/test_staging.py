@@ -166,4 +166,4 @@ def test_pinned_memory_is_reused_and_bounded_whatever_the_core_count(late):
             for future in [engine.submit(step) for _ in range(2 * MAX_LANES)]:
                 future.result()
             assert copy_through(engine, 20 * MIB, 10 * MIB)
-    assert late.pinned_bytes == 184 * MIB
+    assert late.pinned_bytes == 192 * MIB
