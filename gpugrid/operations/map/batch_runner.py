@@ -237,6 +237,7 @@ class BatchRunner:
             rules, routine = self._rules, self._routine
             rules.context.label(f"input {call.index}")
             with (
+                routine.namespace.current(),
                 Saver(rules.context, call.index, routine.checkpoint_every_s).current(),
                 standing_in_for_worker(rules.context) if routine.asks_for_worker else nullcontext(),
             ):

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from gpugrid.data.buffers import address
 from gpugrid.data.frames import SMALL_BYTES, Frames
-from gpugrid.operations.map import guests
+from gpugrid.operations.map import by_value, guests
 from gpugrid.pipeline.cuda import best_backend, load_cupy
 
 _CACHED = type(functools.cache(int))
@@ -64,7 +63,7 @@ def snapshot(value: Any) -> Frames:
     return [stream.getbuffer(), *buffers]
 
 
-class _ToHost(cloudpickle.Pickler):  # type: ignore[misc]
+class _ToHost(by_value.Pickler):
     has_moved = False
 
     def reducer_override(self, value: Any) -> Any:
@@ -87,7 +86,7 @@ class _WithinProcess(_ToHost):
         return len(self.code) - 1
 
 
-class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
+class _ToWorker(by_value.SharingPickler):
     meet: Callable[[Any], None] | None = None
 
     def reducer_override(self, value: Any) -> Any:

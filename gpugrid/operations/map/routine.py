@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import io
 import logging
 import pickle
 import sys
@@ -13,12 +14,10 @@ from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from gpugrid.data import frames
 from gpugrid.data.blobs import Blob
 from gpugrid.errors import InputError
-from gpugrid.operations.map import pickling
+from gpugrid.operations.map import by_value, pickling
 from gpugrid.operations.map.array_tree import ArrayTree, Pickled, put_together, unpickled
 from gpugrid.operations.map.failure import CallFailure
 from gpugrid.operations.map.script import Script
@@ -85,7 +84,8 @@ class LoadedRoutine:
         if engine.device.is_host:  # every call sees them
             for array in arrays:
                 array.flags.writeable = False
-        with engine.device.default_stream().using():
+        self.namespace = by_value.Namespace()
+        with engine.device.default_stream().using(), self.namespace.current():
             self.function, (self._before, self._keywords) = _load(routine, arrays)
         self._spreads = not accepts(self.function, *self._before, None, **self._keywords)
         # Batches share these, so that one's copies start as the other's end.
@@ -146,5 +146,6 @@ def _load(routine: Routine, arrays: list[Any]) -> tuple[Callable[..., Any], Any]
 def _by_value_if_from_main(pickler: object, value: Any) -> Any:
     """A process that `multiprocessing` starts afresh cannot import the submitter's script."""
     if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
-        return pickle.loads, (cloudpickle.dumps(value),)
+        by_value.Pickler(stream := io.BytesIO()).dump(value)
+        return pickle.loads, (stream.getvalue(),)
     return NotImplemented
