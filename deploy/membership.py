@@ -24,6 +24,7 @@ from gpugrid.deploy import certificates
 from gpugrid.deploy.certificates import GRID_LIFE, Identity, explained
 from gpugrid.errors import InputError, suggestion
 from gpugrid.portable import is_root
+from gpugrid.text import decode_text
 from gpugrid.units import KIB
 
 INVITATION_VERSION = 1
@@ -129,7 +130,7 @@ def join(source: Path | None, settings_file: Path | None, force: bool) -> Joined
             if before and before.exists() and before.read_text() != ca and not force:
                 raise InputError(f"{file} belongs to another grid; pass --force to leave that one")
             raw = file.read_bytes()
-            document = tomlkit.parse(raw.decode(json.detect_encoding(raw)))
+            document = tomlkit.parse(decode_text(raw))
         if not file.parent.exists():
             file.parent.mkdir(parents=True)
             file.parent.chmod(0o755)

@@ -1,6 +1,5 @@
 """Settings: a flag, then a ``GPUGRID_*`` variable, then the TOML file, then the default."""
 
-import json
 import os
 import sys
 import tomllib
@@ -15,6 +14,7 @@ from gpugrid.config.lending import Idle, Lend
 from gpugrid.config.network import Head, Tls
 from gpugrid.config.schema import one_of, path, setting, text
 from gpugrid.errors import InputError, suggestion
+from gpugrid.text import decode_text
 from gpugrid.units import MIB, parse_size, parse_time
 
 SYSTEM_FILE = Path("/etc/gpugrid/config.toml")
@@ -73,7 +73,7 @@ def _read(file: Path) -> dict[str, Any]:
     if len(raw) > MIB:
         raise InputError(f"{file}: over 1 MiB, so not a settings file; check --config")
     try:
-        return tomllib.loads(raw.decode(json.detect_encoding(raw)))
+        return tomllib.loads(decode_text(raw))
     except UnicodeDecodeError:
         raise InputError(f"{file}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:

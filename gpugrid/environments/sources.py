@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from gpugrid.errors import InputError
+from gpugrid.text import decode_text
 
 log = logging.getLogger("gpugrid.client")
 
@@ -59,7 +60,7 @@ def named(lines: list[str]) -> tuple[Requirement, ...]:
 def _read(file: Path) -> PackageList | None:
     """None if it lists no packages."""
     try:
-        text = file.read_text("utf-8-sig", "replace")
+        text = decode_text(file.read_bytes(), "replace")
         if file.suffix == ".py":
             return _script(file, text)
         if file.suffix == ".toml":

@@ -8,6 +8,7 @@ from gpugrid.data.buffers import Source
 from gpugrid.errors import InputError
 from gpugrid.readers.formats import find_format
 from gpugrid.readers.recording import Layout
+from gpugrid.text import decode_text
 from gpugrid.units import MIB, parse_rate
 
 _MAX_BYTES = 256 * MIB
@@ -81,7 +82,7 @@ def _document(source: Source) -> Any:
     if source.size > _MAX_BYTES:
         raise InputError("the SigMF metadata is over 256 MiB; remove its annotations")
     raw = source.read(0, source.size).tobytes()
-    text = raw.decode(json.detect_encoding(raw), "replace")  # the fields that we read are ASCII
+    text = decode_text(raw, "replace")  # the fields that we read are ASCII
     try:
         return json.loads(text, object_pairs_hook=_without_contradictions, strict=False)
     except InputError:

@@ -38,6 +38,7 @@ def test_added_packages_join_the_lenders_own_and_a_list_stands_alone(index, proj
     added = resolved(project, "berry")
     assert (versions(added), added.inherits) == ({"apple": "2.0", "berry": "1.0"}, True)
     (project / "requirements.txt").write_text("apple==1.0  # why\r\n", "utf-16")
+    assert [str(each) for each in sources.find("auto", project, None).direct] == ["apple==1.0"]
     listed = resolved(project, "berry")
     assert (versions(listed), listed.inherits) == ({"apple": "1.0", "berry": "1.0"}, False)
 

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from gpugrid.errors import InputError
 from gpugrid.operations.detached.journal import remembered
 from gpugrid.readers.arrays import on_host
+from gpugrid.text import decode_text
 
 _SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".txt")
 _FEW_COLUMNS = 3
@@ -48,8 +50,8 @@ def load_arrays(given: Any) -> list[NDArray[Any]]:
 
 def _table(path: str) -> list[NDArray[Any]]:
     """A row or a column as one array, and a table as one for each row."""
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        lines = {at: line for at, line in enumerate(file, 1) if not _COMMENT.match(line.strip())}
+    numbered = enumerate(decode_text(Path(path).read_bytes(), "replace").split("\n"), 1)
+    lines = {at: line for at, line in numbered if not _COMMENT.match(line.strip())}
     text = "".join(lines.values())
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text; save it as that, or with numpy.save")

@@ -14,11 +14,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 
-_DISPATCH = functools.singledispatch(int).__code__
+_DISPATCH = cast(FunctionType, functools.singledispatch(int)).__code__
 _DEFINED_HERE = 0
 
 # For each class, the number of the namespace that its methods use.

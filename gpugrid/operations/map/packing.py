@@ -126,7 +126,7 @@ def make_routine(
         function = function.func
     if not isinstance(function, Script):
         if not callable(function):
-            raise InputError(f"a {type(function).__name__} is not a function; pass one first")
+            raise InputError(f"{type(function).__name__} is not a function; pass one first")
         _check_keywords(function, before, shared)
 
     def convert(leaf: Any) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 from gpugrid.client import log
 from gpugrid.errors import InputError
 from gpugrid.operations.run.sweep import Axis
+from gpugrid.text import decode_text
 from gpugrid.units import MIB
 
 _MOST_BYTES = 64 * MIB
@@ -26,7 +27,7 @@ def read(file: Path, used: set[str]) -> Axis:
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise InputError(f"{file} is over 64 MiB, so not a table of parameters")
-        text = file.read_text("utf-8-sig")
+        text = decode_text(file.read_bytes())
         if "\0" in text:
             raise UnicodeError
         header, rows, separator = _table(text, used)
@@ -42,8 +43,9 @@ def read(file: Path, used: set[str]) -> Axis:
     for line, cells in rows:
         if len(cells) <= named[-1] or any(cells[named[-1] + 1 :]):
             raise InputError(
-                f"{file}, line {line}: {len(cells)} values for {len(named)} names; remove the"
-                f" line if it is no task, and put quotes round a value that holds {separator!r}"
+                f"{file}, line {line}: not one value for each name ({len(cells)} for {len(named)});"
+                f" remove the line if it is no task, and put quotes round a value that holds"
+                f" {separator!r}"
             )
     for at in named:
         if header[at] in used and (doubt := _doubt([(line, cells[at]) for line, cells in rows])):

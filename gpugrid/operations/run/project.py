@@ -11,6 +11,7 @@ from pathspec import GitIgnoreSpec
 from gpugrid.errors import InputError
 from gpugrid.operations.run.patterns import matcher
 from gpugrid.operations.run.sweep import RESULT_COLUMNS
+from gpugrid.text import decode_text
 from gpugrid.units import KIB
 
 MOST_FILES = 100_000
@@ -104,7 +105,7 @@ def _rules_in(folder: Path) -> Rules:
     if not (file := folder / ".gitignore").is_file():
         return []
     try:
-        lines = file.read_text("utf-8-sig", "replace").splitlines()
+        lines = decode_text(file.read_bytes(), "replace").splitlines()
         return [(folder, matcher(lines))]
     except ValueError as error:
         raise InputError(f"{file}: {error}; mend that line") from None

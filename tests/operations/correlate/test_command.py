@@ -67,7 +67,7 @@ def test_templates_come_from_several_kinds_of_file(submit):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("\ufeff# taps\r\n1.5\r\n  \r\n-2\r\n", [[1.5, -2]]),
+        ("# taps\r\n1.5\r\n  \r\n-2\r\n", [[1.5, -2]]),
         ('"1.5","-2",\n,,\n3,4,5\n', [[1.5, -2], [3, 4, 5]]),
         ("1,5;-2\n", [[1.5, -2]]),
         (" (1+2j)  (3-1e0j)\n", [[1 + 2j, 3 - 1j]]),
@@ -75,8 +75,9 @@ def test_templates_come_from_several_kinds_of_file(submit):
         ("\t1\t2\n", "line 1: '' is not a number"),
     ],
 )
-def test_numbers_are_read_as_spreadsheets_and_numpy_save_them(folder, text, expected):
-    (folder / "h.csv").write_bytes(text.encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_numbers_are_read_as_spreadsheets_and_numpy_save_them(folder, text, expected, encoding):
+    (folder / "h.csv").write_bytes(text.encode(encoding))
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
             load_arrays("h.csv")

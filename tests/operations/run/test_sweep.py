@@ -38,14 +38,15 @@ def test_only_braces_that_look_misspelt_get_a_warning():
     "text",
     [
         "lr,name\n0.10,a b\n007,é\n",
-        "\ufefflr;name\r\n0.10;a b\r\n007;é\r\n;\r\n",
+        "lr;name\r\n0.10;a b\r\n007;é\r\n;\r\n",
         'sep=|\n"lr"|"name"\n"0.10"|"a b"\n\n"007"|"é"',
         "lr\tname\r0.10\ta b\r007\té\r",
         "My sweep, March,,\n,,\n,LR, Name ,\n,0.10, a b,\n,007, é,\n",
     ],
 )
-def test_a_table_is_read_however_a_spreadsheet_saved_it(tmp_path, text):
-    (file := tmp_path / "p.csv").write_bytes(text.encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_table_is_read_however_a_spreadsheet_saved_it(tmp_path, text, encoding):
+    (file := tmp_path / "p.csv").write_bytes(text.encode(encoding))
     wanted = Axis(("lr", "name"), (("0.10", "a b"), ("007", "é")))
     assert parameter_file.read(file, {"lr", "name"}) == wanted
 
@@ -54,8 +55,8 @@ def test_a_table_is_read_however_a_spreadsheet_saved_it(tmp_path, text):
     ("content", "cause"),
     [
         (b"lr,name\n", "has no rows"),
-        (b"lr,name\n0,1,a\n", "line 2: 3 values for 2 names"),
-        (b"lr,name\n1,a\n2\n", "line 3: 1 values for 2 names"),
+        (b"lr,name\n0,1,a\n", "line 2: .*3 for 2"),
+        (b"lr,name\n1,a\n2\n", "line 3: .*1 for 2"),
         (b'lr,name\n1,"a\n2,b\n', "unexpected end of data"),
         (b"PK\x03\x04\x00\xff", "CSV UTF-8"),
     ],
