@@ -34,6 +34,7 @@ from gpugrid.data.transfer.client import TransferFailed
 from gpugrid.data.transfer.home import Home, Shipment, SubmitterHome
 from gpugrid.data.transfer.plain_dask import PlainHome
 from gpugrid.data.transfer.server import PostedMessage
+from gpugrid.environments import NotBuilt
 from gpugrid.errors import InputError, JobError, WorkerCrashed
 from gpugrid.protocol.answers import PoolStatus
 from gpugrid.protocol.attempts import Save
@@ -182,6 +183,7 @@ class _DaskGroup(TaskGroup):
         )
         self._numbers, self._environment = itertools.count(), operation.environment
         self._blind: dict[Route, set[str]] = defaultdict(set)  # workers that lack the job's files
+        self._unfit: set[str] = set()  # workers that could not build its environment
         self._seconds_per_byte = 0.0  # the best seen, the network included
         self._watch = Watch(self._client, self._id, placement.wait_s, operation)
         self._keys: dict[str, str] = {}  # of each shipment's latest attempt
@@ -221,7 +223,7 @@ class _DaskGroup(TaskGroup):
         attempts: dict[asyncio.Future[Outcome], _Attempt] = {}
 
         def launch(avoid: set[str]) -> None:
-            attempt = _Attempt(shipment, avoid, priority=len(attempts))
+            attempt = _Attempt(shipment, avoid | self._unfit, priority=len(attempts))
             attempts[asyncio.ensure_future(self._attempt(task, attempt))] = attempt
 
         began, cut_off = time.monotonic(), list[str]()
@@ -235,6 +237,11 @@ class _DaskGroup(TaskGroup):
                     if isinstance(outcome.error, NotVisible):
                         blind.add(outcome.worker)
                         may_go_on = outcome.worker not in avoided  # or no other worker is there
+                    elif isinstance(outcome.error, NotBuilt):
+                        if outcome.worker not in self._unfit:
+                            log.warning("%s; trying the other machines", outcome.error)
+                        self._unfit.add(outcome.worker)
+                        may_go_on = outcome.worker not in avoided
                     elif isinstance(outcome.error, TransferFailed):
                         cut_off.append(outcome.worker)
                         self._summary.retried += 1

@@ -123,6 +123,16 @@ def test_a_kept_job_leaves_a_lender_that_cannot_build_its_environment(pool, proj
             assert narrow.run(["true"], packages=["apple"]).wait(60) == "failed"
 
 
+def test_an_attached_job_leaves_such_a_lender_too(run, pool, packages):
+    with pool.add_agent("tiny", score=9, lend={"disk": 1}):
+        command = "--with", "apple", "--", "python", "-c", "import apple; print({task})"
+        status, out, err = run("--array", 6, *command, scheduler=pool.address)
+        assert (status, out.split()) == (0, list("012345")), err
+        assert err.count("tiny: ") == 1
+        status, _, err = run("--require", "name == 'tiny'", *command, scheduler=pool.address)
+        assert (status, "gpugrid: tiny: " in err) == (3, True), err
+
+
 def test_under_the_services_rules_a_program_cannot_write_to_its_environment(
     run, pool, index, packages
 ):
