@@ -23,6 +23,7 @@ _DEFINED_HERE = 0
 
 # For each class, the number of the namespace that its methods use.
 _namespace_of = weakref.WeakKeyDictionary[type, int]()
+_members_sent = weakref.WeakKeyDictionary[type, set[str]]()
 _numbers = itertools.count(_DEFINED_HERE + 1)
 _current = ContextVar["Namespace | None"]("namespace", default=None)
 
@@ -96,12 +97,15 @@ def _fill_function(setter: Setter, function: FunctionType, state: Any) -> None:
 
 
 def _fill_class(setter: Setter, kind: type, state: Any) -> None:
-    """A warm process knows a class from earlier jobs, whose variables had other values."""
+    """Each job sets a class anew, since the submitter may have changed it after the last."""
     namespace, number = _current.get(), _namespace_of.get(kind)
     if number is None or (namespace and number not in (_DEFINED_HERE, namespace.number)):
+        members, _ = state
+        for name in (_members_sent.get(kind, set()) - {*members}) & {*vars(kind)}:
+            delattr(kind, name)
         setter(kind, state)
         if namespace:
-            _namespace_of[kind] = namespace.number
+            _namespace_of[kind], _members_sent[kind] = namespace.number, {*members}
 
 
 def _register(function: Any, registry: dict[type, Any]) -> None:

@@ -64,6 +64,8 @@ SCRIPT = """
         yield run(lambda x: use(*x), [(3, Meter()), (4, Meter())])
         yield run(functools.partial(use, meter=Meter()), [5, 6])
         yield run(resume, [7])
+        del Meter.lacks
+        yield run(lambda x: hasattr(x, "lacks"), [Meter()])
         yield run(lambda x: (x.rate, x.name(1), x.name("")), [Lazy()]), run(depth, [[[0]], 0])
 
     if sys.argv[1] == "loop":
