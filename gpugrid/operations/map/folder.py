@@ -145,6 +145,8 @@ def _arrays(name: str, value: Any) -> Iterator[tuple[str, NDArray[Any]]]:
     if isinstance(value, dict):
         for key, part in value.items():
             yield from _arrays(f"{name}.{key}" if name else str(key) or "_", part)
+    elif np.ma.is_masked(value):
+        raise TypeError("a .npy file would lose its mask; return x.filled(...) or (x.data, x.mask)")
     elif (array := np.asarray(value)).dtype.hasobject:
         what = "None" if value is None else f"a {type(value).__name__}"
         what += f" as {name!r}" if name else ""

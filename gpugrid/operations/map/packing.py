@@ -121,7 +121,7 @@ def make_routine(
     checkpoint_every_s: float | None = None,
 ) -> Routine:
     before: tuple[Any, ...] = ()
-    if isinstance(function, functools.partial):
+    if type(function) is functools.partial:  # a subclass may call it in its own way
         before, shared = function.args, {**function.keywords, **shared}
         function = function.func
     if not isinstance(function, Script):

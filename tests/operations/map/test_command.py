@@ -136,6 +136,15 @@ def test_a_function_that_does_not_load_is_one_line(cli, folder, source, words):
     assert words in ended.stderr
 
 
+def test_masked_values_are_never_saved_as_data(cli, folder):
+    (folder / "f.py").write_text(
+        "from numpy.ma import masked_equal\nf = lambda x: masked_equal(x, 1)"
+    )
+    ended = cli("submit", "map", "f.py:f", "1.npy", "2.npy", "-o", "out", "--keep-going")
+    assert (ended.returncode, "would lose its mask" in ended.stderr) == (3, True), ended.stderr
+    assert [path.name for path in folder.glob("out/*.npy")] == ["2.npy"]
+
+
 def test_code_and_files_that_no_worker_sees_are_sent(folder):
     if subprocess.run("unshare -rm mount -t tmpfs none code", shell=True).returncode:
         pytest.skip("this user cannot mount a private folder")

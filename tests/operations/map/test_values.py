@@ -146,6 +146,14 @@ def test_common_arguments_are_uploaded_once(grid):
     same(next(grid.map(functools.partial(np.multiply, weights), [np.ones(4)])), weights)
 
 
+def test_a_subclass_of_partial_is_called_its_own_way(grid):
+    class Negated(functools.partial):
+        def __call__(self, x):
+            return -super().__call__(x)
+
+    assert list(grid.map(Negated(pow, 2), [3])) == [-8]
+
+
 def test_an_endless_iterator_is_read_a_bounded_way_ahead_and_then_left_alone(grid):
     numbers, threads = itertools.count(), set(threading.enumerate())
     results = grid.map(lambda x: x * x, numbers)
