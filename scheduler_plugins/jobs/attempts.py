@@ -5,7 +5,7 @@ import hashlib
 import io
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -62,6 +62,7 @@ class KeptTask:
         self._attempt: int | None = None
         self._has_begun = False
         self._log_bytes = self._result_bytes = 0
+        self._result_pieces: set[str] = set()  # that have come ahead of their `Finish`
 
     def move_to(self, worker: str | None, backend: str = "cpu") -> None:
         """Called by the scheduler, before that worker hears of the task."""
@@ -115,6 +116,7 @@ class KeptTask:
 
     def _reset(self) -> None:
         self._attempt, self._has_begun, self._log_bytes, self._result_bytes = None, False, 0, 0
+        self._result_pieces = set()
         if self._store.held(self.job, self.number):  # perhaps half of an evicted attempt's save
             with self._store.transaction():
                 self._release_unused()
@@ -155,6 +157,8 @@ class KeptTask:
                     raise JobError(f"the checkpoint does not fit on the head: {excess}")
             elif self._result_bytes + part.size > store.quota_bytes:
                 raise JobError("the result is larger than the whole [head] quota; return less")
+            else:
+                self._result_pieces.add(part.name)
             store.hold(self.job, self.number, part.name, part.size)
         try:
             store.blobs.put(piece.data)
@@ -170,7 +174,8 @@ class KeptTask:
         with store.transaction():
             self._replace("checkpoints", msgpack.encode(kept))
             self._replace("result", None)  # of an attempt that failed
-            self._release_unused()
+            # A function's last save may still be on its way when the function returns.
+            self._release_unused(but=self._result_pieces)
         self.on_save()
 
     def finish(self, finish: Finish) -> None:
@@ -195,13 +200,13 @@ class KeptTask:
                     store.end(self.job, "failed" if job.failed else "done")
         self.is_open, self.runs_again = False, state == "waiting"
 
-    def _release_unused(self) -> None:
+    def _release_unused(self, but: Collection[str] = ()) -> None:
         """Let go of the files that neither the task's result nor its checkpoints name."""
         if held := self._store.held(self.job, self.number).keys():
             result = msgpack.decode(stored, type=Payload) if (stored := self._get("result")) else []
             used = {part.name for frame in result for part in frame if isinstance(part, StoredPart)}
             used.update(piece for each in self._checkpoints() for piece in each.pieces)
-            self._store.release(self.job, self.number, held - used)
+            self._store.release(self.job, self.number, held - used.union(but))
 
     def _checkpoints(self) -> tuple[Checkpoint, ...]:
         return decode_checkpoints(self._get("checkpoints"))

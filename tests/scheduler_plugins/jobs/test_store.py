@@ -93,6 +93,15 @@ def test_the_last_two_checkpoints_outlive_a_failure_and_go_with_success(store):
     assert (store.blobs.sizes(), store.job(1).size, store.job(1).ended) == ({}, empty, "done")
 
 
+def test_a_save_that_arrives_amid_a_result_leaves_the_result_whole(store):
+    submit(store)
+    task = start(store)
+    part = send(task, ResultPiece(b"result"))
+    save(task, b"late")
+    send(task, Finish([[part]], None, 1))
+    assert store.blobs.sizes().keys() == {part.name}
+
+
 def test_failures_are_retried_and_too_many_end_the_job(store):
     submit(store, count=4, retries=1, max_fails=1)
     for number in (0, 0, 1, 1):
