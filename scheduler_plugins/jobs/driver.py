@@ -92,6 +92,8 @@ class JobDriver(SchedulerPlugin):
         with self.store.lock:
             if window := self._windows.get(job):
                 window.next_number = 0
+                for key in window.keys.values():  # Dask may still have one that has just failed
+                    self._tasks[key][0].runs_again = True
             self.update(job)
 
     def reserve(self, id: int) -> None:

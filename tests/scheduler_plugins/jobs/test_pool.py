@@ -100,6 +100,14 @@ def test_retry_runs_only_what_failed(grid, tmp_path, job_command):
     assert starts(tmp_path) == ["1", "0", "2", "0"]
 
 
+def test_a_retry_straight_after_the_failure_runs_the_task(grid):
+    job = grid.submit(int, ["no number"])
+    for _ in range(20):
+        wait_for(lambda: job.state == "failed", every_s=0)
+        assert job.retry() == 1
+    assert job.wait(DEADLINE_S) == "failed"
+
+
 def test_a_cancel_ends_the_running_task_and_only_the_owner_may_ask(grid, tmp_path, job_command):
     job = grid.submit(gated(tmp_path), range(4))
     wait_for(lambda: "2" in starts(tmp_path))
