@@ -96,6 +96,8 @@ class CheckpointWatcher:
         self._unsent: dict[str, bytes] = {}
         self._at_home = {piece for each in files.values() for piece in each.pieces}
         self._every_s, self._rested_at = every_s, 0.0
+        # The last save that came too soon, and the whole folder as it was then.
+        self._skipped: tuple[dict[str, Version], dict[str, Version]] = {}, {}
 
     @property
     def has_matched(self) -> bool:
@@ -125,11 +127,15 @@ class CheckpointWatcher:
         core = {name: each for name, each in now.items() if not self._is_log(name)}
         if core.keys() & self._open or (core and core.items() <= self._saved.items()):
             return False
+        is_skipped = self._skipped[0] == (core or now)
         if time.monotonic() < self._rested_at:
+            self._skipped = self._skipped if is_skipped else (core or now, changed)
             return False
         # The copy is made at once, so that the other files are as they were at the save.
-        if self._copy_of != (core or now) and not self._copy(changed, core or now):
-            return False
+        if self._copy_of != (core or now):
+            has_moved_on = is_skipped and changed != self._skipped[1]
+            if has_moved_on or not self._copy(changed, core or now):
+                return False
         return self._detector.is_complete(clock()) if core else self._ends_lines(now)
 
     def _matching(self, files: dict[str, Version]) -> dict[str, Version]:

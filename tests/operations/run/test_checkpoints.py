@@ -85,6 +85,22 @@ def test_a_renamed_file_comes_back_with_its_log_as_it_was_then(run, project, pat
     assert resumed(run, project, script, *patterns)[0] == "3 0123\n"
 
 
+@pytest.mark.parametrize("ending", ["die()", "sys.exit(1)"])
+def test_a_skipped_save_is_not_taken_later_with_newer_files_beside_it(run, project, ending):
+    script = f"""
+    if ATTEMPT > 1:
+        print(Path("state").read_text(), Path("rows").read_text())
+        sys.exit()
+    with open("rows", "w") as rows:
+        for step in "01":
+            rows.write(step); rows.flush(); Path("state").write_text(step); rest(); rest()
+        rows.write("2"); rows.flush(); settle(); settle(); {ending}
+    """
+    write(project, {"go.py": PRELUDE + textwrap.dedent(script)})
+    options = "--checkpoint", "state", "--checkpoint-every", "2s", "--retries", 1
+    assert run(*options, "--", "python", "go.py")[1] in ("0 0\n", "1 01\n")
+
+
 def test_a_save_that_the_program_cannot_read_gives_way_to_the_one_before(run, project):
     script = """
     if ATTEMPT > 1:
