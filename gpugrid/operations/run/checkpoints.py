@@ -5,7 +5,7 @@ import hashlib
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -158,7 +158,7 @@ class CheckpointWatcher:
         return found
 
     def _note(self, now: dict[str, Version], was_open: dict[str, str]) -> None:
-        changes = []
+        changes, backups = [], self._backups(now)
         for name, version in now.items():
             if (before := self._seen.get(name)) == version:
                 continue
@@ -167,10 +167,16 @@ class CheckpointWatcher:
                 is_longer = before.size < version.size
                 same_start = is_longer and self._probe(name, before.size) == self._probes.get(name)
                 continues = continues or same_start or name in was_open
-            changes.append(Change(name, version.written_ns / 1e9, continues))
+            changes.append(Change(name, version.written_ns / 1e9, continues or name in backups))
             self._probes[name] = self._probe(name, version.size)
         self._detector.note(changes, now)
         self._seen = now
+
+    def _backups(self, now: dict[str, Version]) -> Collection[str]:
+        """The files of an earlier save that have just been renamed, to make way for the next."""
+        left = {each: name for name, each in self._seen.items() if now.get(name) != each}
+        old_names = {name: left[each] for name, each in now.items() if each in left}
+        return old_names.keys() if now.keys() & old_names.values() else ()
 
     def _probe(self, name: str, size: int) -> int:
         """A checksum of both ends of a file's first `size` bytes."""

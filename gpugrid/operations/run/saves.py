@@ -24,7 +24,7 @@ class Change(NamedTuple):
 
     name: str
     at_s: float
-    continues: bool  # it was added to, and not written anew
+    continues: bool  # it was added to, or set aside as a backup, and not written anew
 
 
 @dataclass

@@ -101,6 +101,20 @@ def test_a_skipped_save_is_not_taken_later_with_newer_files_beside_it(run, proje
     assert run(*options, "--", "python", "go.py")[1] in ("0 0\n", "1 01\n")
 
 
+def test_a_program_that_keeps_its_save_before_under_another_name_is_saved(run, project):
+    script = """
+    if ATTEMPT > 1:
+        print([each.read_text() for each in sorted(Path().glob("*.cpt"))])
+        sys.exit()
+    for step in range(4):
+        Path("next").write_text(str(step))
+        if step: os.replace("state.cpt", "state_prev.cpt")
+        os.replace("next", "state.cpt"); rest()
+    settle(); die()
+    """
+    assert resumed(run, project, script, "*.cpt")[0] == "['3', '2']\n"
+
+
 def test_a_save_that_the_program_cannot_read_gives_way_to_the_one_before(run, project):
     script = """
     if ATTEMPT > 1:
