@@ -3,14 +3,13 @@
 import contextlib
 import os
 import stat
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from gpugrid.operations.run.project import is_environment
 
-_AGE_S = 60
+_PROJECT_WRITTEN_S = 946_728_000  # the first day of 2000
 
 
 class Version(NamedTuple):
@@ -27,9 +26,9 @@ class WorkFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         # A file's time is coarse, so a change straight after unpacking might not show in it.
-        past = time.time() - _AGE_S
+        # And a checkpoint must be newer than the project in every attempt, however late that is.
         for name in self.versions():
-            os.utime(path / name, (past, past))
+            os.utime(path / name, (_PROJECT_WRITTEN_S, _PROJECT_WRITTEN_S))
         self.original = self.versions()
 
     def versions(self) -> dict[str, Version]:

@@ -115,6 +115,17 @@ def test_a_program_that_keeps_its_save_before_under_another_name_is_saved(run, p
     assert resumed(run, project, script, "*.cpt")[0] == "['3', '2']\n"
 
 
+def test_an_old_save_is_still_newer_than_the_files_of_the_project(run, project):
+    script = """
+    if ATTEMPT > 1:
+        print(max(["same", "state"], key=os.path.getmtime))
+        sys.exit()
+    Path("next").touch(); os.utime("next", (time.time() - 3600,) * 2)  # as after a long wait
+    os.replace("next", "state"); settle(); die()
+    """
+    assert resumed(run, project, script, "state")[0] == "state\n"
+
+
 def test_a_save_that_the_program_cannot_read_gives_way_to_the_one_before(run, project):
     script = """
     if ATTEMPT > 1:
