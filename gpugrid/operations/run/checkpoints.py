@@ -54,6 +54,10 @@ def restore(checkpoint: Checkpoint, folder: Path, recall: Callable[[str], bytes]
         raise JobError("the checkpoint is from a newer gpugrid; upgrade this machine")
     for name in index.removed:
         place_in(folder, name).unlink(missing_ok=True)
+    for parent, names, _ in os.walk(folder, topdown=False):  # those that stay are made again
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.rmdir(os.path.join(parent, name))
     for name in index.empty_folders:
         place_in(folder, name).mkdir(exist_ok=True)
     for name, file in index.files.items():

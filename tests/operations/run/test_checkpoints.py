@@ -165,6 +165,19 @@ def test_empty_folders_odd_names_and_absolute_links_come_back(run, project):
     assert run(*options, "--", "python", "go.py")[:2] == (0, "saved [] True\n")
 
 
+def test_folders_of_the_project_that_were_removed_or_replaced_stay_so(run, project):
+    script = """
+    import shutil
+    if ATTEMPT > 1:
+        print(os.path.exists("todo"), os.readlink("data"), os.listdir("emptied"))
+        sys.exit()
+    shutil.rmtree("todo"); shutil.rmtree("data"); os.remove("emptied/a")
+    os.symlink("emptied", "data"); Path("state").touch(); settle(); die()
+    """
+    write(project, {"todo/deep/a": "", "data/a": "", "emptied/a": ""})
+    assert resumed(run, project, script, "state")[0] == "False emptied []\n"
+
+
 def test_only_what_changed_is_sent(run, project, monkeypatch, tmp_path):
     script = f"""
     Path("table").write_bytes(os.urandom({PIECE_BYTES + 10}))
