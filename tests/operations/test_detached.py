@@ -97,6 +97,15 @@ def test_a_fetch_can_go_elsewhere_but_replaces_nothing_unasked(pool, submit, com
     assert sorted(os.listdir()) == ["in", "out", "y.npy"]
 
 
+def test_the_submits_force_replaces_only_the_output_that_it_named(submit, command):
+    for name in ("out/x.npy", "y.npy"):
+        Path(name).write_text("old")
+    assert submit("fft in/a.cf32 --size 64 -o out/x.npy --force --detach")[0] == 0
+    assert command(f"wait last --timeout {DEADLINE_S}")[0] == 0
+    assert (command("fetch last -o y.npy")[0], Path("y.npy").read_bytes()) == (2, b"old")
+    assert (command("fetch last")[0], np.load("out/x.npy").shape[1]) == (0, 64)
+
+
 def test_what_cannot_be_kept_is_refused_and_leaves_nothing(submit, command):
     before = command("list --json")[1].count('"id"')
     for words, cause in (

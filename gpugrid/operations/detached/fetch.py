@@ -49,7 +49,7 @@ class KeptCommand(KeptJob):
         if (info := job.info()).state != "done":
             raise JobError(not_done(job, info))
         arguments: dict[str, Any] = dict(self.arguments, json=options.as_json)
-        arguments["force"] |= options.force
+        arguments["force"] = options.force or (arguments["force"] and not options.out)
         if options.out and options.out.lower().endswith(".png") and not arguments["out"]:
             arguments["plot" if arguments.get("plot") else "out"] = options.out
         elif options.out:
