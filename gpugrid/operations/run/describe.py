@@ -199,7 +199,7 @@ def _pack_project(files: dict[str, Path]) -> Blob:
 
 def _import_path(root: Path) -> tuple[str, ...]:
     """A project's own packages are not installed, but imported from each task's copy."""
-    if not (root / "pyproject.toml").exists():
+    if not any((root / each).exists() for each in ("pyproject.toml", "setup.py")):
         return ()
     return tuple(each for each in ("src", ".") if (root / each).is_dir())
 

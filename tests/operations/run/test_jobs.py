@@ -84,6 +84,11 @@ def test_a_program_gets_its_listed_packages_and_cannot_spoil_them(run, address, 
     assert (status, out) == (0, "1.0 own\n" * 2), err
 
 
+def test_the_code_of_a_project_with_only_a_setup_py_can_be_imported(run, project):
+    write(project, {"setup.py": "", "src/study.py": "print('own')", "bin/go.py": "import study"})
+    assert run("--", "python", "bin/go.py")[:2] == (0, "own\n")
+
+
 def test_functions_get_their_packages_beside_the_lenders_own(address, project, packages):
     def versions(x):
         import apple
