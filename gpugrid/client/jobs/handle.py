@@ -90,9 +90,9 @@ def fetch_job(head: HeadClient, id: int, options: FetchOptions) -> Fetched:
     kept = KeptResults(head, id)
     before = kept.info()
     fetched = _reader(head, id).fetch(kept, options)
-    if before.ended_at:
+    if before.ended_at or fetched.is_whole:  # the job may have ended meanwhile
         head.tell(jobs.ChangeJob(id, "fetched"))
-    if before.state != "done":
+    if before.state != "done" and not fetched.is_whole:
         problem = f"{fetched.out or 'the output'} is incomplete: {not_done(kept, before)}"
         return fetched._replace(problem=problem)
     return fetched

@@ -50,6 +50,7 @@ class Fetched(NamedTuple):
     exit_status: int = 0
     is_reported: bool = False  # it has said what it wrote
     problem: str | None = None  # why it is incomplete
+    is_whole: bool = False  # it found every task done
 
 
 class UnfinishedMark:

@@ -64,7 +64,8 @@ class KeptCommand(KeptJob):
             status = ending.exit_code
         finally:
             active_journal.reset(token)
-        return Fetched(arguments["out"] or arguments.get("plot"), status, is_reported=True)
+        out = arguments["out"] or arguments.get("plot")
+        return Fetched(out, status, is_reported=True, is_whole=True)
 
 
 def load_entry(entry: bytes, sources: Sequence[Source]) -> Any:

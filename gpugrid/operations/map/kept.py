@@ -99,7 +99,7 @@ class KeptMap(KeptJob):
             raise JobError(f"{unsaved} results cannot be saved; read them with Job.results()")
         if done == count:
             mark.remove()
-        return Fetched(out)
+        return Fetched(out, is_whole=done == count)
 
     def _unpack(self, job: KeptResults, record: TaskRecord) -> tuple[Any, TaskError | None]:
         value = job.value(record) or CallFailure(record.problem or "")

@@ -86,9 +86,9 @@ class KeptRun(KeptJob):
             folder.rows[task] = self._row(record, ended)
             folder.warn(task, ended.warnings if ended else ())
         folder.write_table("waiting")
-        if all(record.state == "done" for record in records):
+        if is_whole := all(record.state == "done" for record in records):
             mark.remove()
-        return Fetched(str(path))
+        return Fetched(str(path), is_whole=is_whole)
 
     def _row(self, record: TaskRecord, ended: ProgramEnd | None) -> TaskRow:
         status, seconds = (ended.exit_status, ended.seconds) if ended else (None, None)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gpugrid import Grid, landlock
+from gpugrid.client.jobs.results import KeptResults
 from gpugrid.errors import InputError, JobError
 from tests.environments.index import wheel
 from tests.operations.run.conftest import table, tree
@@ -53,6 +54,19 @@ def test_a_retry_resumes_from_the_last_save_and_completes_the_fetched_folder(poo
     assert (tree("out/1")["stdout.log"], "checkpoint/state" in tree("out/1")) == ("5\n", False)
     with pytest.raises(InputError, match="not empty"):
         job.fetch("out")
+
+
+def test_a_job_that_ends_during_a_fetch_is_fetched_whole(pool, project, tmp_path, monkeypatch):
+    def late_records(kept):
+        (tmp_path / "go").touch()
+        job.wait(60)
+        return records(kept)
+
+    records = KeptResults.records
+    monkeypatch.setattr(KeptResults, "records", late_records)
+    with Grid(pool.address) as grid:
+        job = grid.run(["sh", "-c", f"until [ -e {tmp_path}/go ]; do sleep 0.02; done"])
+    assert (job.fetch("out"), job.info()["fetched"]) == ("out", True)
 
 
 def test_grid_run_gives_a_job_to_follow_fetch_and_cancel(address, project):
