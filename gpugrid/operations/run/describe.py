@@ -17,7 +17,7 @@ from gpugrid.errors import InputError, JobError
 from gpugrid.operations.run import project, spool, sweep
 from gpugrid.operations.run.options import RunOptions
 from gpugrid.operations.run.patterns import matcher
-from gpugrid.operations.run.plan import Program, RunPlan
+from gpugrid.operations.run.plan import ORDER_FILE, Program, RunPlan, encode
 from gpugrid.operations.run.sweep import Axis, Sweep
 from gpugrid.operations.run.task import ProgramCall
 from gpugrid.operations.run.variables import SET_BY_THE_GRID
@@ -194,7 +194,15 @@ def _pack_project(files: dict[str, Path]) -> Blob:
                     mended[name] = Path(scratch, str(len(mended)))
                     text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
                     mended[name].write_bytes(text.replace(b"\r\n", b"\n"))
-        return spool.packed(files | mended)
+        (order := Path(scratch, ORDER_FILE)).write_bytes(encode(_order_of(files)))
+        return spool.packed(files | mended | ({ORDER_FILE: order} if len(files) > 1 else {}))
+
+
+def _order_of(files: dict[str, Path]) -> dict[str, int]:
+    """Tools such as make go by which of two files is newer."""
+    times = {name: path.stat().st_mtime_ns for name, path in files.items() if path.is_file()}
+    places = {time: place for place, time in enumerate(sorted({*times.values()}))}
+    return {name: places[time] for name, time in times.items()}
 
 
 def _import_path(root: Path) -> tuple[str, ...]:

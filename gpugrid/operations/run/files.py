@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from gpugrid.operations.run.plan import ORDER_FILE, decode
 from gpugrid.operations.run.project import is_environment
 
 _PROJECT_WRITTEN_S = 946_728_000  # the first day of 2000
@@ -24,11 +25,15 @@ class WorkFolder:
     """The folder that a program runs in. Make this once the project's files are there."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, order = path, dict[str, int]()
+        with contextlib.suppress(FileNotFoundError):
+            order = decode((path / ORDER_FILE).read_bytes(), dict[str, int])
+            (path / ORDER_FILE).unlink()
         # A file's time is coarse, so a change straight after unpacking might not show in it.
         # And a checkpoint must be newer than the project in every attempt, however late that is.
         for name in self.versions():
-            os.utime(path / name, (_PROJECT_WRITTEN_S, _PROJECT_WRITTEN_S))
+            written_s = _PROJECT_WRITTEN_S + order.get(name, len(order))
+            os.utime(path / name, (written_s, written_s))
         self.original = self.versions()
 
     def versions(self) -> dict[str, Version]:

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 VERSION = 1
 LOG_FILES = ("stdout.log", "stderr.log")
+# In a project's archive, which holds no times: each file's place among them, from the oldest.
+ORDER_FILE = ".gpugrid-order"
 
 
 class Program(msgspec.Struct, frozen=True, kw_only=True):

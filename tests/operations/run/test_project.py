@@ -1,4 +1,5 @@
 import io
+import os
 import tarfile
 
 import pytest
@@ -7,6 +8,7 @@ from gpugrid.config import Settings
 from gpugrid.errors import InputError, JobError
 from gpugrid.operations.run.describe import describe
 from gpugrid.operations.run.options import RunOptions
+from gpugrid.operations.run.plan import ORDER_FILE
 from gpugrid.options import with_defaults
 
 KEY = "-----BEGIN EC PRIVATE KEY-----\nMHcCAQEE\n-----END EC PRIVATE KEY-----\n"
@@ -24,7 +26,8 @@ def described(*command, **options):
 
 def contents(blob):
     with tarfile.open(fileobj=io.BytesIO(blob.data)) as tar:
-        return {each.name: tar.extractfile(each).read().decode() for each in tar if each.isfile()}
+        files = (each for each in tar if each.isfile() and each.name != ORDER_FILE)
+        return {each.name: tar.extractfile(each).read().decode() for each in files}
 
 
 def test_ignored_files_keys_environments_and_old_results_stay_here(project, tmp_path, caplog):
@@ -85,3 +88,10 @@ def test_a_file_that_changes_before_its_task_is_cut_fails_the_job(project):
 def test_a_wrong_call_is_refused_in_one_line(project, refused, args, cause):
     assert cause in refused(2, "submit", "run", *args, "--", "true")
     assert not any(project.iterdir())
+
+
+def test_a_task_sees_which_files_are_newer_so_that_make_builds_anew(run, project):
+    for age, name in enumerate(["b", "c", "a"]):
+        write(project, {name: ""})
+        os.utime(name, (10**9 - age, 10**9 - age))
+    assert run("--", "ls", "-At")[:2] == (0, "b\nc\na\n")
