@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from gpugrid import Grid
+from gpugrid.operations.detached.sources import NotedSource
 from tests.pool import DEADLINE_S, Pool
 
 
@@ -117,3 +118,23 @@ def test_what_cannot_be_kept_is_refused_and_leaves_nothing(submit, command):
         status, _, said = submit(f"{words} --detach")
         assert (status, cause in said) == (2, True), said
     assert (command("list --json")[1].count('"id"'), outputs()) == (before, {})
+
+
+@pytest.mark.parametrize(
+    "words", ["fft in/a.cf32 --size 8", "correlate in/a.cf32 --templates t.cf32"]
+)
+def test_an_input_that_changes_during_the_submit_leaves_no_job(submit, command, monkeypatch, words):
+    read_into = NotedSource.read_into
+
+    def read_and_rewrite(source, offset, out):
+        read_into(source, offset, out)
+        if out.size > 2**16:
+            with open("in/a.cf32", "r+b") as file:
+                file.write(os.urandom(8))
+
+    Path("t.cf32").write_bytes(Path("in/a.cf32").read_bytes()[:512])
+    monkeypatch.setattr(NotedSource, "read_into", read_and_rewrite)
+    jobs = command("list --json")[1].count('"id"')
+    status, _, err = submit(f"{words} --detach --scheduler {os.environ['GPUGRID_SCHEDULER']}")
+    assert (status, "changed during the job" in err) == (3, True), err
+    assert command("list --json")[1].count('"id"') == jobs
