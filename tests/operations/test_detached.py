@@ -138,3 +138,24 @@ def test_an_input_that_changes_during_the_submit_leaves_no_job(submit, command, 
     status, _, err = submit(f"{words} --detach --scheduler {os.environ['GPUGRID_SCHEDULER']}")
     assert (status, "changed during the job" in err) == (3, True), err
     assert command("list --json")[1].count('"id"') == jobs
+
+
+def test_a_fetch_never_gives_an_input_the_results_of_another(submit, command):
+    os.mkdir("in/alike")
+    for value, name in enumerate("abcd"):
+        np.full(8, value, np.float32).tofile(f"in/alike/{name}.f32")
+
+    def values():
+        return {path.stem: np.load(path)[0, 0] / 8 for path in Path("out").glob("*.npy")}
+
+    np.save("out/b.npy", [[8]])  # so the submit leaves b out
+    submit("fft in/alike --size 8 -o out --detach")
+    assert command(f"wait last --timeout {DEADLINE_S}")[0] == 0
+    os.remove("out/b.npy")
+    assert (command("fetch last")[0], values()) == (3, {"a": 0, "c": 2, "d": 3})
+    os.remove("out/c.npy")
+    os.remove("out/d.npy")
+    status, _, said = command("fetch last")
+    assert (status, "a.npy exists" in said, values()) == (2, True, {"a": 0})
+    command("fetch last --force")
+    assert values() == {"a": 0, "c": 2, "d": 3}

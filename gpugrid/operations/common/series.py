@@ -11,6 +11,7 @@ from gpugrid.client.executors.base import Executor
 from gpugrid.client.operation import Operation, Result, Route, Task
 from gpugrid.errors import GridError, JobError
 from gpugrid.operations.common.destination import AlreadyDone
+from gpugrid.operations.detached.journal import remembered
 from gpugrid.runtime.context import Outcome
 
 _STRIDE = 2**96  # between the positions of two inputs
@@ -98,12 +99,21 @@ class Series(Operation[InputResult]):
 
     def _open_next(self) -> int:
         index, self._opened = self._opened, self._opened + 1
+        errors: list[GridError] = []
         try:
             self._runs[index] = self._open_run(index)
         except AlreadyDone:
             self._reports[index] = InputResult(self._names[index], {"skipped": True})
         except GridError as error:
-            self._reports[index] = InputResult(self._names[index], {}, error)
+            errors.append(error)
+        # A kept job has results for the inputs that opened at its submit, and they come in order.
+        # A fetch that took up other inputs would give each the results of its neighbour.
+        if at_submit := remembered(errors.copy)():
+            if run := self._runs.pop(index, None):
+                run.close()
+            self._reports[index] = InputResult(self._names[index], {}, at_submit[0])
+        elif errors:
+            raise errors[0]
         return index
 
     def drop_inputs(self) -> None:
