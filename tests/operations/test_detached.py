@@ -65,6 +65,7 @@ def outputs():
         "fft in/many --size 8 -o out/",
         "search in/a.cf32 --patterns in/words.txt --context 4",
         "search in/a.cf32 --type f32 --where v>1 --within in/within.npy",
+        "search in/a.cf32 --type f32 --where v>-9 --within in/within.npy --context 4",
         "search in/many --text absent",
         "search in/dense.bin --hex 00 -o out/dense.npy",
         "correlate in/a.cf32 --templates in/h.npy --normalize pearson --threshold 0.6",

@@ -165,7 +165,10 @@ class Search(Operation[Batch]):
         size = _size(spans)
         if route is Route.SENT:
             began = time.perf_counter()
-            source = SourceCopy(source, ((span.start, span.end) for span in spans))
+            # A fetch shows hits from what tasks carried, and --within leaves gaps between tasks.
+            margin = self._margin if self._within and self.source else 0
+            ranges = [(max(0, s.start - margin), min(s.end + margin, source.size)) for s in spans]
+            source = SourceCopy(source, ranges)
             self.summary.read_s += time.perf_counter() - began
         sent = size if self.source is None or route is Route.SENT else 0
         sent += 2 * len(query.values) if isinstance(query, Patterns) else 0
