@@ -46,7 +46,9 @@ def layout_of(shape: tuple[int, ...], dtype: np.dtype[Any], axis: int | None) ->
         return Layout(format, row_length=shape[1] if len(shape) == 2 else None)
     if axis not in range(-len(shape), len(shape)):
         raise InputError(f"--axis is {axis!r}, but the shape is {shape}; name the time axis")
-    return Layout(format, max(1, shape[1 - axis % 2]) if len(shape) == 2 else 1)
+    if len(shape) == 1:
+        return Layout(format)
+    return Layout(format, max(1, shape[1 - axis % 2]), time_axis=int(axis) % 2)
 
 
 def is_transposed(shape: tuple[int, ...], axis: int | None) -> bool:

@@ -19,6 +19,7 @@ class Layout:
     center_hz: float | None = None
     retunes: tuple[tuple[int, float], ...] = ()  # (first sample, new centre in Hz)
     row_length: int | None = None  # set for a 2-D array, which is read row by row
+    time_axis: int | None = None  # set for a 2-D array of channels
 
     @property
     def stride_bytes(self) -> int:

@@ -116,3 +116,21 @@ def test_a_map_takes_recordings(cli):
     assert done.returncode == 0, done.stderr
     np.testing.assert_array_equal(np.load("out/a.npy"), 2 * stereo.T)
     np.testing.assert_array_equal(np.load("out/b.npy"), 2 * (noise(640) + 1))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("fft --size 8 --axis 0", "fft --size 8 --axis 1"),
+        ("filter --taps h.npy --axis 0", "filter --taps h.npy --axis 1"),
+        ("filter --taps h.npy {one}", "correlate --templates h.npy --output full {one}"),
+        ("correlate --templates h.npy {full}", "correlate --templates row.npy {full}"),
+    ],
+)
+def test_resume_does_not_take_a_similar_job_for_the_same(submit, first, second):
+    np.save("square.npy", noise(64).reshape(8, 8))
+    np.save("h.npy", [1.0, 2.0, 1.0])  # its own reverse
+    np.save("row.npy", [[1.0, 2.0, 1.0]])
+    flags = {"one": "--axis 0 --channel 0", "full": "--axis 0 --channel 0 --output full"}
+    assert submit(f"{first} square.npy -o out/".format(**flags))[0] == 0
+    assert "square.npy exists" in submit(f"{second} square.npy -o out/ --resume".format(**flags))[2]

@@ -77,7 +77,7 @@ class Checkpoints:
             raise InputError(f"{prefix}: the input has changed; {fix}")
         # The first release had none of these options.
         earlier = {"frame": state["settings"].get("size"), "detrend": False, "real": False}
-        earlier |= {"integers": "samples"} | state["settings"]
+        earlier |= {"operation": "fft", "integers": "samples", "axis": None} | state["settings"]
         for name, now in self._identity["settings"].items():
             if (then := earlier.get(name, now)) != now:
                 raise InputError(f"{prefix}: {name} changed from {then} to {now}; {fix}")

@@ -30,7 +30,8 @@ class SweepDestination(Destination[T]):
     def __init__(self, sweep: BankSweep[T], outputs: Outputs) -> None:
         self._sweep, self._plan = sweep, sweep.plan
         self._picture: ScorePicture | None = None
-        settings = sweep.plan.settings() | {"plot": outputs.plot is not None}
+        settings = {"operation": sweep.kind, **sweep.plan.settings()}
+        settings |= {"single_template": sweep.plan.is_single, "plot": outputs.plot is not None}
         if outputs.path or outputs.finished:  # or else nothing resumes, and hashing is slow
             settings["templates"] = sweep.bank.digest[:16]
         super().__init__(sweep.recording, outputs, settings)

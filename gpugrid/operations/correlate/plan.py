@@ -92,6 +92,7 @@ class SweepPlan:
             "decimate": self.decimate,
             "format": format_name(layout.format),
             "integers": "samples" if layout.format.is_scaled else "numbers",
+            "axis": layout.time_axis,
             "channels": layout.channels,
             "channel": self.channels[0] if len(self.channels) == 1 else None,
             "start": self.first_sample,

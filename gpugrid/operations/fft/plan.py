@@ -143,6 +143,7 @@ class FftPlan:
             "average": self.average,
             "format": format_name(spec.format),
             "integers": "samples" if spec.format.is_scaled else "numbers",
+            "axis": self.layout.time_axis,
             "channels": spec.stored_channels,
             "channel": spec.channel,
             "start": self.first_sample,
