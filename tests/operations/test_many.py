@@ -134,3 +134,13 @@ def test_resume_does_not_take_a_similar_job_for_the_same(submit, first, second):
     flags = {"one": "--axis 0 --channel 0", "full": "--axis 0 --channel 0 --output full"}
     assert submit(f"{first} square.npy -o out/".format(**flags))[0] == 0
     assert "square.npy exists" in submit(f"{second} square.npy -o out/ --resume".format(**flags))[2]
+
+
+def test_a_name_that_another_keeps_whole_is_not_given_twice(submit):
+    os.mkdir("logs")
+    for at, name in enumerate(["syslog", "syslog.1", "syslog.1.old"]):
+        with open(f"logs/{name}", "w") as file:
+            file.write("." * at + "x")
+    assert submit("search logs --text x -o hits --force")[0] == 0
+    hits = {name: np.load(f"hits/{name}").item() for name in listing("hits")}
+    assert hits == {"syslog.npy": 0, "syslog.1.npy": 1, "syslog.1.old.npy": 2}

@@ -75,14 +75,14 @@ def _below(folder: str, own: set[str], skip_hidden: bool) -> Iterator[NamedInput
 
 def _with_unique_stems(inputs: list[NamedInput]) -> list[NamedInput]:
     """Names without their extension. Those that would clash keep it, and their folders."""
-    alike = defaultdict(list)
+    alike, names = defaultdict(list), {each.stem.casefold() for each in inputs}
     for each in inputs:
         alike[os.path.splitext(each.stem)[0].casefold()].append(os.path.abspath(each.path))
 
     def stem(each: NamedInput) -> str:
         short = os.path.splitext(each.stem)[0]
         if len(paths := alike[short.casefold()]) == 1:
-            return short
+            return each.stem if short.casefold() in names else short
         return os.path.join(
             os.path.dirname(short), os.path.relpath(each.path, os.path.commonpath(paths))
         )
