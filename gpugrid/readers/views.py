@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugrid.data.buffers import Bytes, Region, Source, as_bytes
+from gpugrid.data.buffers import Bytes, Memory, Region, Source, as_bytes
 from gpugrid.units import KIB, MIB
 
 _TILE_BYTES = 4 * MIB
@@ -124,3 +124,16 @@ class ColumnMajor(_Rows):
 def is_lazy(source: Source | None) -> bool:
     """Whether it is a Dask or HDF5 array, which many threads must not read in small pieces."""
     return isinstance(source, SlicedArray) and not isinstance(source.array, np.ndarray)
+
+
+def reads_from(source: Source, array: Any) -> bool:
+    """Whether writing to `array` would change the bytes of `source`, as far as can be told."""
+    if isinstance(source, Extents):
+        return reads_from(source.whole, array)
+    if not isinstance(source, Memory | SlicedArray):
+        return False
+    own = source.data if isinstance(source, Memory) else source.array
+    if isinstance(own, np.ndarray):
+        return isinstance(array, np.ndarray) and np.shares_memory(own, array)
+    # In Zarr and HDF5, two handles of one array are equal.
+    return own is array or (type(own) is type(array) and (own == array) is True)

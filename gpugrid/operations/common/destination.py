@@ -11,12 +11,12 @@ import numpy as np
 
 from gpugrid import portable
 from gpugrid.client import log
-from gpugrid.data.buffers import Memory
 from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import GridError, InputError
 from gpugrid.operations.common import targets
 from gpugrid.operations.common.resume import Checkpoints, FinishedOutputs, Progress
 from gpugrid.readers.recording import LiveRecording, Recording
+from gpugrid.readers.views import reads_from
 
 T = TypeVar("T")
 
@@ -142,11 +142,8 @@ class Destination(ABC, Generic[T]):
         recording, out = self._recording, self._outputs.array
         if isinstance(recording, LiveRecording):
             raise InputError(f"{recording.name} has no known end; pass out=PATH, or use fft_stream")
-        # A chunk that runs again needs its input as it was.
-        is_checkable = isinstance(out, np.ndarray) and isinstance(recording.source, Memory)
-        if is_checkable and np.may_share_memory(
-            out, recording.source.view(0, recording.source.size)
-        ):
+        # A later chunk, or one that runs again, needs its input as it was.
+        if out is not None and reads_from(recording.source, out):
             raise InputError("out overlaps the input; give it an array of its own")
         target = targets.ArrayTarget(shape, out)
         self.array = target.array

@@ -127,3 +127,18 @@ def test_a_plot_shows_the_ranges_asked_for_and_its_settings(grid, tmp_path):
     zoomed = bright_columns(plot_frequencies="0:2k")
     assert 0.35 < zoomed.min() < zoomed.max() < 0.65
     assert not bright_columns(plot_db=(0, 90)).size
+
+
+def test_an_output_that_is_the_input_is_refused_however_that_is_read(grid):
+    zarr = pytest.importorskip("zarr")
+    taps, channels, stored = np.ones(2, "f4"), np.ones((2, 64), "f4"), zarr.ones(64, dtype="f4")
+    for x, out, options in (
+        (channels, channels, {"axis": 1}),
+        (channels[0, ::-1], channels[0], {}),
+        (channels.view("u1").ravel()[:257], channels[0], {"format": "f32"}),
+        (stored, stored, {}),
+        (zarr.open_array(stored.store), stored, {}),
+    ):
+        with pytest.raises(InputError, match="overlaps the input"):
+            grid.filter(x, taps, out=out, **options)
+    assert grid.filter(channels[0, ::-1], taps, out=channels[1])[-1] == 2
