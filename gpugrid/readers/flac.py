@@ -51,6 +51,8 @@ class FlacSource(Source):
             raise JobError(
                 f"{self._file.name} is damaged after sample {first}; {_REPAIR}"
             ) from None
+        finally:
+            self._file.reopened()  # libsndfile went by the path, which must still be this file's
         out[:] = as_bytes(samples)[skip : skip + out.size]
 
     def _open(self) -> Any:

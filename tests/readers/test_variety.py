@@ -9,7 +9,7 @@ import pytest
 import scipy.io
 import soundfile
 
-from gpugrid.errors import InputError
+from gpugrid.errors import InputError, JobError
 from gpugrid.operations.common.decoding import decode
 from gpugrid.readers.opening import open_recording
 from tests.readers.helpers import chunk, content, wav_bytes
@@ -220,3 +220,12 @@ def test_arrays_on_a_gpu_are_read():
 
     for array in on_gpu, torch.tensor(TONE, device="cuda"), Bare():
         np.testing.assert_array_equal(values(open_recording(array)), TONE)
+
+
+def test_a_flac_file_that_is_replaced_is_not_read_on(tmp_path):
+    soundfile.write(tmp_path / "a.flac", TONE, 8000)
+    soundfile.write(tmp_path / "b.flac", -TONE, 8000)
+    recording = open_recording(tmp_path / "a.flac")
+    os.replace(tmp_path / "b.flac", tmp_path / "a.flac")
+    with pytest.raises(JobError, match="changed during the job"):
+        recording.source.read(0, 8)
