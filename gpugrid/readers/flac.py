@@ -20,11 +20,14 @@ def is_flac(path: str, cursor: Cursor) -> bool:
 class FlacSource(Source):
     """A FLAC file's samples as interleaved integers of 16 or 32 bits."""
 
-    def __init__(self, file: FileSource) -> None:
+    def __init__(self, file: FileSource, as_numbers: bool) -> None:
         self._file = file
         try:
             with self._open() as sound:
                 width = 2 if sound.subtype in ("PCM_S8", "PCM_16") else 4
+                # libsndfile puts 8 or 24 bits at the top of those, where they are to scale.
+                is_padded = sound.subtype in ("PCM_S8", "PCM_24")
+                self._shift = 8 if as_numbers and is_padded else 0
                 self.layout = Layout(
                     SampleFormat("int", width), sound.channels, float(sound.samplerate)
                 )
@@ -69,4 +72,4 @@ class FlacSource(Source):
         samples = sound.read(count, f"int{8 * self.layout.format.width}")
         if len(samples) < count:
             raise RuntimeError("too few samples")
-        return samples
+        return samples >> self._shift if self._shift else samples

@@ -117,7 +117,7 @@ def _file(path: str, given: Stated, hints: NameHints) -> Recording:
             if extra := file.size - array.start - array.size:
                 warnings.append(f"ignoring {extra} bytes after the array")
         elif is_headed:
-            source = decoded = flac.FlacSource(file)
+            source = decoded = flac.FlacSource(file, given.integers == "numbers")
             layout, warnings = decoded.layout, []
         else:
             layout, warnings = raw_layout(_raw_format(path, cursor, given, hints), given), []

@@ -229,3 +229,11 @@ def test_a_flac_file_that_is_replaced_is_not_read_on(tmp_path):
     os.replace(tmp_path / "b.flac", tmp_path / "a.flac")
     with pytest.raises(JobError, match="changed during the job"):
         recording.source.read(0, 8)
+
+
+@pytest.mark.parametrize("bits", [8, 16, 24])
+def test_flac_gives_its_own_integers_as_numbers(tmp_path, bits):
+    numbers = np.array([1, -1, 2 ** (bits - 1) - 1, -(2 ** (bits - 1))], "i4")
+    subtype = "PCM_S8" if bits == 8 else f"PCM_{bits}"
+    soundfile.write(tmp_path / "a.flac", numbers << (32 - bits), 8000, subtype)
+    assert list(values(open_recording(tmp_path / "a.flac", integers="numbers"))) == list(numbers)
