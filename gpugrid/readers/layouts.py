@@ -68,6 +68,8 @@ def settle(layout: Layout, given: Stated, hints: NameHints) -> tuple[Layout, lis
         layout = _paired(layout, interleaved=wanted.is_complex)
     if given.integers == "numbers":
         layout = arrays.as_numbers(layout)
+    if given.center_hz is not None:
+        layout = replace(layout, retunes=tuple((at, given.center_hz) for at, _ in layout.retunes))
     is_complex = layout.format.is_complex
     # A real recording whose name holds a frequency is audio demodulated from there.
     centers = given.center_hz, layout.center_hz, hints.center_hz

@@ -152,3 +152,9 @@ def test_an_ambiguous_or_compressed_archive_is_refused(tmp_path, mode, cause):
     write(tmp_path, stem="b")
     with pytest.raises(InputError, match=cause):
         open_recording(pack(tmp_path, mode))
+
+
+def test_a_given_centre_holds_after_a_retune(tmp_path):
+    captures = [{"sample_start": 0, "frequency": 1e6}, {"sample_start": 5, "frequency": 2e6}]
+    layout = open_recording(write(tmp_path, captures), center_hz="7M").layout
+    assert (layout.center_at(0), layout.center_at(5)) == (7e6, 7e6)
