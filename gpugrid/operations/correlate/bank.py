@@ -20,6 +20,8 @@ from gpugrid.operations.common.decoding import decode
 from gpugrid.operations.common.numbers import holds_numbers, load_arrays
 from gpugrid.operations.correlate.spec import MAX_TEMPLATE_SAMPLES, Blocking
 from gpugrid.operations.correlate.templates import TemplateGroup
+from gpugrid.readers.formats import format_name
+from gpugrid.readers.names import hints_in
 from gpugrid.readers.opening import open_recording
 from gpugrid.readers.recording import Recording
 from gpugrid.units import MIB
@@ -144,6 +146,12 @@ def _read(path: str, iq: bool, rates_hz: dict[str, float]) -> NDArray[Any]:
         raise InputError(f"{recording.name} is a stream; save the templates in a file")
     if recording.layout.channels > 1:
         raise InputError(f"{path} has {recording.layout.channels} channels; save one, or pass --iq")
+    stored = recording.layout.format
+    if iq and not stored.is_complex and hints_in(path).format:
+        raise InputError(
+            f"with --iq, {path} could hold real values or pairs of I and Q; save real ones with"
+            f" numpy.save, or for pairs name it .c{format_name(stored)}"
+        )
     _check_length(path, recording.samples)
     if recording.layout.rate_hz:
         rates_hz[path] = recording.layout.rate_hz

@@ -165,3 +165,12 @@ def test_many_inputs_share_a_table_and_a_bad_one_fails_alone(submit):
     np.save("taps.npy", [0, 1])
     assert submit("filter day --taps taps.npy -o late")[0] == 0
     np.testing.assert_allclose(np.load("late/short.npy"), np.r_[0, X[:49]])
+
+
+def test_iq_does_not_guess_about_a_raw_template_of_a_real_format(submit):
+    X[700:800].tofile("h.f32")
+    X[700:800].tofile("h.cf32")
+    status, _, err = submit("correlate x.f32 --iq --templates h.f32")
+    assert (status, "name it .cf32" in err) == (2, True)
+    out = submit("correlate x.f32 --iq --templates h.cf32")[1]
+    assert pairs(csv.DictReader(io.StringIO(out))) == [(0, 350)]
