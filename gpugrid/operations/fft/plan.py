@@ -127,6 +127,8 @@ class FftPlan:
         spec, window = self.spec, self.spec.window
         if isinstance(window, WindowArray):
             window = "array", hashlib.sha256(window.doubles).hexdigest()
+        elif isinstance(window, tuple):
+            window = tuple(x.item() if isinstance(x, np.generic) else x for x in window)
         return {
             "size": spec.size,
             "frame": spec.length,

@@ -182,3 +182,9 @@ def test_wrong_options_name_the_cause(grid, options, message):
 def test_a_2d_array_with_other_rows_is_not_guessed_at(grid):
     with pytest.raises(InputError, match="rows of 2 are the frames"):
         grid.fft(np.zeros((100, 2)), 10)
+
+
+def test_a_windows_parameters_may_be_numpys_numbers(grid, tmp_path):
+    noise(640).tofile(path := tmp_path / "x.cf32")
+    rows = grid.fft(path, 64, window=("kaiser", np.int64(8)), chunk=512, out=tmp_path / "x.npy")
+    assert_close(rows, grid.fft(path, 64, window="kaiser,8"))
