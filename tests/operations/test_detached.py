@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import sys
 from pathlib import Path
@@ -160,3 +161,17 @@ def test_a_fetch_never_gives_an_input_the_results_of_another(submit, command):
     assert (status, "a.npy exists" in said, values()) == (2, True, {"a": 0})
     command("fetch last --force")
     assert values() == {"a": 0, "c": 2, "d": 3}
+
+
+def test_a_folder_may_hold_more_files_than_can_be_open(submit, command):
+    os.mkdir("in/lots")
+    for value in range(150):
+        np.full(8, value, np.float32).tofile(f"in/lots/{value}.f32")
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, before[1]))
+    try:
+        assert submit("fft in/lots --size 8 -o out --detach")[0] == 0
+        assert command(f"wait last --timeout {DEADLINE_S}")[0] == command("fetch last")[0] == 0
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert [np.load(f"out/{value}.npy")[0, 0] / 8 for value in range(150)] == [*range(150)]

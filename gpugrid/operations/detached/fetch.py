@@ -8,8 +8,9 @@ import itertools
 import math
 import os
 import pickle
+import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -68,16 +69,17 @@ class KeptCommand(KeptJob):
         return Fetched(out, status, is_reported=True, is_whole=True)
 
 
-def load_entry(entry: bytes, sources: Sequence[Source]) -> Any:
+def load_entry(entry: bytes, source_of: Callable[[int], Source]) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(entry))
-    unpickler.persistent_load = sources.__getitem__  # type: ignore[method-assign]
+    unpickler.persistent_load = source_of  # type: ignore[method-assign]
     return unpickler.load()
 
 
 class _FetchJournal:
     def __init__(self, kept: KeptCommand, job: KeptResults) -> None:
         self._job, self._entries = job, iter(kept.entries)
-        self._sources = [SourceAtHead(size, reads, job.download) for size, reads in kept.sources]
+        self._noted = kept.sources
+        self._sources = weakref.WeakSet[SourceAtHead]()  # each goes with its input
         self._outlines, self._records = deque(kept.outlines), job.records()
         self._stack = contextlib.ExitStack()
         self._engine: Engine | None = None
@@ -85,9 +87,13 @@ class _FetchJournal:
     def open(self, opener: Callable[[], T]) -> T:
         if (entry := next(self._entries, None)) is None:
             raise self._mismatch()
-        if isinstance(value := load_entry(entry, self._sources), GridError):
+        if isinstance(value := load_entry(entry, self._source_of), GridError):
             raise value
         return value  # type: ignore[no-any-return]
+
+    def _source_of(self, number: int) -> Source:
+        self._sources.add(source := SourceAtHead(*self._noted[number], self._job.download))
+        return source
 
     def run(self, operation: Operation[T]) -> Generator[T, None, None]:
         info, summary = self._job.info(), operation.summary

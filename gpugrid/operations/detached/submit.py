@@ -55,7 +55,7 @@ def detaching(
 class _SubmitJournal:
     def __init__(self, kept: KeptCommand, keep: Keep) -> None:
         self._kept, self._keep = kept, keep
-        self._sources: list[Source] = []
+        self._sources: dict[int, Source] = {}  # of the input in turn, by number
         self._unsent: list[Blob] = []
 
     def open(self, opener: Callable[[], T]) -> T:
@@ -68,7 +68,7 @@ class _SubmitJournal:
         pickler.persistent_id = self._number_source  # type: ignore[method-assign]
         pickler.dump(value)
         self._kept.entries.append(entry := file.getvalue())
-        opened: T = load_entry(entry, self._sources)
+        opened: T = load_entry(entry, self._sources.__getitem__)
         return opened
 
     def _number_source(self, value: object) -> int | None:
@@ -76,9 +76,10 @@ class _SubmitJournal:
             raise InputError("--detach needs a file, not a stream or a process; save it first")
         if not isinstance(value, Source):
             return None
-        self._sources.append(noted := NotedSource(value, self._unsent))
+        number = len(self._kept.sources)
+        self._sources[number] = noted = NotedSource(value, self._unsent)
         self._kept.sources.append((noted.size, noted.reads))
-        return len(self._sources) - 1
+        return number
 
     def run(self, operation: Operation[T]) -> Generator[T, None, None]:
         inputs = self._kept.arguments.get("inputs") or ()
@@ -102,8 +103,8 @@ class _SubmitJournal:
                     self._kept.outlines.append(outline(task))
                     yield task.bytes_in, (task.call, self._unsent.copy())
                     self._unsent.clear()
-            for source in self._sources[-1:]:
-                source.check_unchanged()
+            while self._sources:  # a file stays open for as long as it is here
+                self._sources.popitem()[1].check_unchanged()
             operation.drop_inputs()
 
 
