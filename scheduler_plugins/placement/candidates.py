@@ -22,6 +22,7 @@ class Candidates:
     plenty: float  # tasks that the others get through while the slowest does its first few
     usual_score: float
     steadiest: list[LentWorker] | None = None  # sorted at first need
+    emptying: LentWorker | None = None
 
     def first(self, among: set[LentWorker], task: ReadyTask) -> list[LentWorker]:
         """The few best of `among` for `task`."""
@@ -37,6 +38,18 @@ class Candidates:
         if not avoid or all(worker.device.name in avoid for worker in self.workers):
             return workers
         return (worker for worker in workers if worker.device.name not in avoid)
+
+    def worker_to_empty(self, task: ReadyTask, now: float) -> LentWorker | None:
+        """For a task that runs alone: of the shared workers, the one with the least work left."""
+
+        def left_s(worker: LentWorker) -> float:
+            # One that is late is expected to be as late again.
+            return sum(abs(each.started_at + each.expected_s - now) for each in worker.held)
+
+        if not (self.emptying and _is_shared(self.emptying)):
+            shared = filter(_is_shared, self.wanted(self.workers, task))
+            self.emptying = min(shared, key=left_s, default=None)
+        return self.emptying
 
     def varied(
         self, among: Container[LentWorker], task: ReadyTask, desks: Desks
@@ -57,3 +70,7 @@ class Candidates:
             found = list(dict.fromkeys(found[:_VARIED] + ends))
         top = max(map(self.ranks.__getitem__, found), default=0.0)
         return [worker for worker in found if self.ranks[worker] == top]
+
+
+def _is_shared(worker: LentWorker) -> bool:
+    return bool(worker.held) and not worker.held[0].needs.alone

@@ -232,10 +232,8 @@ class Dispatcher:
         empty, free, full = self._tiers
         offers = ranked.first(empty, task) if empty else []
         if task.needs.alone:
-            if not offers:  # send one worker nothing more, so that it becomes empty
-                reserved.update(
-                    sorted(ranked.workers, key=lambda w: (len(w.held), -w.progress_at))[:1]
-                )
+            if not offers and (worker := ranked.worker_to_empty(task, now)):
+                reserved.add(worker)  # it is sent nothing more
             return offers
         if free:
             offers += ranked.first(free, task)

@@ -212,6 +212,23 @@ def test_users_share_evenly_however_many_jobs_each_has():
     assert sum(task.needs.user == "bob" for _, task, _ in world.done) in range(48, 53)
 
 
+@pytest.mark.parametrize("threads", [2, 8])
+def test_tasks_that_run_alone_get_their_share_beside_a_job_that_fills_every_thread(threads):
+    world = World(dict.fromkeys("abcd", 5.0), lanes=threads, lengths={"alone": 4})
+    for name in world.seconds:
+        world.dispatcher.add_worker(new_worker(name, threads=threads))
+    filling = new_tasks(1000, "filling", user="bob")
+    for place in range(count := 4 * threads):  # so that the workers finish tasks in turn
+        world.at(5 * place / count, lambda place=place: world.submit([filling[place]]))
+    world.at(5, lambda: world.submit(filling[count:]))
+    world.at(20, lambda: world.submit(new_tasks(100, "alone", user="ada", alone=True)))
+    for second in range(1000):
+        world.at(second, world.dispatcher.rerank)
+    lent_s = 4 * (world.run(100 * threads, review_s=1) - 20)
+    alone_s = 20 * sum(task.needs.alone for _, task, _ in world.done)
+    assert 0.35 < alone_s / lent_s < 0.6
+
+
 @given(st.integers(0, 10**6))
 def test_every_task_finishes_once_on_a_matching_worker_whoever_comes_and_goes(seed):
     chance = random.Random(seed)
