@@ -173,7 +173,7 @@ class JobDriver(SchedulerPlugin):
         if (expires_at := self.store.expires_at(job)) and expires_at < time.time():
             with self.store.lock:
                 if self.store.jobs.get(job.id) is job:
-                    self.store.remove(job.id)
+                    self.store.even_if_full(partial(self.store.remove, job.id))
         elif not job.ended or job.id in self._windows:
             self.update(job.id)
 

@@ -157,7 +157,7 @@ class JobService:
             elif action == "cancel" and not job.ended:
                 store.even_if_full(lambda: store.cancel(id))
             elif action == "fetched" and job.ended:
-                store.note_fetched(id)
+                store.even_if_full(lambda: store.note_fetched(id))
             driver.rewind(id)
         return again
 

@@ -24,6 +24,8 @@ INPUTS = -1  # in place of a task's number, as the holder of a job's inputs
 _ROW_BYTES = 100  # what a task counts for in the quota, before it has a result
 _ABANDONED_S = 3600.0
 _BALLAST_BYTES = 8 * MIB
+_REMOVED_ROWS = 4096  # in one transaction
+_ROW_KEYS = {"holds": "task, name", "tasks": "number", "items": "number", "logs": "id"}
 
 
 class StoredJob(Struct, frozen=True, kw_only=True):
@@ -99,12 +101,13 @@ class JobStore:
             self._unlink(self._released)
 
     def even_if_full(self, change: Callable[[], object]) -> None:
-        """For a change that makes room, which itself needs some. A spare file gives way to it."""
+        """For a step towards making room, which itself needs some. A spare file gives way to it."""
         with self.lock:
             try:
                 change()
             except database.DiskFull:
                 (self._folder / database.BALLAST).unlink(missing_ok=True)
+                self.query("PRAGMA wal_checkpoint(TRUNCATE)")
                 change()
             self._lay_ballast()
 
@@ -182,12 +185,28 @@ class JobStore:
     def remove(self, id: int) -> None:
         with self.lock:
             with self.transaction():
-                held = self.query("SELECT name FROM holds WHERE job = ?", id)
-                self._released.update(name for (name,) in held)
-                for table in ("tasks", "items", "logs", "holds"):
-                    self.query(f"DELETE FROM {table} WHERE job = ?", id)
+                self.update(id, annotation=None)  # so that a restart removes whatever is left
+            for table, key in _ROW_KEYS.items():
+                self._delete_rows(id, table, key)
+            with self.transaction(flush=False):
                 self.query("DELETE FROM jobs WHERE id = ?", id)
             self.jobs.pop(id, None)
+
+    def _delete_rows(self, id: int, table: str, key: str) -> None:
+        """A few at a time, since SQLite needs as much free disk as one transaction deletes."""
+        count, rows = _REMOVED_ROWS, f"FROM {table} WHERE job = ?1"
+        first = f"{rows} AND ({key}) IN (SELECT {key} {rows} ORDER BY {key} LIMIT ?2)"
+        while self.query(f"SELECT 1 {rows} LIMIT 1", id):
+            try:
+                with self.transaction(flush=False):
+                    if table == "holds":
+                        names = self.query(f"SELECT name {first}", id, count)
+                        self._released.update(name for (name,) in names)
+                    self.query(f"DELETE {first}", id, count)
+            except database.DiskFull:
+                if not (count := count // 2):
+                    raise
+                self.query("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def hold(self, id: int, task: int, name: str, size: int) -> None:
         """Keep the file of that name. Call it before the file is written, so none removes it."""

@@ -1,11 +1,15 @@
 """The store and the attempts of one task, with no scheduler."""
 
+import contextlib
 import hashlib
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -149,6 +153,30 @@ def test_a_result_waits_for_room_on_a_full_disk(store):
     store.query("PRAGMA max_page_count = 100000")
     sender.join()
     assert records(store)[0].result == [[result]]
+
+
+def remove_on_a_full_disk(folder):
+    store = JobStore(folder / "jobs", 10**9, KEEP_S)
+    for id in (1, 2):
+        submit(store, id, count=400)
+    for number in range(400):
+        for id in (1, 2):
+            send(start(store, id, number), Finish([[bytes([id]) * 40_000]], None, 1))
+    with contextlib.suppress(OSError), open(folder / "filler", "wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    store.even_if_full(lambda: store.remove(1))
+    assert list(store.jobs) == [2] and shutil.disk_usage(folder).free > 10**7
+    assert records(store, 2)[-1].result == [[b"\2" * 40_000]]
+
+
+def test_a_job_larger_than_the_ballast_can_be_removed_from_a_full_disk(tmp_path):
+    mounted = "unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=60m none "$0" && "$@"', tmp_path
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"]).returncode:
+        pytest.skip("no mount namespace can be made")
+    call = f"import {__name__} as t; t.remove_on_a_full_disk(t.Path({str(tmp_path)!r}))"
+    root = Path(__file__).parents[3]
+    assert subprocess.run([*mounted, sys.executable, "-c", call], cwd=root).returncode == 0
 
 
 def test_only_results_that_were_fetched_expire(store):
