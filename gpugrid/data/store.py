@@ -59,7 +59,11 @@ class BlobStore:
         return Blob(blob.name, blob.size)
 
     def remove(self, name: str) -> None:
-        self._path(name).unlink(missing_ok=True)
+        """If it is not whole, its uploads go."""
+        try:
+            self._path(name).unlink()
+        except FileNotFoundError:
+            self._drop_parts(0.0, name)
 
     def find(self, request: Read) -> Frames | None:
         with contextlib.suppress(OSError, InputError):
@@ -72,14 +76,15 @@ class BlobStore:
         segment = msgspec.msgpack.decode(header, type=Segment)
         if not (segment.upload.isascii() and segment.upload.isalnum()):
             raise InputError("that is not an upload's id")
+        upload = f"{segment.name}.{segment.upload}"
         if self._path(segment.name).exists():
             os.utime(self._path(segment.name))  # for whoever sweeps by age
-            self._part_path(segment.upload).unlink(missing_ok=True)
+            self._part_path(upload).unlink(missing_ok=True)
             return [memoryview(b"whole")]
         if not data.nbytes:
             self._drop_parts(_ABANDONED_S)
             admit(segment.size)
-        with self._part(segment.upload) as (part, file):
+        with self._part(upload) as (part, file):
             file.write(data)
             if file.tell() < segment.size:
                 return ()
@@ -111,8 +116,8 @@ class BlobStore:
         finally:
             os.close(folder)
 
-    def _drop_parts(self, unused_s: float) -> None:
-        for part in self._folder.glob("*.part"):
+    def _drop_parts(self, unused_s: float, name: str = "") -> None:
+        for part in self._folder.glob(f"{name}*.part"):
             with contextlib.suppress(FileNotFoundError):
                 if part.stat().st_mtime <= time.time() - unused_s:
                     part.unlink()

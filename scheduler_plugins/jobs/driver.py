@@ -203,6 +203,7 @@ class JobDriver(SchedulerPlugin):
         if window.next_number == job.count:
             return
         if shortage := store.shortage(job.user):
+            store.make_room(job.user)
             self.paused[job.id] = shortage
             return
         self.paused.pop(job.id, None)

@@ -80,6 +80,7 @@ class JobService:
     def _answer(self, question: jobs.Question, user: str, is_admin: bool) -> object:
         match question:
             case jobs.OpenJob(size):
+                self._store.make_room(user, size)
                 self._store.check_room(user, size)
                 self._store.open(id := next(self.board.ids), user)
                 return id
@@ -99,6 +100,7 @@ class JobService:
         self._check_owner(id, user, is_admin)
         match question:
             case jobs.AddTasks(_, first, tasks) if not self._store.job(id).annotation:
+                self._store.hear(id)
                 self._store.add_items(id, first, tasks)
             case jobs.CommitJob(_, spec):
                 self._commit(id, spec)
@@ -128,11 +130,17 @@ class JobService:
 
     def _upload(self, id: int, frames: Frames) -> Frames:
         store, segment = self._store, msgpack.decode(frames[0], type=Segment)
+        store.hear(id)
         if not frames[1].nbytes:  # the first segment
             with store.lock:
-                store.check_room(store.job(id).user, segment.size)
+                store.make_room(user := store.job(id).user, segment.size)
+                store.check_room(user, segment.size)
                 store.hold(id, INPUTS, segment.name, segment.size)
-        return store.blobs.take(frames)
+        try:
+            return store.blobs.take(frames)
+        finally:
+            if id not in store.jobs:  # it was removed meanwhile
+                store.drop_unheld([segment.name])
 
     def _commit(self, id: int, spec: jobs.JobSpec) -> None:
         assert self._driver

@@ -7,6 +7,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from gpugrid.units import GIB, MIB, format_size
 INPUTS = -1  # in place of a task's number, as the holder of a job's inputs
 _ROW_BYTES = 100  # what a task counts for in the quota, before it has a result
 _ABANDONED_S = 3600.0
+_SILENT_S = 30.0  # after which a submission gives way, if its user is short of room
 _BALLAST_BYTES = 8 * MIB
 _REMOVED_ROWS = 4096  # in one transaction
 _ROW_KEYS = {"holds": "task, name", "tasks": "number", "items": "number", "logs": "id"}
@@ -62,10 +64,11 @@ class JobStore:
         self.blobs = BlobStore(folder / database.BLOBS)
         self._released: set[str] = set()
         self._changed: dict[int, StoredJob] = {}
+        self.heard_at: dict[int, float] = {}  # of each submission that is not complete
         rows = self.query("SELECT id, record FROM jobs")
         self.jobs = {id: msgpack.decode(record, type=StoredJob) for id, record in rows}
         self.last_id = dict(self.query("SELECT name, seq FROM sqlite_sequence")).get("jobs", 0)
-        self._unlink(self.blobs.sizes())
+        self.drop_unheld(self.blobs.sizes())
         self._lay_ballast()
         for job in [job for job in self.jobs.values() if not job.annotation]:
             with contextlib.suppress(database.DiskFull):
@@ -98,7 +101,7 @@ class JobStore:
                 raise
             self.full = None
             self.jobs.update(self._changed)
-            self._unlink(self._released)
+            self.drop_unheld(self._released)
 
     def even_if_full(self, change: Callable[[], object]) -> None:
         """For a step towards making room, which itself needs some. A spare file gives way to it."""
@@ -136,6 +139,13 @@ class JobStore:
         with self.transaction(flush=False):
             self.query("INSERT INTO jobs (id) VALUES (?)", id)
             self._changed[id] = job
+        self.hear(id)
+
+    def hear(self, id: int) -> None:
+        """Note that the client of a submission is still there."""
+        with self.lock:
+            if (job := self.jobs.get(id)) and not job.annotation:
+                self.heard_at[id] = time.monotonic()
 
     def reserve(self, id: int) -> None:
         """See that no later job gets the id of an attached one, even after a restart."""
@@ -163,6 +173,7 @@ class JobStore:
             self.update(id, submitted_at=now, expect_s=spec.expect_s)
             if not spec.count:
                 self.update(id, ended="done", ended_at=now)
+        self.heard_at.pop(id, None)
 
     def end(self, id: int, state: JobState) -> None:
         """Within a transaction. Its unfinished tasks count as cancelled from now on."""
@@ -191,6 +202,7 @@ class JobStore:
             with self.transaction(flush=False):
                 self.query("DELETE FROM jobs WHERE id = ?", id)
             self.jobs.pop(id, None)
+            self.heard_at.pop(id, None)
 
     def _delete_rows(self, id: int, table: str, key: str) -> None:
         """A few at a time, since SQLite needs as much free disk as one transaction deletes."""
@@ -226,14 +238,25 @@ class JobStore:
                 self._released.add(name)
                 self.add(id, size=-size)
 
+    def drop_unheld(self, names: Collection[str]) -> None:
+        with self.lock:
+            for name in names:
+                if not self._is_held(name):
+                    self.blobs.remove(name)
+
+    def _is_held(self, name: str) -> bool:
+        return bool(self.query("SELECT 1 FROM holds WHERE name = ? LIMIT 1", name))
+
     def over_quota(self, user: str, size: int) -> str | None:
-        used = sum(job.size for job in self.jobs.copy().values() if job.user == user)
-        if used + size > self.quota_bytes:
-            return (
-                f"{user} uses {format_size(used)} of a quota of {format_size(self.quota_bytes)};"
-                " fetch and remove finished jobs, or ask for a larger [head] quota"
-            )
-        return None
+        own = [job for job in self.jobs.copy().values() if job.user == user]
+        if (used := sum(job.size for job in own)) + size <= self.quota_bytes:
+            return None
+        fix = "fetch and remove finished jobs, or ask for a larger [head] quota"
+        if unlisted := sum(job.size for job in own if not job.annotation):
+            fix += f" ({format_size(unlisted)} are of submissions under way or just cut short)"
+        return (
+            f"{user} uses {format_size(used)} of a quota of {format_size(self.quota_bytes)}; {fix}"
+        )
 
     def shortage(self, user: str, size: int = 0) -> str | None:
         """Why `user` cannot store that many more bytes."""
@@ -247,6 +270,14 @@ class JobStore:
                 " remove finished jobs, or ask its administrator to make room"
             )
         return None
+
+    def make_room(self, user: str, size: int = 0) -> None:
+        """If `user` is short of room, remove their submissions whose clients have gone."""
+        with self.lock:
+            for id, heard_at in list(self.heard_at.items()):
+                is_gone = time.monotonic() - heard_at > _SILENT_S and self.job(id).user == user
+                if is_gone and self.shortage(user, size):
+                    self.even_if_full(partial(self.remove, id))
 
     def check_room(self, user: str, size: int) -> None:
         if shortage := self.shortage(user, size):
@@ -265,11 +296,6 @@ class JobStore:
         size = min(_BALLAST_BYTES, shutil.disk_usage(self._folder).total // 50)
         with contextlib.suppress(OSError), open(self._folder / database.BALLAST, "ab") as file:
             file.write(os.urandom(max(size - file.tell(), 0)))  # zeros might be compressed
-
-    def _unlink(self, names: Collection[str]) -> None:
-        for name in names:
-            if not self.query("SELECT 1 FROM holds WHERE name = ? LIMIT 1", name):
-                self.blobs.remove(name)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

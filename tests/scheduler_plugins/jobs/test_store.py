@@ -12,13 +12,16 @@ import time
 from pathlib import Path
 
 import pytest
+from msgspec import msgpack
 
+from gpugrid.data.blobs import Blob
 from gpugrid.data.frames import dumps, loads
 from gpugrid.data.transfer.server import PostedMessage
 from gpugrid.errors import InputError, JobError
 from gpugrid.protocol.attempts import Begin, Checkpoint, Log, Piece, Recall, Save
 from gpugrid.protocol.jobs import Finish, JobSpec, ReadLogs, ReadTasks, ResultPiece
 from gpugrid.protocol.tasks import TaskAnnotation
+from gpugrid.protocol.transfer import Segment
 from gpugrid.scheduler_plugins.jobs.attempts import KeptTask
 from gpugrid.scheduler_plugins.jobs.records import read_logs, read_tasks
 from gpugrid.scheduler_plugins.jobs.store import INPUTS, JobStore
@@ -140,6 +143,22 @@ def test_a_file_stays_while_any_job_holds_it(store):
     assert blob.name in store.blobs
     store.remove(2)
     assert blob.name not in store.blobs
+
+
+def test_a_submission_that_was_cut_short_gives_way_with_half_its_file(store, tmp_path):
+    blob = Blob.of(bytes(size := QUOTA // 2 + 1))
+    store.open(1, "ada")
+    store.hold(1, INPUTS, blob.name, size)
+    segment = msgpack.encode(Segment(blob.name, size, "upload"))
+    store.blobs.take([memoryview(segment), blob.data[:1000]])
+    store.make_room("ada", size)
+    assert "cut short" in store.shortage("ada", size)
+    store.heard_at[1] -= 60
+    store.make_room("ada", 1000)
+    store.make_room("bob", 2 * QUOTA)
+    assert list(store.jobs) == [1]
+    store.make_room("ada", size)
+    assert (store.shortage("ada", size), list((tmp_path / "blobs").iterdir())) == (None, [])
 
 
 def test_a_result_waits_for_room_on_a_full_disk(store):
