@@ -52,7 +52,7 @@ class BlobStore:
         """Returns the bare name."""
         blob = Blob.of(buffer)
         assert blob.data is not None
-        if blob.name not in self:
+        if not self._is_whole(blob.name, blob.size):
             with self._part(secrets.token_hex(12)) as (part, file):
                 file.write(blob.data)
                 self._finish(part, file, blob.name)
@@ -77,7 +77,7 @@ class BlobStore:
         if not (segment.upload.isascii() and segment.upload.isalnum()):
             raise InputError("that is not an upload's id")
         upload = f"{segment.name}.{segment.upload}"
-        if self._path(segment.name).exists():
+        if self._is_whole(segment.name, segment.size):
             os.utime(self._path(segment.name))  # for whoever sweeps by age
             self._part_path(upload).unlink(missing_ok=True)
             return [memoryview(b"whole")]
@@ -93,6 +93,13 @@ class BlobStore:
                 raise JobError("an input changed while it was sent to the head; submit again")
             self._finish(part, file, segment.name)
         return [memoryview(b"whole")]
+
+    def _is_whole(self, name: str, size: int) -> bool:
+        """A file that the disk has cut short is replaced when its bytes come again."""
+        try:
+            return self._path(name).stat().st_size == size
+        except FileNotFoundError:
+            return False
 
     @contextlib.contextmanager
     def _part(self, upload: str) -> Iterator[tuple[Path, io.BufferedRandom]]:

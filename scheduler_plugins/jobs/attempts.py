@@ -96,7 +96,7 @@ class KeptTask:
                 case Save():
                     self._save(content.checkpoint)
                 case Recall() if content.piece in self._store.held(self.job, self.number):
-                    return bytes(self._store.blobs.get(content.piece))
+                    return b"".join(self._store.read(content.piece) or ())
                 case Finish():
                     self.finish(content)
                     return self._go_on()

@@ -52,7 +52,7 @@ class JobService:
                 logger.error(f"no job can be kept: {error}")
             else:
                 self._driver = JobDriver(store, placement, home)
-                home.server.finders.append(store.blobs.find)
+                home.server.finders.append(lambda x: store.read(x.key, x.offset + x.size))
         self.board = JobBoard(placement.pool, self._driver)
         home.server.boxes[jobs.BOX] = self._receive
 
@@ -110,8 +110,8 @@ class JobService:
                 return read_tasks(self._store, question)
             case jobs.ReadLogs():
                 return read_logs(self._store, question)
-            case jobs.ReadPiece(_, name) if name in self._store.blobs:
-                return self._store.blobs.get(name)
+            case jobs.ReadPiece(_, name) if piece := self._store.read(name):
+                return piece[0]
             case jobs.ChangeJob(_, action):
                 return self._change(id, action)
             case _:

@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from gpugrid.data.frames import Frames
 from gpugrid.data.store import BlobStore
 from gpugrid.errors import InputError, JobError
 from gpugrid.protocol.jobs import JobSpec, JobState, Payload
@@ -229,6 +230,18 @@ class JobStore:
 
     def held(self, id: int, task: int) -> dict[str, int]:
         return dict(self.query("SELECT name, size FROM holds WHERE job = ? AND task = ?", id, task))
+
+    def read(self, name: str, least_bytes: int = 0) -> Frames | None:
+        """The file of that name. Raises JobError if a job holds it and the disk has lost it."""
+        with contextlib.suppress(FileNotFoundError, InputError):
+            if (data := self.blobs.get(name)).nbytes >= least_bytes:
+                return [data]
+        if not self._is_held(name):
+            return None
+        raise JobError(
+            f"the head's job store is damaged (the file {name} is missing or cut short);"
+            " restore it from a backup, or submit the job again"
+        )
 
     def release(self, id: int, task: int, names: Collection[str]) -> None:
         """Within a transaction. A file is removed once nothing holds it."""

@@ -42,7 +42,8 @@ class PostedMessage:
 
 
 Handler: TypeAlias = Callable[[PostedMessage], Frames]
-# Finds the frames that a Read names, or None. It raises TimeoutError if they are still arriving.
+# Finds the frames that a Read names, or None. It raises TimeoutError if they are still arriving,
+# and GridError if they are lost for good.
 Finder: TypeAlias = Callable[[Read], Frames | None]
 _Answer: TypeAlias = tuple[Header, Frames]
 
@@ -160,6 +161,8 @@ class DataServer:
             frames = next(filter(None, (find(request) for find in self.finders)), ())
         except TimeoutError:
             return NotYet(), ()
+        except GridError as error:
+            return Refused(str(error), False), ()
         parts = section(frames, request.offset, request.size)
         if sum(sizes_of(parts)) != request.size:
             return Gone(), ()

@@ -1,5 +1,6 @@
 """Kept and attached jobs on a real pool, through `Grid` and the `job` commands."""
 
+import hashlib
 import json
 import os
 import time
@@ -134,6 +135,19 @@ def test_large_inputs_and_results_go_through_the_store_within_the_quota(grid, po
         grid.submit(np.invert, [np.zeros(200 * 2**20, np.uint8)])
     job.remove()
     assert set(blobs.iterdir()) == before
+
+
+@pytest.mark.parametrize("spoil", [os.unlink, lambda file: os.truncate(file, 1000)])
+def test_a_task_whose_input_the_store_has_lost_fails_and_says_so(grid, pool, spoil):
+    pool.agents["desk"].pause()
+    job = grid.submit(np.sum, [data := np.arange(10**5)])
+    spoil(pool.state / "jobs" / "blobs" / hashlib.sha256(data).hexdigest())
+    pool.agents["desk"].resume()
+    assert job.wait(DEADLINE_S) == "failed"
+    with pytest.raises(JobError, match="job store is damaged"):
+        list(job.results())
+    assert list(grid.submit(np.sum, [data]).results()) == [data.sum()]  # which mends the file
+    assert (job.retry(), list(job.results())) == (1, [data.sum()])
 
 
 def test_an_attached_job_is_listed_and_can_be_cancelled(pool, grid, tmp_path, job_command, cli):
