@@ -65,6 +65,11 @@ def _send_frame(frame: memoryview, context: Context) -> list[bytes | StoredPart]
     return [context.send(ResultPiece(bytes(frame[at : at + PIECE_BYTES]))) for at in starts]
 
 
+def encodable(text: str) -> str:
+    """Escapes what UTF-8 cannot hold, as in the name of a file from another system."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 class _TaskFailed(Exception):
     """The head reads only an exception's `repr`, since it unpickles nothing of a user's."""
 
@@ -83,4 +88,4 @@ def run_kept(reference: TaskReference, process: ProcessKey | None) -> None:
     if isinstance(error, TransferFailed):
         raise Reschedule
     if error:
-        raise _TaskFailed(f"{NOT_BUILT * isinstance(error, NotBuilt)}{error}")
+        raise _TaskFailed(encodable(f"{NOT_BUILT * isinstance(error, NotBuilt)}{error}"))

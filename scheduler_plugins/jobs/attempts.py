@@ -16,6 +16,7 @@ from gpugrid.errors import JobError
 from gpugrid.protocol import attempts, jobs
 from gpugrid.protocol.attempts import Begin, Begun, Checkpoint, Log, Piece, Recall, Save
 from gpugrid.protocol.jobs import Finish, JobSpec, Payload, ResultPiece, StoredPart
+from gpugrid.runtime.kept import encodable
 from gpugrid.scheduler_plugins.jobs.database import DiskFull
 from gpugrid.scheduler_plugins.jobs.records import decode_checkpoints
 from gpugrid.scheduler_plugins.jobs.store import JobStore
@@ -184,7 +185,7 @@ class KeptTask:
         with store.transaction():
             failures = self._get("failures") + has_failed
             state = "done" if not has_failed else "failed" if failures > spec.retries else "waiting"
-            problem = finish.problem and finish.problem[:_MOST_PROBLEM_CHARACTERS]
+            problem = finish.problem and encodable(finish.problem[:_MOST_PROBLEM_CHARACTERS])
             self._set(state=state, failures=failures, seconds=finish.seconds, problem=problem)
             self._set(backend=self._backend)
             if self._attempt is None:

@@ -119,6 +119,12 @@ def test_failures_are_retried_and_too_many_end_the_job(store):
     assert records(store)[0].attempts == 2
 
 
+def test_a_failure_that_names_a_file_from_another_system_is_recorded(store):
+    submit(store)
+    send(start(store), Finish(None, "no caf\udce9", 1))
+    assert records(store)[0].problem == r"no caf\udce9"
+
+
 def test_the_quota_refuses_jobs_and_checkpoints_but_takes_a_result(store):
     submit(store)
     task = start(store)
