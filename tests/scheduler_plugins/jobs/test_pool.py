@@ -187,3 +187,15 @@ def test_very_short_programs_share_a_turn_and_each_has_its_own_result(pool, tmp_
         job.fetch(tmp_path / "out")
     for task in range(300):
         assert (tmp_path / "out" / str(task) / "stdout.log").read_text() == f"{task}\n"
+
+
+def test_a_kept_job_uses_every_core_of_a_cpu(tmp_path):
+    def meet(number):
+        (tmp_path / f"{number}.began").touch()
+        while len(list(tmp_path.glob("*.began"))) < 7:
+            time.sleep(0.05)
+
+    with Pool(tmp_path) as pool:
+        pool.add_agent("desk", lend={"threads": 7})
+        with Grid(pool.address, device="cpu") as grid:
+            assert grid.submit(meet, range(7)).wait(DEADLINE_S) == "done"
