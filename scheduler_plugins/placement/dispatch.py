@@ -150,7 +150,7 @@ class Dispatcher:
         return found
 
     def take_back(self, task: ReadyTask, now: float) -> None:
-        """`task` leaves a worker that was too slow with it, and will avoid that worker."""
+        """`task` leaves a worker that was too slow with it, and avoids that worker next time."""
         worker = task.worker
         assert worker
         if task.traits.movable and len(worker.held) == 1:
@@ -161,7 +161,8 @@ class Dispatcher:
         worker.abandon(task.key, now)
         self.release(task, now)
         if task.traits.movable:
-            task.avoid |= {worker.device.name}
+            task.moved_from = frozenset({worker.device.name}) - task.avoid
+            task.avoid |= task.moved_from
 
     def matching(self, needs: Needs) -> list[LentWorker]:
         workers: Collection[LentWorker] = self.workers.values()
@@ -278,6 +279,8 @@ class Dispatcher:
             worker.progress_at = worker.charged_at = now
         worker.held.append(task)
         task.worker, task.started_at = worker, now
+        if task.moved_from:
+            task.avoid -= task.moved_from
         self._sort_into_tier(worker)
 
     def _sort_into_tier(self, worker: LentWorker) -> None:

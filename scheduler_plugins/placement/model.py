@@ -21,6 +21,7 @@ class ReadyTask:
     work: float = 0.0  # bytes. Such tasks share the worker's one pipeline, and measure its speed
     traits: Traits = Traits()  # noqa: RUF009 (it is frozen)
     avoid: frozenset[str] = frozenset()  # workers, by name, to use only if no other matches
+    moved_from: frozenset[str] = frozenset()  # those of them that count only until it is placed
     # Bytes of its inputs that each worker, by address, holds already; and of all of them.
     nearby: Mapping[str, float] | None = None
     input_bytes: float = 0.0

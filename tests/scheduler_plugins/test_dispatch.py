@@ -178,6 +178,21 @@ def test_a_worker_that_a_task_avoids_gets_it_only_if_no_other_matches():
         assert [sent.worker.address for sent in world.dispatcher.dispatch(0)] == [expected]
 
 
+def test_a_task_that_was_moved_may_return_after_an_eviction():
+    world, (task,) = World({"slow": 1.0, "fast": 1.0, "taken": 900}, lanes=1), new_tasks(1, work=1)
+    dispatcher, fast = world.dispatcher, new_worker("fast")
+    for worker, tasks in (("taken", new_tasks(1, "other", alone=True)), ("slow", [task])):
+        dispatcher.add_worker(new_worker(worker))
+        world.submit(tasks)
+        dispatcher.dispatch(0)
+    dispatcher.add_worker(fast)
+    dispatcher.take_back(task, 0)
+    world.submit([task])
+    assert [sent.worker for sent in dispatcher.dispatch(0)] == [fast]
+    world.lose(fast)
+    assert [sent.worker.address for sent in dispatcher.dispatch(0)] == ["slow"]
+
+
 def test_which_part_of_the_calibration_counts_depends_on_the_kind():
     gamer, scientist = (
         Scores(12, 12, 10, 900, 10, 80e3, 1e3),
