@@ -9,7 +9,7 @@ import time
 import uuid
 import warnings
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
@@ -45,6 +45,7 @@ from gpugrid.runtime.dask_task import run_task
 from gpugrid.units import GIB, MIB
 
 _LEAST_OVERDUE_S = 0.5
+_SHUT_OUT_S = 2.0  # with no task running, after which a job tries the workers that it avoids
 _MOST_FAILED_TRANSFERS = 5  # of one task; each has been tried for half a minute
 
 
@@ -157,7 +158,9 @@ class _Attempt:
     shipment: Shipment
     avoid: set[str]
     priority: int
+    takes_any: bool  # even a worker in `avoid`, unless that cannot build its environment
     key: str = ""  # new each time, since a late word about the last one must not end this one
+    began: float = field(default_factory=time.monotonic)
 
 
 class _DaskGroup(TaskGroup):
@@ -185,6 +188,7 @@ class _DaskGroup(TaskGroup):
         self._blind: dict[Route, set[str]] = defaultdict(set)  # workers that lack the job's files
         self._unfit: set[str] = set()  # workers that could not build its environment
         self._seconds_per_byte = 0.0  # the best seen, the network included
+        self._served_at = 0.0  # when it last had a task running, or no choice of workers
         self._watch = Watch(self._client, self._id, placement.wait_s, operation)
         self._keys: dict[str, str] = {}  # of each shipment's latest attempt
         if has_plugin and operation.needs_id:
@@ -222,8 +226,8 @@ class _DaskGroup(TaskGroup):
         task, blind, watch = pending.task, self._blind[pending.task.route], self._watch
         attempts: dict[asyncio.Future[Outcome], _Attempt] = {}
 
-        def launch(avoid: set[str]) -> None:
-            attempt = _Attempt(shipment, avoid | self._unfit, priority=len(attempts))
+        def launch(avoid: set[str], takes_any: bool = False) -> None:
+            attempt = _Attempt(shipment, avoid | self._unfit, len(attempts), takes_any)
             attempts[asyncio.ensure_future(self._attempt(task, attempt))] = attempt
 
         began, cut_off = time.monotonic(), list[str]()
@@ -232,6 +236,8 @@ class _DaskGroup(TaskGroup):
         try:
             while not watch.failure:
                 done, _ = await asyncio.wait(attempts, timeout=0.1, return_when="FIRST_COMPLETED")
+                if done or watch.running or watch.workers < 2:
+                    self._served_at = time.monotonic()
                 for ended in done:
                     outcome, avoided = ended.result(), attempts.pop(ended).avoid
                     if isinstance(outcome.error, NotVisible):
@@ -254,6 +260,11 @@ class _DaskGroup(TaskGroup):
                         if not may_go_on:
                             return outcome
                         launch({*blind, *cut_off})
+                for waiting, attempt in list(attempts.items()):
+                    if self._is_shut_out(attempt):
+                        waiting.cancel()
+                        del attempts[waiting]
+                        launch(attempt.avoid, takes_any=True)
                 holders = {watch.running.get(attempt.key) for attempt in attempts.values()}
                 has_spare = watch.workers > len(attempts) + len(blind)
                 if has_spare and None not in holders and self._is_overdue(pending, len(attempts)):
@@ -277,6 +288,11 @@ class _DaskGroup(TaskGroup):
         if task.bytes_in:
             pace = seconds / task.bytes_in
             self._seconds_per_byte = min(self._seconds_per_byte or pace, pace)
+
+    def _is_shut_out(self, attempt: _Attempt) -> bool:
+        """Whether it waits for workers that other jobs may keep for hours, avoiding a free one."""
+        is_stalled = time.monotonic() - max(self._served_at, attempt.began) > _SHUT_OUT_S
+        return is_stalled and not attempt.takes_any and bool(attempt.avoid - self._unfit)
 
     def _is_overdue(self, pending: PendingTask, attempts: int) -> bool:
         """Whether everything behind this task has waited so long that another worker should try."""
@@ -327,7 +343,7 @@ class _DaskGroup(TaskGroup):
             self._annotation,
             work=task.bytes_in if task.traits.movable else 0,
             sent=task.held_bytes,
-            avoid=frozenset(attempt.avoid),
+            avoid=frozenset(self._unfit if attempt.takes_any else attempt.avoid),
             traits=task.traits,
             tries=task.tries,
         )
