@@ -42,6 +42,7 @@ class PlacementPlugin(SchedulerPlugin):
         self._ticked_at = time.monotonic()
         patches.take_over_placement(scheduler, self._chosen)
         self._track_load = patches.defer_load_tracking(scheduler)
+        self._forget_spans = patches.bound_spans(scheduler)
         patches.on_given_back(scheduler, self._given_back)
         peers.on_secede(scheduler, self._seceded)
         scheduler.periodic_callbacks[KEY] = PeriodicCallback(self._tick, TICK_S * 1000)
@@ -209,6 +210,7 @@ class PlacementPlugin(SchedulerPlugin):
         self.pool.tick(max(now - self._ticked_at, 1e-3), now, time.time())
         self._ticked_at = now
         self._track_load()
+        self._forget_spans()
         patches.forget_finished_groups(self.scheduler)
         self.wake()
 

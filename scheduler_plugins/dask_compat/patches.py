@@ -19,6 +19,7 @@ from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import TaskState, WorkerState
 
 STIMULUS = "gpugrid"
+_KEPT_SPANS = 100
 
 
 def take_over_placement(scheduler: Scheduler, chosen: Callable[[Any], str | None]) -> None:
@@ -252,6 +253,31 @@ def forget_finished_groups(scheduler: Scheduler) -> None:
     for keeper in keepers:
         if len(keeper.groups) > 64 + 2 * len(scheduler.task_groups):
             keeper.groups = {g for g in keeper.groups if scheduler.task_groups.get(g.name) is g}
+
+
+def bound_spans(scheduler: Scheduler) -> Callable[[], None]:
+    """Dask opens a span each time that work comes to an idle pool, and keeps it for ever.
+
+    Returns what forgets the old ones. Those that scripts have named stay.
+    """
+    if not (spans := scheduler.extensions.get("spans")):
+        return lambda: None
+
+    def heartbeat(original: Any, ws: WorkerState, data: dict[Any, float]) -> None:
+        original(ws, {key: value for key, value in data.items() if key[1] in spans.spans})
+
+    def forget() -> None:
+        if len(unnamed := spans.spans_search_by_name["default",]) <= 2 * _KEPT_SPANS:
+            return
+        used = {group.span_id for group in scheduler.task_groups.values()}
+        old = {span for span in unnamed[:-_KEPT_SPANS] if span.id not in used and not span.children}
+        for span in old:
+            del spans.spans[span.id]
+        for listed in (unnamed, spans.root_spans, spans.spans_search_by_tag["default"]):
+            listed[:] = [span for span in listed if span not in old]
+
+    wrap(spans, "heartbeat", heartbeat)
+    return forget
 
 
 def _replace(owner: object, name: str, value: object) -> None:

@@ -312,6 +312,27 @@ def test_records_of_finished_tasks_can_be_forgotten(bare):
     assert sum(len(keeper.groups) for keeper in kept) < before
 
 
+def test_old_spans_can_be_forgotten_unless_a_task_belongs_to_them(bare, monkeypatch):
+    monkeypatch.setattr(patches, "_KEPT_SPANS", 2)
+    forget, spans = (
+        bare.run(patches.bound_spans, bare.scheduler),
+        bare.scheduler.extensions["spans"],
+    )
+    bare.add_stock_worker()
+    client = bare.client()
+    (held := client.submit(abs, -1, key="held")).result()
+    for number in range(8):
+        client.submit(abs, number, key=f"call{chr(97 + number)}").result()
+    wait_for(lambda: len(bare.scheduler.tasks) == 1)
+    first, second, *_, last_but_one, last = spans.spans
+    bare.run(forget)
+    assert (
+        list(spans.spans) == [each.id for each in spans.root_spans] == [first, last_but_one, last]
+    )
+    bare.run(spans.heartbeat, None, {("execute", second, "call", "thread-cpu", "seconds"): 1.0})
+    assert client.submit(abs, held).result() == 1
+
+
 def test_the_http_port_and_the_menu_of_the_dashboard_can_be_found(tmp_path, bare):
     assert patches.http_address(bare.scheduler) is None
     pytest.importorskip("bokeh")
