@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK") if sys.platform == "linux" else 100
+SHORT_NAME_LENGTH = 15  # the kernel cuts names there, and so does `ps -e`
 
 
 class Stat(NamedTuple):
@@ -44,7 +45,7 @@ def stat(pid: int) -> Stat | None:
 
 def name_of(pid: int) -> str | None:
     short = read(pid, "comm").decode(errors="replace").removesuffix("\n")
-    if len(short) == 15:  # the kernel cuts names there
+    if len(short) == SHORT_NAME_LENGTH:
         for word in read(pid, "cmdline").decode(errors="replace").split("\0")[:2]:
             if (full := os.path.basename(word)).startswith(short):
                 return full

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from gpugrid.processes import SHORT_NAME_LENGTH
+
 # These sit on a GPU all day without using it. Their VRAM and load still count.
 DESKTOP = (
     *("x", "xorg", "xorg.bin", "xwayland", "gdm*", "sddm*", "lightdm*", "*-greeter"),
@@ -21,4 +23,5 @@ def is_listed(name: str | None, patterns: Iterable[str]) -> bool:
     if name is None:
         return False
     wanted = (pattern.rpartition("/")[2].lower() for pattern in patterns)
-    return any(name.lower() == each or fnmatchcase(name.lower(), each) for each in wanted)
+    spellings = {name.lower(), name[:SHORT_NAME_LENGTH].lower()}
+    return any(x == each or fnmatchcase(x, each) for each in wanted for x in spellings)

@@ -34,6 +34,13 @@ def test_a_blocking_program_is_named_while_it_runs(tmp_path):
     assert sensor.sample().blockers == ()
 
 
+@pytest.mark.parametrize("listed", ["{}-screen-recorder", "{}-screen-"])
+def test_a_long_name_may_be_listed_whole_or_as_ps_cuts_it(tmp_path, listed):
+    number = f"{os.getpid():07}"
+    with named_program(tmp_path, f"{number}-screen-recorder"):
+        assert HostSensor([], (listed.format(number),)).sample().blockers
+
+
 def test_a_reading_that_is_missing_or_stale_is_a_failure():
     latest = LatestReading("host", max_age_s=5)
     assert isinstance(latest.get(time.monotonic()), NoReading)
