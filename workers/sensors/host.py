@@ -1,5 +1,6 @@
 """CPU load, memory, power, and the programs that the owner listed."""
 
+import functools
 import math
 import time
 
@@ -11,8 +12,6 @@ from gpugrid.workers.idle.programs import is_listed
 from gpugrid.workers.idle.readings import Host
 
 _POWER_INTERVAL_S = 3.0
-# A new process still bears its parent's name, and launchers take a while to exec.
-_RENAMES_FOR_S = 10.0
 
 
 class HostSensor:
@@ -20,7 +19,7 @@ class HostSensor:
 
     def __init__(self, ours: list[int], block: tuple[str, ...]) -> None:
         self._family, self._block = processes.Family(ours), block
-        self._names: dict[int, tuple[float, str | None]] = {}
+        self._is_blocking = functools.lru_cache(4096)(lambda name: is_listed(name, block))
         self._cpu = self._cpu_seconds()
         self._power = -math.inf, False
 
@@ -31,7 +30,7 @@ class HostSensor:
         percent = min(max(100 * foreign / total, 0.0), 100.0) if total > 0 else None
         if now - self._power[0] > _POWER_INTERVAL_S:  # asking a battery is slow
             self._power = now, on_battery()
-        blockers = self._blockers(now) if self._block else ()
+        blockers = self._blockers() if self._block else ()
         return Host(percent, psutil.virtual_memory().available, self._power[1], blockers)
 
     def _cpu_seconds(self) -> tuple[float, float]:
@@ -44,13 +43,20 @@ class HostSensor:
         rest = times.idle + times.iowait + times.irq + times.softirq + times.steal
         return busy + rest, busy - ours
 
-    def _blockers(self, now: float) -> tuple[str, ...]:
-        names = {}
-        for pid in processes.pids():
-            first_seen, name = self._names.get(pid, (now, None))
-            if now - first_seen < _RENAMES_FOR_S:
-                name = processes.name_of(pid)
-                name = name if is_listed(name, self._block) and pid not in self._family else None
-            names[pid] = first_seen, name
-        self._names = names
-        return tuple(f"{name}, pid {pid}" for pid, (_, name) in names.items() if name)
+    def _blockers(self) -> tuple[str, ...]:
+        # Every name is read each time: a shell or a launcher may exec a program at any age.
+        names = {pid: processes.name_of(pid) for pid in processes.pids()}
+        return tuple(
+            f"{name}, pid {pid}"
+            for pid, name in names.items()
+            if self._is_blocking(name) and pid not in self._family and _is_running(pid)
+        )
+
+
+def _is_running(pid: int) -> bool:
+    """A process that has ended keeps its name until its parent waits for it."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False

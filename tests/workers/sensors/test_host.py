@@ -1,4 +1,6 @@
 import os
+import shutil
+import subprocess
 import threading
 import time
 
@@ -39,6 +41,29 @@ def test_a_long_name_may_be_listed_whole_or_as_ps_cuts_it(tmp_path, listed):
     number = f"{os.getpid():07}"
     with named_program(tmp_path, f"{number}-screen-recorder"):
         assert HostSensor([], (listed.format(number),)).sample().blockers
+
+
+def test_an_old_process_that_becomes_a_blocking_program_is_seen(tmp_path, monkeypatch):
+    (program := tmp_path / f"obs{os.getpid()}").symlink_to(shutil.which("sh"))
+    sensor = HostSensor([], (program.name,))
+    script = 'read go; exec "$0" -c "echo; read end"'
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with running("sh", "-c", script, program, **pipes) as launcher:
+        assert not sensor.sample().blockers
+        launcher.stdin.write(b"\n")
+        launcher.stdout.readline()
+        an_hour_on = time.monotonic() + 3600
+        monkeypatch.setattr(time, "monotonic", lambda: an_hour_on)
+        assert sensor.sample().blockers == (f"{program.name}, pid {launcher.pid}",)
+
+
+def test_a_blocking_program_that_has_ended_does_not_count_before_its_parent_notices(tmp_path):
+    sensor = HostSensor([], (name := f"obs{os.getpid()}",))
+    with named_program(tmp_path, name) as pid:
+        assert sensor.sample().blockers
+        psutil.Process(pid).kill()
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        assert not sensor.sample().blockers
 
 
 def test_a_reading_that_is_missing_or_stale_is_a_failure():
