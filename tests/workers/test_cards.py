@@ -48,6 +48,17 @@ def test_a_program_frees_only_the_card_that_it_uses(pool, lender, nvml, tmp_path
     assert worker_pid(pool, desk, 0) == pids[0]
 
 
+def test_a_simulation_is_not_taken_for_a_part_of_kde(lender, nvml, tmp_path):
+    with (
+        named_program(tmp_path, "plasmashell") as kde,
+        named_program(tmp_path, "plasma_sim") as own,
+    ):
+        nvml.say({"graphics": [[kde, GIB // 2]]})
+        (desk := lender()).becomes_idle()
+        nvml.say({"graphics": [[kde, GIB // 2]], "compute": [[own, GIB // 2]]})
+        desk.objects(f"plasma_sim, pid {own}")
+
+
 def test_an_owner_may_share_names_and_choose_cards(pool, lender, nvml, tmp_path):
     with named_program(tmp_path, "blender") as owner:
         nvml.say({}, {"compute": [[owner, GIB]]})

@@ -9,7 +9,8 @@ from gpugrid.processes import SHORT_NAME_LENGTH
 DESKTOP = (
     *("x", "xorg", "xorg.bin", "xwayland", "gdm*", "sddm*", "lightdm*", "*-greeter"),
     *("gnome-*", "mutter*", "gjs*", "nautilus", "xdg-desktop-portal*", "snapd-desktop-*"),
-    *("kwin*", "plasma*", "kded*", "ksmserver*", "kscreenlocker*", "cinnamon*", "xfwm4"),
+    *("kwin*", "plasmashell", "plasmalogin*", "plasma-discover", "plasma-keyboard", "kded*"),
+    *("ksmserver*", "kscreenlocker*", "cinnamon*", "xfwm4"),
     *("sway*", "hyprland", "weston", "picom", "cosmic-*", "ptyxis", "kitty", "alacritty"),
     *("firefox*", "chrome", "chromium*", "brave", "msedge", "thunderbird*", "electron"),
     *("code", "slack", "zoom", "nxnode*"),
