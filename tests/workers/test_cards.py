@@ -87,6 +87,16 @@ def test_a_driver_update_withdraws_the_card_until_the_driver_works(lender, nvml,
     desk.becomes_idle()
 
 
+def test_a_driver_update_is_noticed_also_if_the_gpu_was_left_alone(lender, nvml, tmp_path):
+    (library := tmp_path / "libnvidia-ml.so.580.1").write_text("old")
+    nvml.say({}, library=str(library))
+    (desk := lender()).becomes_idle()
+    pause(desk.state, None)
+    wait_for(lambda: nvml.calls()[-1] == "shutdown")
+    library.unlink()
+    assert "driver update; reboot" in str(desk.findings()["reasons"])
+
+
 def test_a_job_past_its_vram_cap_is_ended(pool, lender, nvml):
     pid = worker_pid(pool, desk := lender(pool, lend={"vram": "2GiB"}))
     nvml.say({"compute": [[pid, 4 * GIB]], "used": 4 * GIB})

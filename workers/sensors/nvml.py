@@ -175,7 +175,8 @@ def _library_files() -> set[str]:
 
 def watch(agent: Channel[SensorOrder], ours: processes.Family) -> None:
     pace = Pace(agent, _GLANCE_S)
-    while _watch_until_rest(agent, ours, pace):
+    library: set[str] = set()  # it stays loaded through a rest, in which its files may go
+    while _watch_until_rest(agent, ours, pace, library):
         # Even an open handle keeps a laptop's GPU powered.
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlShutdown()
@@ -184,7 +185,9 @@ def watch(agent: Channel[SensorOrder], ours: processes.Family) -> None:
                 return
 
 
-def _watch_until_rest(agent: Channel[SensorOrder], ours: processes.Family, pace: Pace) -> bool:
+def _watch_until_rest(
+    agent: Channel[SensorOrder], ours: processes.Family, pace: Pace, library: set[str]
+) -> bool:
     """False if this process should end."""
     try:
         cards = open_cards(ours)
@@ -197,7 +200,7 @@ def _watch_until_rest(agent: Channel[SensorOrder], ours: processes.Family, pace:
             NvmlReport(problem="the NVIDIA driver lists no GPU; use --device cpu", absent=True)
         )
         return False
-    library = _library_files()
+    library.update(_library_files())
     openers, sent_at = None, 0.0
     opening: list[int] = []
     while True:

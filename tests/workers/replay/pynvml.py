@@ -58,7 +58,7 @@ def nvmlShutdown():
 
 def nvmlInit():
     _note("init")
-    if library := _answer("library", None):
+    if (library := _answer("library", None)) and not _mapped:  # it stays loaded after a shutdown
         with open(library) as stream:
             _mapped.append(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
 
