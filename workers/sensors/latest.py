@@ -66,6 +66,7 @@ class SensorProcess:
     def __init__(self, loop: EventLoop, command: list[str], kind: Any, handle: Handler) -> None:
         self._loop, self._command, self._kind, self._handle = loop, command, kind, handle
         self._running: tuple[subprocess.Popen[bytes], Channel[Any]] | None = None
+        self._killed: subprocess.Popen[bytes] | None = None  # until it has ended
         self._heard_at = 0.0
         self._pace = False, False
         self._started_at, self._delay_s = 0.0, 0.0
@@ -76,6 +77,10 @@ class SensorProcess:
             self._heard_at = now
         if self._running and now - self._heard_at > _HUNG_AFTER_S:
             self.close()
+        # One that is stuck in the driver outlives its kill, and so would each one after it.
+        if self._killed and self._killed.poll() is None:
+            return
+        self._killed = None
         if not self._running and not resting and now - self._heard_at >= self._delay_s:
             # A sensor that keeps failing must not cost the owner a Python start every few seconds.
             lasted = self._heard_at - self._started_at > _LONGEST_RESTART_S
@@ -94,7 +99,8 @@ class SensorProcess:
 
     def close(self) -> None:
         if self._running:
-            self._running[0].kill()
+            self._killed = self._running[0]
+            self._killed.kill()
             self._loop.drop(self._running[1])
             self._running = None
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -8,9 +9,10 @@ import psutil
 import pytest
 
 from gpugrid import processes
-from gpugrid.workers.idle.readings import NoReading
+from gpugrid.workers.agent.event_loop import EventLoop
+from gpugrid.workers.idle.readings import NoReading, NvmlReport
 from gpugrid.workers.sensors.host import HostSensor
-from gpugrid.workers.sensors.latest import LatestReading, poll
+from gpugrid.workers.sensors.latest import LatestReading, SensorProcess, poll
 from tests.pool import wait_for
 from tests.workers.desktop import named_program, running
 
@@ -79,3 +81,25 @@ def test_a_sensor_that_raises_is_a_failure():
     wait_for(lambda: latest.has_answered)
     stop.set()
     assert latest.get(time.monotonic()) == NoReading("the host sensor failed: division by zero")
+
+
+def test_a_sensor_that_is_stuck_in_the_driver_is_replaced_only_once_it_has_ended(monkeypatch):
+    monkeypatch.setattr(subprocess.Popen, "kill", lambda _: None)  # as in uninterruptible sleep
+    earlier = set(psutil.Process().children())
+
+    def started_in(minutes):
+        for minute in minutes:
+            sensor.tend(time.monotonic() + 60 * minute, fast=False)
+        return set(psutil.Process().children()) - earlier
+
+    with contextlib.closing(EventLoop()) as loop:
+        sensor = SensorProcess(loop, ["sleep", "600"], NvmlReport, print)
+        try:
+            (stuck,) = started_in(range(10))
+            stuck.kill()
+            os.waitid(os.P_PID, stuck.pid, os.WEXITED | os.WNOWAIT)
+            assert started_in([10]) - {stuck}
+        finally:
+            for child in started_in([]):
+                child.kill()
+                child.wait()
