@@ -111,6 +111,15 @@ def test_always_holds_without_work_but_not_on_battery_or_in_a_pause(agent, bus, 
     assert not logind.holds("block")
 
 
+def test_it_lets_go_while_the_owner_could_be_there_unseen(agent, logind):
+    logind.change(sessions=[session(locked=True)])
+    desk = agent(idle={"presence": "auto", "after": "1s"}, lend={"stay_awake": "always"})
+    wait_for(lambda: logind.holds("block"))
+    logind.change(sessions=[session()])
+    desk.objects("cannot see the keyboard")
+    assert not logind.holds("block")
+
+
 @pytest.mark.parametrize(
     ("mode", "expected"), [("always", "yy"), ("working", "ny"), ("never", "nn")]
 )

@@ -172,7 +172,9 @@ class Agent:
     def _serve_owner(self, now: float, lent: bool, presence: Presence) -> None:
         """Keep the machine awake while they are away, and say what it did once they are back."""
         lender, working = next(iter(self._lenders.values())), lent and self._work.is_working(now)
-        self._sleep_lock.hold(should_stay_awake(self._settings, lender.verdict, working))
+        wanted = should_stay_awake(self._settings, lender.verdict, working)
+        # An owner who is there unseen may ask for sleep too.
+        self._sleep_lock.hold(wanted and not blind_spot(presence, self._settings.idle))
         if lent or not self._settings.lend.notify or not is_person_there(lender.verdict):
             return
         if text := self._work.notice("GPU" if lender.gpu else "computer"):
