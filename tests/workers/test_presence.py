@@ -126,6 +126,22 @@ def test_the_input_service_covers_the_seat_but_no_remote_desktop(agent, logind, 
     keyboard.close()
 
 
+def test_one_unreadable_device_is_named_and_does_not_hide_the_others(agent, logind, tmp_path):
+    logind.change(sessions=[session(locked=True)])
+    desk, keyboard = agent(idle=WATCHFUL), Keyboard(tmp_path / "input")
+    os.mkfifo(tmp_path / "input" / "event1", 0)
+    as_a_user = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") * (os.getuid() == 0)
+    service = sys.executable, "-m", "gpugrid.bench.evict.keyboard", tmp_path / "input", desk.state
+    with running(*as_a_user, *service):
+        wait_for(lambda: keyboard.press() or "(event0)" in str(desk.findings()["reasons"]))
+        desk.becomes_idle()
+        logind.change(sessions=[session()])
+        desk.objects(f"cannot read {tmp_path}/input/event1; ")
+        (tmp_path / "input" / "event1").unlink()
+        desk.becomes_idle()
+    keyboard.close()
+
+
 def test_what_logind_knows(agent, logind):
     desk = agent(idle=WATCHFUL)
     for busy, reason, quiet in (

@@ -36,6 +36,7 @@ class InputReport(Message, frozen=True, tag="activity"):
     inhibited: bool = False
     who: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""
     starting: bool = False  # it has not looked yet
+    unreadable: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""  # an input device
 
 
 Request = Hold | Pause | Check | Reload | InputReport

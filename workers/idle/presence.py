@@ -1,7 +1,7 @@
 """What the sources of presence say together: who was there, and who could be there unseen."""
 
 from gpugrid.config.lending import Idle
-from gpugrid.workers.idle.readings import Logins, LoginSession, NoReading, Presence, Sign
+from gpugrid.workers.idle.readings import Activity, Logins, LoginSession, NoReading, Presence, Sign
 
 
 def signs_of_life(seen: Presence, now: float) -> list[Sign]:
@@ -31,12 +31,16 @@ def is_at_desktop(uid: int, seen: Presence) -> bool:
     return any(in_use) or not in_use
 
 
+def _seeing_all(seen: Presence) -> list[Activity]:
+    """The helpers whose silence means that there was no input."""
+    return [each for each in seen.activities if each.last_at is not None and not each.unreadable]
+
+
 def _is_watched(session: LoginSession, seen: Presence) -> bool:
     """Whether a helper sees this session's keyboard and mouse."""
     return any(
         each.uid == session.uid if each.source == "session" else not session.remote
-        for each in seen.activities
-        if each.last_at is not None
+        for each in _seeing_all(seen)
     )
 
 
@@ -52,12 +56,14 @@ def blind_spot(seen: Presence, idle: Idle) -> str | None:
             return (
                 f"the {activity.source} sensor does not answer; restart gpugrid-{activity.source}"
             )
-    working = [each for each in seen.activities if each.last_at is not None]
+    working = _seeing_all(seen)
     headless = idle.presence == "headless"
     blind = (
         "cannot see the keyboard and mouse; run `sudo gpugrid install`, or `gpugrid sense session`"
         ' on the desktop, or set presence = "headless" if no one sits here'
     )
+    for device in filter(None, (each.unreadable for each in seen.activities)):
+        blind = f"the input service cannot read {device}; let the group `input` read it"
     if not isinstance(seen.logins, Logins):
         return blind if seen.has_console and not (headless or working) else None
     for session in seen.logins.sessions:

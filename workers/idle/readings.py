@@ -86,6 +86,7 @@ class Activity(Struct, frozen=True):
     inhibited: bool = False
     stale: bool = False
     who: str = ""  # the device last used, or the programs that hold off the screensaver
+    unreadable: str = ""  # an input device that it cannot watch
 
 
 class Presence(Struct, frozen=True):

@@ -21,7 +21,14 @@ class HelperReports:
     def record(self, reporter: object, uid: int, report: InputReport) -> None:
         now = time.monotonic()
         last_at = None if report.idle_s is None else now - report.idle_s
-        activity = Activity(report.source, uid, last_at, report.inhibited, who=report.who)
+        activity = Activity(
+            report.source,
+            uid,
+            last_at,
+            report.inhibited,
+            who=report.who,
+            unreadable=report.unreadable,
+        )
         self._heard[reporter] = -math.inf if report.starting else now, activity
 
     def forget(self, reporter: object) -> None:

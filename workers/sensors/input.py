@@ -70,21 +70,22 @@ class InputDevices:
     def __init__(self, devices: Path = DEVICES, properties: Path = PROPERTIES) -> None:
         self.open: dict[str, InputDevice] = {}
         self.last_at, self.last_name = time.monotonic(), ""  # what came before is unknown
+        self.unreadable = ""  # a device that may not be opened
         self._devices, self._properties = devices, properties
 
-    def idle_s(self) -> float | None:
-        """Seconds since a call last found input; None if some device cannot be watched."""
-        complete = self._open_new()
+    def idle_s(self) -> float:
+        """Seconds since a call last found input."""
+        self._open_new()
         for name, device in list(self.open.items()):
             try:
                 if device.was_used():
                     self.last_at, self.last_name = time.monotonic(), device.name
             except OSError:
                 os.close(self.open.pop(name).descriptor)
-        return time.monotonic() - self.last_at if complete else None
+        return time.monotonic() - self.last_at
 
-    def _open_new(self) -> bool:
-        complete = True
+    def _open_new(self) -> None:
+        self.unreadable = ""
         for path in self._devices.glob("event*"):
             if path.name in self.open:
                 continue
@@ -94,9 +95,10 @@ class InputDevices:
             try:
                 self.open[path.name] = device = InputDevice(path, facts)
                 self.last_at, self.last_name = time.monotonic(), device.name  # it was plugged in
-            except OSError as error:
-                complete &= not isinstance(error, PermissionError)
-        return complete
+            except PermissionError:
+                self.unreadable = str(path)[:MAX_NAME_LENGTH]
+            except OSError:  # it has just been unplugged
+                pass
 
 
 def _text(file: Path) -> str:
@@ -118,11 +120,13 @@ def report(devices: InputDevices, agent: Channel[SensorOrder]) -> None:
     while True:
         idle_s, now = devices.idle_s(), time.monotonic()
         if devices.last_at > sent_at or now - sent_at >= SLOW_INTERVAL_S:
-            agent.send(InputReport("input", idle_s, who=devices.last_name))
+            agent.send(
+                InputReport("input", idle_s, who=devices.last_name, unreadable=devices.unreadable)
+            )
             sent_at = now
         else:
             time.sleep(_JITTER_PAUSE_S)
         # Only the first event after a quiet second is sent at once, which hides typing's rhythm.
-        quiet = idle_s is not None and idle_s >= SLOW_INTERVAL_S
+        quiet = idle_s >= SLOW_INTERVAL_S
         if not pace.wait([each.descriptor for each in devices.open.values()] if quiet else ()):
             return
