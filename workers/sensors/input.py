@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpugrid.workers.control.messages import MAX_NAME_LENGTH, InputReport
 from gpugrid.workers.process.channel import Channel
+from gpugrid.workers.sensors import inotify
 from gpugrid.workers.sensors.pace import SLOW_INTERVAL_S, Pace, SensorOrder
 
 DEVICES = Path("/dev/input")
@@ -72,19 +73,26 @@ class InputDevices:
         self.last_at, self.last_name = time.monotonic(), ""  # what came before is unknown
         self.unreadable = ""  # a device that may not be opened
         self._devices, self._properties = devices, properties
+        # A Bluetooth keyboard comes back as a new device, which udev then makes readable.
+        self._plugs = inotify.Watch(str(devices), inotify.CREATED | inotify.ATTRIBUTES_CHANGED)
+
+    def descriptors(self) -> list[int]:
+        """One of them becomes readable at any input, and when a device is plugged in."""
+        return [*self._plugs.descriptors(), *(each.descriptor for each in self.open.values())]
 
     def idle_s(self) -> float:
         """Seconds since a call last found input."""
-        self._open_new()
         for name, device in list(self.open.items()):
             try:
                 if device.was_used():
                     self.last_at, self.last_name = time.monotonic(), device.name
             except OSError:
                 os.close(self.open.pop(name).descriptor)
+        self._open_new()  # last, since a new device may have the name of one that has just gone
         return time.monotonic() - self.last_at
 
     def _open_new(self) -> None:
+        self._plugs.has_fired()
         self.unreadable = ""
         for path in self._devices.glob("event*"):
             if path.name in self.open:
@@ -128,5 +136,5 @@ def report(devices: InputDevices, agent: Channel[SensorOrder]) -> None:
             time.sleep(_JITTER_PAUSE_S)
         # Only the first event after a quiet second is sent at once, which hides typing's rhythm.
         quiet = idle_s >= SLOW_INTERVAL_S
-        if not pace.wait([each.descriptor for each in devices.open.values()] if quiet else ()):
+        if not pace.wait(devices.descriptors() if quiet else ()):
             return

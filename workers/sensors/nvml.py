@@ -223,7 +223,7 @@ def _watch_until_rest(
             agent.send(NvmlReport([card.read(now, opening) for card in cards]))
             sent_at = now
             ours.forget_the_dead()
-        if not pace.wait([openers.descriptor] if openers and openers.watching else ()):
+        if not pace.wait(openers.watch.descriptors() if openers else ()):
             return False
 
 

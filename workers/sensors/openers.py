@@ -1,13 +1,12 @@
 """The earliest sign of a CUDA program: it opens the driver well before NVML lists it."""
 
 import contextlib
-import ctypes
 import os
 
 from gpugrid import processes
+from gpugrid.workers.sensors import inotify
 
 UVM = "/dev/nvidia-uvm"
-_IN_OPEN = 0x20
 # From opening the driver until NVML takes over.
 _LEAD_S = 2.0
 
@@ -17,23 +16,17 @@ class Openers:
 
     def __init__(self, ours: processes.Family, device: str = UVM) -> None:
         self._ours, self._device = ours, device
-        libc = ctypes.CDLL(None)
-        self.descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.watching: bool = (
-            libc.inotify_add_watch(self.descriptor, device.encode(), _IN_OPEN) >= 0
-        )
+        self.watch = inotify.Watch(device, inotify.OPENED)
         self._old = {pid for pid in processes.pids() if self._has_opened(pid)}
         self._found: dict[int, float] = {}
         self._looks_left = 0
 
     def close(self) -> None:
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
+        self.watch.close()
 
     def recent(self, now: float) -> list[int]:
         """The foreign processes that have opened the device in the last moments."""
-        with contextlib.suppress(OSError):
-            os.read(self.descriptor, 1 << 16)
+        if self.watch.has_fired():
             # A process whose descriptors are hidden shows itself a little later, by a thread.
             self._looks_left = 10
         if self._looks_left:

@@ -3,13 +3,18 @@
 import contextlib
 import os
 import pty
+import socket
 import struct
+import threading
 import time
 
 import pytest
 
 from gpugrid.bench.evict.keyboard import Keyboard
-from gpugrid.workers.sensors.input import InputDevices
+from gpugrid.workers.control.messages import InputReport
+from gpugrid.workers.process.channel import Channel
+from gpugrid.workers.sensors.input import InputDevices, report
+from gpugrid.workers.sensors.pace import SensorOrder
 from gpugrid.workers.sensors.terminals import Terminals
 
 
@@ -63,6 +68,26 @@ def test_a_pad_has_a_dead_zone_and_a_pointer_has_none(
     assert notices(devices, lambda: [send(keyboard, 3, stick, x) for x in range(140, 200)])
     assert notices(devices, lambda: send(keyboard, 3, hat, 1))
     assert devices.last_name == "Wireless Controller"
+
+
+def test_a_keyboard_that_reconnects_is_reported_without_waiting_for_the_timer(
+    tmp_path, keyboard, monkeypatch
+):
+    monkeypatch.setattr("gpugrid.workers.sensors.pace.SLOW_INTERVAL_S", 3600)
+    devices = InputDevices(tmp_path / "input", tmp_path)
+    devices.idle_s()
+    devices.last_at -= 60
+    ours, theirs = socket.socketpair()
+    ours.settimeout(60)
+    service = threading.Thread(target=report, args=(devices, Channel(theirs, SensorOrder)))
+    with theirs:
+        service.start()
+        with contextlib.closing(Channel(ours, InputReport)) as agent:
+            assert agent.wait().who == "event0"
+            with contextlib.closing(Keyboard(tmp_path / "input", "event1")):
+                heard = agent.wait()
+        service.join()
+    assert heard and heard.who == "event1"
 
 
 def test_an_accelerometer_is_no_person(tmp_path, keyboard):
