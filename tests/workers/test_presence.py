@@ -18,6 +18,17 @@ from tests.workers.desktop import Service, running, session, x_server
 
 WATCHFUL = {"presence": "auto", "after": "300ms"}
 GNOME = "org.gnome.Mutter.IdleMonitor", "org.gnome.SessionManager"
+# Gives the agent's callers the input service's user, and logs each question about a user.
+USERS_ON_THE_NETWORK = """
+import pwd, sys
+if "agent" in sys.orig_argv:
+    from gpugrid.workers.control import client
+    client.peer = lambda _: (1, 54321)
+    def getpwnam(name):
+        print("looked up", name, file=sys.stderr, flush=True)
+        return pwd.struct_passwd((name, "", 54321, 54321, "", "", ""))
+    pwd.getpwnam = getpwnam
+"""
 
 
 @pytest.mark.skipif(not shutil.which("xdotool"), reason="xdotool is not installed")
@@ -139,6 +150,19 @@ def test_one_unreadable_device_is_named_and_does_not_hide_the_others(agent, logi
         desk.objects(f"cannot read {tmp_path}/input/event1; ")
         (tmp_path / "input" / "event1").unlink()
         desk.becomes_idle()
+    keyboard.close()
+
+
+def test_a_key_evicts_without_a_look_at_the_user_directory(pool, agent, logind, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(USERS_ON_THE_NETWORK)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    desk, keyboard = agent(pool, env={"PYTHONPATH": path}, idle=WATCHFUL), Keyboard(tmp_path / "in")
+    with running(sys.executable, "-m", "gpugrid.bench.evict.keyboard", tmp_path / "in", desk.state):
+        wait_for(lambda: keyboard.press() or "(event0)" in str(desk.findings()["reasons"]))
+        pid = worker_pid(pool, desk)
+        lookups = desk.log().count("looked up")
+        wait_for(lambda: keyboard.press() or not processes.stat(pid))
+        assert desk.log().count("looked up") == lookups > 0
     keyboard.close()
 
 

@@ -73,6 +73,8 @@ class Agent:
         self._sleep_lock = SleepLock("Working for the lab's grid")
         self._lendable_at = time.monotonic()
         self._holds: set[Caller] = set()  # each a pause that lasts as long as its connection
+        # Looked up once: a lab's users may be listed on the network.
+        self._input_uids = 0, os.getuid(), uid_of(INPUT_USER)
         self._helpers: dict[Caller, bool] = {}  # whether each has been told to hurry
         self._desktops: set[Caller] = set()  # the helpers that are in a session
         self._reported_at = -math.inf
@@ -204,7 +206,7 @@ class Agent:
                 self._desktops.discard(caller)
                 self._sensors.helpers.forget(caller)
             # Any user may speak for their own session, but not for the input devices.
-            case InputReport() if request.source == "session" or _may_read_input(caller.uid):
+            case InputReport() if request.source == "session" or caller.uid in self._input_uids:
                 self._helpers.setdefault(caller, False)
                 self._sensors.helpers.record(caller, caller.uid, request)
                 if request.source == "session":
@@ -245,10 +247,6 @@ class Agent:
             caller.channel.send(Reply(error=f"done, but a restart will forget it: {error}"))
         else:
             self._awaiting_eviction.append(caller)
-
-
-def _may_read_input(uid: int) -> bool:
-    return uid in (0, os.getuid()) or uid == uid_of(INPUT_USER)
 
 
 def _seconds_asleep() -> float:
