@@ -5,7 +5,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -100,9 +100,10 @@ def _prctl(option: int, value: int) -> None:
 class Family:
     """Knows which processes descend from some roots, looking each one up only once."""
 
-    def __init__(self, roots: list[int]) -> None:
+    def __init__(self, roots: list[int], but: Iterable[int] = ()) -> None:
+        """Those in `but` are left out, with all below them."""
         self._roots = set(roots)
-        self._known: dict[int, bool] = {}
+        self._known = dict.fromkeys(but, False)
 
     def __contains__(self, pid: int) -> bool:
         if pid in self._roots:

@@ -1,6 +1,9 @@
 """An agent with GPUs, whose NVML is replayed. The workers are real, but never start CUDA."""
 
 import os
+import shutil
+import subprocess
+import sys
 import time
 
 import pytest
@@ -9,11 +12,12 @@ from gpugrid import processes
 from gpugrid.runtime.dask_task import run_task
 from gpugrid.units import GIB
 from gpugrid.workers.agent import calibration
-from gpugrid.workers.control.client import pause, resume
+from gpugrid.workers.control.client import ask, pause, resume
+from gpugrid.workers.control.messages import Check
 from tests.conftest import has_gpu
 from tests.pool import wait_for
 from tests.workers.conftest import worker_pid
-from tests.workers.desktop import named_program
+from tests.workers.desktop import named_program, running
 
 
 @pytest.fixture
@@ -57,6 +61,24 @@ def test_a_simulation_is_not_taken_for_a_part_of_kde(lender, nvml, tmp_path):
         (desk := lender()).becomes_idle()
         nvml.say({"graphics": [[kde, GIB // 2]], "compute": [[own, GIB // 2]]})
         desk.objects(f"plasma_sim, pid {own}")
+
+
+def test_a_program_that_a_shell_hands_down_to_the_agent_is_the_owners(nvml, nobody, tmp_path):
+    (program := tmp_path / f"train{os.getpid()}").symlink_to(shutil.which("sh"))
+    script = """exec 3<&0; "$0" -c 'echo $$; read end' <&3 & exec "$@" """
+    words = "agent", "--scheduler", nobody, "--device", "gpu", "--state", tmp_path
+    env = os.environ | nvml.variables | {"GPUGRID_IDLE_BLOCK": program.name}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = "sh", "-c", script, program, sys.executable, "-m", "gpugrid", *words
+    with running(*command, env=env, **pipes) as shell:
+        nvml.say({"compute": [[int(shell.stdout.readline()), GIB]]})
+
+        def unmet():
+            answer = ask(tmp_path, Check())
+            found = answer.findings.devices[0].conditions if answer else ()
+            return {each.name for each in found if not each.met}
+
+        wait_for(lambda: {"programs", "block"} <= unmet())
 
 
 def test_an_owner_may_share_names_and_choose_cards(pool, lender, nvml, tmp_path):

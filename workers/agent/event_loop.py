@@ -22,7 +22,7 @@ class EventLoop:
         self._selector = selectors.DefaultSelector()
         self._children: list[subprocess.Popen[bytes]] = []
         # A shell that execs the agent hands its own children down.
-        self._inherited = set(processes.descendants(os.getpid()))
+        self.inherited = set(processes.descendants(os.getpid()))
         self._unimportant = False
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
@@ -65,7 +65,7 @@ class EventLoop:
 
     def kill_orphans(self) -> bool:
         """Kill the processes that this one has adopted. Returns whether there were any."""
-        spared = self._inherited | {child.pid for child in self._children}
+        spared = self.inherited | {child.pid for child in self._children}
         orphans = processes.descendants(os.getpid(), but=spared)
         processes.kill(orphans)
         for pid in orphans:

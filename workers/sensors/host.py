@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Iterable
 
 import psutil
 
@@ -17,8 +18,8 @@ _POWER_INTERVAL_S = 3.0
 class HostSensor:
     """Measures the machine, leaving out the load of the processes in `ours` and their children."""
 
-    def __init__(self, ours: list[int], block: tuple[str, ...]) -> None:
-        self._family, self._block = processes.Family(ours), block
+    def __init__(self, ours: list[int], block: tuple[str, ...], but: Iterable[int] = ()) -> None:
+        self._family, self._block = processes.Family(ours, but), block
         self._is_blocking = functools.lru_cache(4096)(lambda name: is_listed(name, block))
         self._cpu = self._cpu_seconds()
         self._power = -math.inf, False

@@ -1,6 +1,7 @@
 """All the sensors of one machine, and the readings they add up to."""
 
 import glob
+import json
 import os
 import threading
 import time
@@ -32,13 +33,13 @@ class Sensors:
     def __init__(
         self, loop: EventLoop, settings: Settings, ours: list[int], job_uid: int | None = None
     ) -> None:
-        """The processes in `ours`, and their descendants, are the grid's own."""
+        """The processes in `ours`, and their descendants, are the grid's, unless inherited."""
         self.helpers = HelperReports()
         self.no_gpu: str | None = None  # set if this machine has none, as opposed to a broken one
         self._loop, self._settings, self._stop = loop, settings, threading.Event()
         self._resting = False
         self._gpus_due_at = 0.0  # after a rest: until when to wait for a new reading
-        host = HostSensor(ours, settings.idle.block)
+        host = HostSensor(ours, settings.idle.block, but=loop.inherited)
         self._host = poll("host", host.sample, self._stop, lambda: self._resting)
         self.logind = Logind(loop.wake, self._stop)
         self._terminals = Terminals(job_uid)
@@ -49,7 +50,7 @@ class Sensors:
         self._nvml = self._desktop = None
         self._desktop_answered = False
         if settings.device != "cpu":
-            command = [*processes.python("sensors.nvml"), *map(str, ours)]
+            command = [*processes.python("sensors.nvml"), json.dumps([ours, [*loop.inherited]])]
             self._nvml = SensorProcess(loop, command, NvmlReport, self._on_nvml)
         in_desktop = bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
         if in_desktop and settings.idle.presence != "ignore":

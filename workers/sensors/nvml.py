@@ -1,6 +1,7 @@
 """The one gateway to NVML. It is a child of the agent, since a lost GPU can hang or crash it."""
 
 import contextlib
+import json
 import os
 import sys
 import time
@@ -229,4 +230,4 @@ def _watch_until_rest(
 
 if __name__ == "__main__":
     processes.die_with_parent()
-    watch(to_parent(SensorOrder), processes.Family([int(pid) for pid in sys.argv[1:]]))
+    watch(to_parent(SensorOrder), processes.Family(*json.loads(sys.argv[1])))
