@@ -6,11 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from gpugrid import processes
 from gpugrid.bench.evict.keyboard import Keyboard
+from gpugrid.workers.sensors.logind import Logind
 from gpugrid.workers.sensors.session import Desktop
 from tests.pool import Process, wait_for
 from tests.workers.conftest import worker_pid
@@ -198,3 +200,20 @@ def test_it_evicts_before_sleep_and_tests_itself_after(pool, agent, logind):
     worker_pid(pool, desk, other_than=pid)
     assert "calibrated" in desk.log()
     assert logind.holds("delay")
+
+
+def test_the_next_sleep_waits_for_an_eviction_even_if_logind_failed_during_the_last(logind):
+    sensor = Logind(lambda: None, stop := threading.Event())
+    try:
+        wait_for(lambda: sensor.latest.has_answered)
+        logind.change(sleeping=True)
+        wait_for(lambda: sensor.latest.get(0).sleeping)
+        sensor.may_sleep.set()
+        wait_for(lambda: not logind.holds("delay"))
+        logind.change(methods={"ListSessions": "deny"})
+        wait_for(lambda: "does not answer" in str(sensor.latest.get(0)))
+        logind.change(methods={}, sleeping=False)
+        wait_for(lambda: "sleeping=False" in str(sensor.latest.get(0)))
+        assert not sensor.may_sleep.is_set()
+    finally:
+        stop.set()

@@ -62,7 +62,6 @@ class Logind:
                     self.may_sleep.wait(_EVICTION_S)
                 while not self._stop.is_set() and self._refresh(bus, signals).sleeping:
                     self._await_signal(bus, signals)
-                self.may_sleep.clear()
 
     def _await_signal(self, bus: Any, signals: collections.deque[Any]) -> None:
         with contextlib.suppress(TimeoutError):
@@ -88,6 +87,8 @@ class Logind:
             if "idle" in what.split(":") and mode.startswith("block")
         )
         sleeping = read_property(bus, LOGIND, "PreparingForSleep")
+        if not sleeping:
+            self.may_sleep.clear()
         self._publish(logins := Logins(sessions, inhibitors, sleeping))
         return logins
 
