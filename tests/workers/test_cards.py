@@ -19,6 +19,19 @@ from tests.pool import wait_for
 from tests.workers.conftest import worker_pid
 from tests.workers.desktop import named_program, running
 
+# Every calibration passes, and no write ends while the gate exists.
+SLOW_DISK = """
+import os, sys, time
+if "agent" in sys.orig_argv:
+    def fsync(_):
+        print("writing", file=sys.stderr, flush=True)
+        while os.path.exists(os.environ["GATE"]):
+            time.sleep(0.05)
+    os.fsync = fsync
+    from gpugrid.workers.agent.calibration import Calibration
+    Calibration.after = lambda *_: Calibration(None, "GeForce, driver 580.1")
+"""
+
 
 @pytest.fixture
 def lender(agent, nvml):
@@ -202,3 +215,21 @@ def test_a_task_evicted_from_one_card_is_placed_on_the_other(pool, lender, nvml,
         assert worker_pid(pool, desk, 1 - first) == pids[1 - first]
     nvml.say({}, {})
     worker_pid(pool, desk, first, other_than=pids[first])
+
+
+def test_saving_one_cards_calibration_does_not_delay_anothers_eviction(pool, agent, nvml, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_DISK)
+    (gate := tmp_path / "gate").touch()
+    path = os.pathsep.join([str(tmp_path), nvml.variables["PYTHONPATH"]])
+    env = nvml.variables | {"PYTHONPATH": path, "GATE": str(gate)}
+    nvml.say({}, {"load": 100})
+    desk = agent(pool, device="gpu", measured=("GPU-0",), env=env)
+    pid = worker_pid(pool, desk)
+    nvml.say({}, {})
+    desk.wait_for_log("writing")
+    with named_program(tmp_path, "blender") as owner:
+        nvml.say({"compute": [[owner, GIB]]}, {})
+        wait_for(lambda: not processes.stat(pid))
+        desk.wait_for_log("worker evicted.*a local program")
+    gate.unlink()
+    wait_for(lambda: calibration.load(desk.state, "GPU-1").measured_on)

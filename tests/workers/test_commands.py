@@ -172,7 +172,7 @@ def test_it_calibrates_once_and_only_while_idle(pool, agent, tmp_path):
     assert not psutil.Process(desk.pid).children()
     resume(folder)
     pid = worker_pid(pool, desk)
-    first = calibration.load(folder, "cpu").scores
+    first = wait_for(lambda: calibration.load(folder, "cpu").scores)
     pause(folder, None)
     resume(folder)
     worker_pid(pool, desk, other_than=pid)

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import threading
 from datetime import datetime
 from pathlib import Path
 
@@ -199,6 +200,10 @@ class Lender:
         self.known, self.needs_self_test = learnt, False
         self._trouble, self._retry_s = None, 0.0
         log.info("%s: %s", self._name, learnt.wrong or "calibrated")
+        # A slow disk must not delay the eviction of another device.
+        threading.Thread(target=self._save, args=(learnt,), name="calibration").start()
+
+    def _save(self, learnt: calibration.Calibration) -> None:
         try:
             calibration.save(self._context.state, self._device, learnt)
         except InputError as error:
