@@ -25,6 +25,7 @@ class HostSensor:
         self._power = -math.inf, False
 
     def sample(self) -> Host:
+        time.tzset()  # or the opening hours would keep the time zone that the agent started in
         now = time.monotonic()
         before, self._cpu = self._cpu, self._cpu_seconds()
         total, foreign = (new - old for new, old in zip(self._cpu, before, strict=True))

@@ -68,6 +68,15 @@ def test_a_blocking_program_that_has_ended_does_not_count_before_its_parent_noti
         assert not sensor.sample().blockers
 
 
+def test_a_new_time_zone_is_taken_up():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "LAB-5:07")
+        HostSensor([], ()).sample()
+        offset_s = time.localtime().tm_gmtoff
+    time.tzset()
+    assert offset_s == 5 * 3600 + 7 * 60
+
+
 def test_a_reading_that_is_missing_or_stale_is_a_failure():
     latest = LatestReading("host", max_age_s=5)
     assert isinstance(latest.get(time.monotonic()), NoReading)
