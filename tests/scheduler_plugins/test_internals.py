@@ -314,21 +314,18 @@ def test_records_of_finished_tasks_can_be_forgotten(bare):
 
 def test_old_spans_can_be_forgotten_unless_a_task_belongs_to_them(bare, monkeypatch):
     monkeypatch.setattr(patches, "_KEPT_SPANS", 2)
-    forget, spans = (
-        bare.run(patches.bound_spans, bare.scheduler),
-        bare.scheduler.extensions["spans"],
-    )
-    bare.add_stock_worker()
+    forget = bare.run(patches.bound_spans, bare.scheduler)
+    spans = bare.scheduler.extensions["spans"]
+    join(bare)
     client = bare.client()
     (held := client.submit(abs, -1, key="held")).result()
     for number in range(8):
         client.submit(abs, number, key=f"call{chr(97 + number)}").result()
-    wait_for(lambda: len(bare.scheduler.tasks) == 1)
+        wait_for(lambda: len(bare.scheduler.tasks) == 1)
     first, second, *_, last_but_one, last = spans.spans
     bare.run(forget)
-    assert (
-        list(spans.spans) == [each.id for each in spans.root_spans] == [first, last_but_one, last]
-    )
+    assert list(spans.spans) == [first, last_but_one, last]
+    assert [each.id for each in spans.root_spans] == list(spans.spans)
     bare.run(spans.heartbeat, None, {("execute", second, "call", "thread-cpu", "seconds"): 1.0})
     assert client.submit(abs, held).result() == 1
 
