@@ -26,16 +26,19 @@ def spawn(client: Client, work: Coroutine[Any, Any, T]) -> Future[T]:
 
 async def ask(client: Client, op: str, **args: object) -> Any:
     """The answer of one of the plugin's handlers; None from a scheduler without it."""
-    if client.scheduler is None:  # it is between two connections
-        raise ConnectionError
     async with asyncio.timeout(5):
-        return await getattr(client.scheduler, op)(**args)
+        return await getattr(_scheduler_of(client), op)(**args)
 
 
 def connection_like(client: Client) -> Connection:
     """To the same scheduler, with the same certificate."""
-    scheduler: Any = client.scheduler
-    return Connection(scheduler.address, client.connection_args.get("ssl_context"))
+    return Connection(_scheduler_of(client).address, client.connection_args.get("ssl_context"))
+
+
+def _scheduler_of(client: Client) -> Any:
+    if (scheduler := client.scheduler) is None:  # it is between two connections
+        raise ConnectionError
+    return scheduler
 
 
 async def until_ended(future: Any) -> None:

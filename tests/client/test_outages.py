@@ -1,16 +1,20 @@
 """A `Grid` through forks, threads, sleep and a head that is away."""
 
+import asyncio
 import multiprocessing
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from gpugrid import Grid, InputError, JobError
+from gpugrid.bench.placement.relay import Relay
+from gpugrid.client import dask_compat
 from gpugrid.client.executors import remote
 from tests.pool import Pool, wait_for
 
@@ -33,6 +37,26 @@ def test_the_next_call_connects_again_after_dask_has_given_up(pool, monkeypatch)
         monkeypatch.undo()
         assert grid.fft(np.ones(4), 4)[0, 0] == 4
     assert repr(grid).endswith(", closed>")
+
+
+def test_a_job_starts_although_cuts_take_its_first_questions(pool, monkeypatch, tmp_path):
+    ask, cuts = dask_compat.ask, Counter()
+
+    async def cut_short(client, op, **args):
+        if cuts[op] == 3:
+            return await ask(client, op, **args)
+        cuts[op] += 1
+        link.stall()
+        asking = asyncio.ensure_future(ask(client, op, **args))
+        await asyncio.sleep(0.05)
+        link.cut()
+        link.flow()
+        return await asking
+
+    monkeypatch.setattr(dask_compat, "ask", cut_short)
+    with Relay(pool.address) as link, Grid(link.address) as grid:
+        assert list(grid.map(abs, [-1, -2])) == [1, 2]
+    assert cuts["gpugrid_hello"] == cuts["identity"] == 3
 
 
 def test_time_in_which_the_client_was_stopped_counts_against_no_one(pool, tmp_path):

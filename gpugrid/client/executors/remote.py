@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import pickle
 import threading
 import time
 import uuid
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import dask
 import msgspec
@@ -44,6 +46,9 @@ from gpugrid.runtime.context import Outcome
 from gpugrid.runtime.dask_task import run_task
 from gpugrid.units import GIB, MIB
 
+T = TypeVar("T")
+
+_RECOVERY_S = 3.0  # for which a new job goes on asking a scheduler that Dask calls connected
 _LEAST_OVERDUE_S = 0.5
 _SHUT_OUT_S = 2.0  # with no task running, after which a job tries the workers that it avoids
 _MOST_FAILED_TRANSFERS = 5  # of one task; each has been tried for half a minute
@@ -94,8 +99,23 @@ class RemoteExecutor(Executor):
             raise ConnectionError
         return dask_compat.spawn(self.client, dask_compat.ask(self.client, op, **args)).result()
 
+    def _despite_cuts(self, step: Callable[[], T]) -> T:
+        """A cut or a restart leaves several dead connections, and each fails one question."""
+        give_up_at = math.inf
+        while True:
+            self._reconnect()
+            with contextlib.suppress(OSError):
+                return step()
+            give_up_at = min(give_up_at, time.monotonic() + _RECOVERY_S)
+            if time.monotonic() > give_up_at:
+                raise unreachable()
+            time.sleep(0.05)
+
     def open(self, operation: Operation[Any], placement: Placement) -> TaskGroup:
-        versions = self._hello()
+        return self._despite_cuts(partial(self._open, operation, placement))
+
+    def _open(self, operation: Operation[Any], placement: Placement) -> TaskGroup:
+        versions = self.ask("gpugrid_hello", protocol=PROTOCOL)
         if versions is None and (placement.require or placement.rank):
             raise InputError("require and rank need gpugrid's plugin; use `gpugrid scheduler`")
         if versions and operation.sends_code:
@@ -106,13 +126,6 @@ class RemoteExecutor(Executor):
         return _DaskGroup(
             self, operation, placement.holding(operation.environment), versions is not None
         )
-
-    def _hello(self) -> Any:
-        for _ in range(2):  # the first may fall into the moment of a restart
-            self._reconnect()
-            with contextlib.suppress(OSError):
-                return self.ask("gpugrid_hello", protocol=PROTOCOL)
-        raise unreachable()
 
     def home(self, has_plugin: bool) -> Home:
         """Where our tasks' data waits. Only with the plugin can it go straight to the workers."""
@@ -138,11 +151,9 @@ class RemoteExecutor(Executor):
 
     def parallel_calls(self) -> int:
         """One for each GPU, and one for each thread of a CPU."""
-        with contextlib.suppress(OSError):
-            workers = self.ask("identity", n_workers=-1)["workers"].values()
-            calls = sum(1 if "GPU" in each["resources"] else each["nthreads"] for each in workers)
-            return max(int(calls), len(self.vram_bytes()), 1)
-        return 1
+        workers = self._despite_cuts(partial(self.ask, "identity", n_workers=-1))["workers"]
+        calls = sum(1 if "GPU" in w["resources"] else w["nthreads"] for w in workers.values())
+        return max(int(calls), len(self.vram_bytes()), 1)
 
     def close(self) -> None:
         if self._home:
