@@ -17,7 +17,7 @@ from gpugrid.data.blobs import Blob, map_file
 from gpugrid.data.frames import Frames, allocate
 from gpugrid.data.transfer.client import DataClient
 from gpugrid.errors import InputError, JobError
-from gpugrid.protocol.transfer import Read, Segment
+from gpugrid.protocol.transfer import Segment
 from gpugrid.units import MIB
 
 _SEGMENT_BYTES = 32 * MIB
@@ -32,9 +32,6 @@ class BlobStore:
         self._folder = folder
         folder.mkdir(0o700, parents=True, exist_ok=True)
         self._drop_parts(0.0)
-
-    def __contains__(self, name: str) -> bool:
-        return bool(_NAME.fullmatch(name)) and (self._folder / name).exists()
 
     def sizes(self) -> dict[str, int]:
         sizes = {}
@@ -59,16 +56,11 @@ class BlobStore:
         return Blob(blob.name, blob.size)
 
     def remove(self, name: str) -> None:
-        """If it is not whole, its uploads go."""
+        """Remove the file or, if it has not all arrived, the parts that have."""
         try:
             self._path(name).unlink()
         except FileNotFoundError:
             self._drop_parts(0.0, name)
-
-    def find(self, request: Read) -> Frames | None:
-        with contextlib.suppress(OSError, InputError):
-            return [self.get(request.key)]
-        return None
 
     def take(self, frames: Frames, admit: Callable[[int], object] = int) -> Frames:
         """Store one segment of an `upload`. The reply has a frame once the blob is whole."""

@@ -15,6 +15,7 @@ from gpugrid.protocol.jobs import VERSION, Finish, Payload, ResultPiece, StoredP
 from gpugrid.protocol.tasks import ProcessKey
 from gpugrid.protocol.transfer import TaskReference
 from gpugrid.runtime.context import Call, Context
+from gpugrid.text import encodable
 
 NOT_BUILT = "not built: "  # begins the text of a failure that another machine may not have
 
@@ -63,11 +64,6 @@ def _send_frame(frame: memoryview, context: Context) -> list[bytes | StoredPart]
         return [bytes(frame)]
     starts = range(0, frame.nbytes, PIECE_BYTES)
     return [context.send(ResultPiece(bytes(frame[at : at + PIECE_BYTES]))) for at in starts]
-
-
-def encodable(text: str) -> str:
-    """Escapes what UTF-8 cannot hold, as in the name of a file from another system."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 class _TaskFailed(Exception):

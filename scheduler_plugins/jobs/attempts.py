@@ -16,10 +16,10 @@ from gpugrid.errors import JobError
 from gpugrid.protocol import attempts, jobs
 from gpugrid.protocol.attempts import Begin, Begun, Checkpoint, Log, Piece, Recall, Save
 from gpugrid.protocol.jobs import Finish, JobSpec, Payload, ResultPiece, StoredPart
-from gpugrid.runtime.kept import encodable
 from gpugrid.scheduler_plugins.jobs.database import DiskFull
 from gpugrid.scheduler_plugins.jobs.records import decode_checkpoints
 from gpugrid.scheduler_plugins.jobs.store import JobStore
+from gpugrid.text import encodable
 from gpugrid.units import MIB
 
 SUPERSEDED = "this attempt has been superseded"

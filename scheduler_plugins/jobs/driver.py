@@ -62,7 +62,7 @@ class JobDriver(SchedulerPlugin):
         self._loop = asyncio.get_running_loop()
         self._windows: dict[int, _Window] = {}
         self._tasks: dict[str, tuple[KeptTask, Shipment]] = {}  # by key
-        self._further_threads = 0  # of CPU workers, beyond those that every worker has
+        self._extra_threads = 0  # that CPU workers have beyond TASK_THREADS each
         self._serials = itertools.count(secrets.randbits(32) << 32)
         self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="gpugrid-jobs", daemon=True)
@@ -156,7 +156,7 @@ class JobDriver(SchedulerPlugin):
             if time.monotonic() >= review_at:
                 review_at = time.monotonic() + _REVIEW_S
                 workers = self._pool.workers.copy().values()
-                self._further_threads = sum(max(w.threads - TASK_THREADS, 0) for w in workers)
+                self._extra_threads = sum(max(w.threads - TASK_THREADS, 0) for w in workers)
                 for job in self.store.jobs.copy().values():
                     self._try(partial(self._review, job))
             with contextlib.suppress(queue.Empty):
@@ -201,7 +201,7 @@ class JobDriver(SchedulerPlugin):
         store = self.store
         if not (window := self._windows.get(job.id)):
             window = self._windows[job.id] = _Window(store.spec(job.id))
-        most = _TASKS_PER_WORKER * len(self._pool.workers) + self._further_threads + 2
+        most = _TASKS_PER_WORKER * len(self._pool.workers) + self._extra_threads + 2
         if (room := min(most, window.spec.max_running or most) - len(window.keys)) <= 0:
             return
         if window.next_number == job.count:

@@ -52,7 +52,9 @@ class JobService:
                 logger.error(f"no job can be kept: {error}")
             else:
                 self._driver = JobDriver(store, placement, home)
-                home.server.finders.append(lambda x: store.read(x.key, x.offset + x.size))
+                home.server.finders.append(
+                    lambda part: store.read(part.key, part.offset + part.size)
+                )
         self.board = JobBoard(placement.pool, self._driver)
         home.server.boxes[jobs.BOX] = self._receive
 
@@ -100,7 +102,7 @@ class JobService:
         self._check_owner(id, user, is_admin)
         match question:
             case jobs.AddTasks(_, first, tasks) if not self._store.job(id).annotation:
-                self._store.hear(id)
+                self._store.note_uploading(id)
                 self._store.add_items(id, first, tasks)
             case jobs.CommitJob(_, spec):
                 self._commit(id, spec)
@@ -130,7 +132,7 @@ class JobService:
 
     def _upload(self, id: int, frames: Frames) -> Frames:
         store, segment = self._store, msgpack.decode(frames[0], type=Segment)
-        store.hear(id)
+        store.note_uploading(id)
         if not frames[1].nbytes:  # the first segment
             with store.lock:
                 store.make_room(user := store.job(id).user, segment.size)

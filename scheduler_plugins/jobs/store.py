@@ -140,9 +140,9 @@ class JobStore:
         with self.transaction(flush=False):
             self.query("INSERT INTO jobs (id) VALUES (?)", id)
             self._changed[id] = job
-        self.hear(id)
+        self.note_uploading(id)
 
-    def hear(self, id: int) -> None:
+    def note_uploading(self, id: int) -> None:
         """Note that the client of a submission is still there."""
         with self.lock:
             if (job := self.jobs.get(id)) and not job.annotation:

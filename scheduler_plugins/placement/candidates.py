@@ -22,7 +22,7 @@ class Candidates:
     plenty: float  # tasks that the others get through while the slowest does its first few
     usual_score: float
     steadiest: list[LentWorker] | None = None  # sorted at first need
-    emptying: LentWorker | None = None
+    emptying: LentWorker | None = None  # the last choice of `worker_to_empty`
 
     def first(self, among: set[LentWorker], task: ReadyTask) -> list[LentWorker]:
         """The few best of `among` for `task`."""

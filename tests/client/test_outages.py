@@ -39,7 +39,7 @@ def test_the_next_call_connects_again_after_dask_has_given_up(pool, monkeypatch)
     assert repr(grid).endswith(", closed>")
 
 
-def test_a_job_starts_although_cuts_take_its_first_questions(pool, monkeypatch, tmp_path):
+def test_a_job_starts_although_cuts_take_its_first_questions(pool, monkeypatch):
     ask, cuts = dask_compat.ask, Counter()
 
     async def cut_short(client, op, **args):

@@ -181,7 +181,8 @@ def test_an_end_that_stays_away_is_given_up_and_a_cancel_ends_the_wait():
 def test_the_store_keeps_whole_blobs_and_takes_each_once(server, client, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_SEGMENT_BYTES", MIB)
     admitted, post = [], partial(client.post, "blobs")
-    server.finders.append((blobs := store.BlobStore(tmp_path)).find)
+    blobs = store.BlobStore(tmp_path)
+    server.finders.append(lambda request: [blobs.get(request.key)])
     server.boxes["blobs"] = lambda message: blobs.take(message.frames, admitted.append)
     for size in (0, 5, MIB, 3 * MIB + 1):
         for _ in range(2):

@@ -92,7 +92,7 @@ class InputDevices:
         return time.monotonic() - self.last_at
 
     def _open_new(self) -> None:
-        self._plugs.has_fired()
+        self._plugs.has_fired()  # clears the watch, so that the next wait blocks
         self.unreadable = ""
         for path in self._devices.glob("event*"):
             if path.name in self.open:

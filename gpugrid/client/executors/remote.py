@@ -48,9 +48,9 @@ from gpugrid.units import GIB, MIB
 
 T = TypeVar("T")
 
-_RECOVERY_S = 3.0  # for which a new job goes on asking a scheduler that Dask calls connected
+_RECOVERY_S = 3.0  # how long a new job repeats its first questions after one has failed
 _LEAST_OVERDUE_S = 0.5
-_SHUT_OUT_S = 2.0  # with no task running, after which a job tries the workers that it avoids
+_SHUT_OUT_S = 2.0  # a job with no task running for this long tries the workers that it avoids
 _MOST_FAILED_TRANSFERS = 5  # of one task; each has been tried for half a minute
 
 
@@ -100,7 +100,7 @@ class RemoteExecutor(Executor):
         return dask_compat.spawn(self.client, dask_compat.ask(self.client, op, **args)).result()
 
     def _despite_cuts(self, step: Callable[[], T]) -> T:
-        """A cut or a restart leaves several dead connections, and each fails one question."""
+        """Repeat `step`: a cut leaves several dead connections, and each fails one question."""
         give_up_at = math.inf
         while True:
             self._reconnect()

@@ -55,8 +55,8 @@ def test_a_table_is_read_however_a_spreadsheet_saved_it(tmp_path, text, encoding
     ("content", "cause"),
     [
         (b"lr,name\n", "has no rows"),
-        (b"lr,name\n0,1,a\n", "line 2: .*3 for 2"),
-        (b"lr,name\n1,a\n2\n", "line 3: .*1 for 2"),
+        (b"lr,name\n0,1,a\n", r"line 2: not one value for each name \(3 for 2\)"),
+        (b"lr,name\n1,a\n2\n", r"line 3: not one value for each name \(1 for 2\)"),
         (b'lr,name\n1,"a\n2,b\n', "unexpected end of data"),
         (b"PK\x03\x04\x00\xff", "CSV UTF-8"),
     ],

@@ -146,9 +146,9 @@ def test_a_file_stays_while_any_job_holds_it(store):
         submit(store, id)
         store.hold(id, INPUTS, blob.name, blob.size)
     store.remove(1)
-    assert blob.name in store.blobs
+    assert blob.name in store.blobs.sizes()
     store.remove(2)
-    assert blob.name not in store.blobs
+    assert blob.name not in store.blobs.sizes()
 
 
 def test_a_submission_that_was_cut_short_gives_way_with_half_its_file(store, tmp_path):
