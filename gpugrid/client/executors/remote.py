@@ -251,22 +251,11 @@ class _DaskGroup(TaskGroup):
                     self._served_at = time.monotonic()
                 for ended in done:
                     outcome, avoided = ended.result(), attempts.pop(ended).avoid
-                    if isinstance(outcome.error, NotVisible):
-                        blind.add(outcome.worker)
-                        may_go_on = outcome.worker not in avoided  # or no other worker is there
-                    elif isinstance(outcome.error, NotBuilt):
-                        if outcome.worker not in self._unfit:
-                            log.warning("%s; trying the other machines", outcome.error)
-                        self._unfit.add(outcome.worker)
-                        may_go_on = outcome.worker not in avoided
-                    elif isinstance(outcome.error, TransferFailed):
-                        cut_off.append(outcome.worker)
-                        self._summary.retried += 1
-                        may_go_on = len(cut_off) < _MOST_FAILED_TRANSFERS
-                    else:
+                    if not isinstance(outcome.error, NotVisible | NotBuilt | TransferFailed):
                         self._learn(task, time.monotonic() - began)
                         watch.finished += 1
                         return self._with_result(outcome, shipment)
+                    may_go_on = self._rule_out(outcome, avoided, blind, cut_off)
                     if not attempts:
                         if not may_go_on:
                             return outcome
@@ -287,6 +276,21 @@ class _DaskGroup(TaskGroup):
             self._keys.pop(shipment.reference.key, None)
             for running in attempts:
                 running.cancel()
+
+    def _rule_out(
+        self, outcome: Outcome, avoided: set[str], blind: set[str], cut_off: list[str]
+    ) -> bool:
+        """Note a worker that could not run a task. Returns whether to try another."""
+        if isinstance(outcome.error, TransferFailed):
+            cut_off.append(outcome.worker)
+            self._summary.retried += 1
+            return len(cut_off) < _MOST_FAILED_TRANSFERS
+        if isinstance(outcome.error, NotVisible):
+            blind.add(outcome.worker)
+        elif outcome.worker not in self._unfit:
+            log.warning("%s; trying the other machines", outcome.error)
+            self._unfit.add(outcome.worker)
+        return outcome.worker not in avoided  # an avoided one gets it only if no other is there
 
     def _with_result(self, outcome: Outcome, shipment: Shipment) -> Outcome:
         if self._home.is_relayed(outcome.worker):
