@@ -17,6 +17,11 @@ from gpugrid.readers.recording import LiveRecording
 from gpugrid.units import MIB
 
 _MOST_MARKS = 64  # so that small arrays are not read far ahead
+_LINGER_S = 0.1
+_GOES_ON = (
+    "%s goes on past the length in its header, and the rest was not read;"
+    " if that is more samples, save it to a file and name that"
+)
 
 
 class _Full(Exception):
@@ -197,6 +202,8 @@ def read_pipe(recording: LiveRecording, buffer: StreamBuffer) -> None:
     try:
         with recording.stream:
             _copy(recording, buffer)
+            if _goes_on(recording, buffer.filled - before):
+                log.warning(_GOES_ON, recording.name)
     except OSError as error:
         raise JobError(f"{recording.name}: {error.strerror}; check what feeds it") from None
     if recording.limit_bytes and (missing := recording.limit_bytes - (buffer.filled - before)):
@@ -218,3 +225,13 @@ def _copy(recording: LiveRecording, buffer: StreamBuffer) -> None:
         else:
             buffer.advance(count)
             left -= count
+
+
+def _goes_on(recording: LiveRecording, copied: int) -> bool:
+    """Whether more than padding follows the declared samples. The writer may keep its end open."""
+    if copied != recording.limit_bytes:
+        return False
+    rest = recording.head[copied:]
+    if portable.wait_readable(recording.stream.fileno(), _LINGER_S):
+        rest += recording.stream.read(2) or b""
+    return len(rest) > 1

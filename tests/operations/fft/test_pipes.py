@@ -1,6 +1,7 @@
 """`gpugrid submit fft` on live streams."""
 
 import contextlib
+import io
 import json
 import os
 import signal
@@ -9,6 +10,8 @@ import sys
 import threading
 
 import numpy as np
+import pytest
+from scipy.io import wavfile
 
 from tests.pool import wait_for
 from tests.signals import assert_close, noise, spectra
@@ -55,6 +58,20 @@ def test_rows_come_while_the_pipe_is_open_even_if_it_splits_a_sample(device):
     assert b"partial sample" in said
     latency = json.loads(said.splitlines()[-1])["latency"]
     assert 0 < latency["p50_s"] <= latency["p99_s"] <= latency["worst_s"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "warning"), [(-64, b"ended 64 bytes"), (0, None), (1, None), (64, b"goes on past")]
+)
+def test_a_stream_that_differs_from_its_headers_length_says_so(extra, warning):
+    wavfile.write(file := io.BytesIO(), 8000, noise(32).view(np.float32).reshape(-1, 2))
+    data = file.getvalue().ljust(size := len(file.getvalue()) + extra, b"\0")[:size]
+    with running("-", "-o-", "--device=cpu") as process:
+        rows, said = process.communicate(data)
+    assert_close(
+        np.frombuffer(rows, np.complex64), spectra(noise(32), 8)[: 4 - (extra < 0)].ravel()
+    )
+    assert warning in said if warning else b"header" not in said
 
 
 def test_a_slow_reader_holds_the_source_back_and_loses_nothing(tmp_path):
