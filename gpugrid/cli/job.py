@@ -124,7 +124,8 @@ def logs(
 
     info = find_job(head := _head(scheduler, state, file), job)
     if task is not None and not 0 <= task < info.tasks.total and not info.attached:
-        raise InputError(f"job {info.id} has no such task; give --task 0 to {info.tasks.total - 1}")
+        fix = f"give --task 0 to {info.tasks.total - 1}" if info.tasks.total else "it is empty"
+        raise InputError(f"job {info.id} has no such task; {fix}")
     print_logs(KeptResults(head, info.id), task, follow, as_json)
 
 
