@@ -56,8 +56,10 @@ class Fetched(NamedTuple):
 class UnfinishedMark:
     """Marks a folder as an incomplete fetch, which a later fetch of the same job may replace."""
 
+    NAME = ".unfinished"
+
     def __init__(self, folder: Path, job: KeptResults) -> None:
-        self._file = folder / ".unfinished"
+        self._file = folder / self.NAME
         self._text = f"{job.id} {job.info().submitted_at}".encode()  # another grid has that id too
 
     def is_there(self) -> bool:

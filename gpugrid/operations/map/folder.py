@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugrid.client import log
+from gpugrid.client.jobs.kept import UnfinishedMark
 from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import InputError, JobError
 from gpugrid.operations.map import guests
@@ -79,6 +80,7 @@ class Folder:
     def create(self) -> None:
         try:
             os.makedirs(self._path, exist_ok=True)
+            Path(self._path, UnfinishedMark.NAME).unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"{self._path}: {error.strerror}; choose another folder") from None
         if not os.access(self._path, os.W_OK):

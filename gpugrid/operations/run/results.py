@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpugrid.client import log
+from gpugrid.client.jobs.kept import UnfinishedMark
 from gpugrid.data.archive import place_in
 from gpugrid.errors import InputError, JobError
 from gpugrid.operations.run import checkpoints, spool
@@ -61,6 +62,7 @@ class ResultFolder:
         """Make the folder, or clear it of an earlier job's results."""
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / UnfinishedMark.NAME).unlink(missing_ok=True)
             if holds_results(self.path):
                 for each in self.path.iterdir():
                     if each.name.isdigit() and (each / LOG_FILES[0]).exists():

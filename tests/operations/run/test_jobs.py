@@ -56,6 +56,18 @@ def test_a_retry_resumes_from_the_last_save_and_completes_the_fetched_folder(poo
         job.fetch("out")
 
 
+def test_a_fetch_leaves_alone_what_has_replaced_its_incomplete_folder(run, pool, project):
+    with Grid(pool.address) as grid:
+        job = grid.run(["false"])
+        assert job.wait(60) == "failed"
+        with pytest.raises(JobError, match="exit status 1"):
+            job.fetch("out")
+        assert run("-o", "out", "--force", "--", "echo", "newer")[0] == 0
+        with pytest.raises(InputError, match="not empty"):
+            job.fetch("out")
+    assert tree("out/0")["stdout.log"] == "newer\n"
+
+
 def test_a_job_that_ends_during_a_fetch_is_fetched_whole(pool, project, tmp_path, monkeypatch):
     def late_records(kept):
         (tmp_path / "go").touch()
