@@ -15,10 +15,11 @@ from gpugrid.operations.correlate.spec import Blocking
 def rows_of(excerpt: Excerpt, starts: Indices, size: int) -> NDArray[Any]:
     """The `size` samples of each block, as doubles."""
     rows = np.empty((len(starts), size), complex if excerpt.format.is_complex else float)
-    stride = excerpt.format.sample_bytes * excerpt.stored_channels
+    width = excerpt.format.sample_bytes
+    samples = excerpt.raw.view(f"V{width}")[excerpt.channel :: excerpt.stored_channels]
     for row, start in zip(rows, starts - excerpt.first, strict=True):
-        raw = excerpt.raw[max(0, start) * stride : max(0, start + size) * stride]
-        present = decode(raw, excerpt.format)[excerpt.channel :: excerpt.stored_channels]
+        stored = np.ascontiguousarray(samples[max(0, start) : max(0, start + size)])
+        present = decode(stored.view(np.uint8), excerpt.format)
         zeros = max(0, -start)
         row[:zeros], row[zeros + len(present) :] = 0, np.nan
         row[zeros : zeros + len(present)] = present

@@ -12,7 +12,7 @@ from gpugrid.operations.correlate.backend import (
     Indices,
     LoadedGroup,
 )
-from gpugrid.operations.correlate.channel import ChannelSamples
+from gpugrid.operations.correlate.channel import ChannelSamples, Excerpt
 from gpugrid.operations.correlate.spec import Scoring
 from gpugrid.operations.correlate.templates import TemplateGroup
 from gpugrid.pipeline.lane import Lane
@@ -109,6 +109,13 @@ class Scorer:
         batch = self._points * (1 if self._context.engine.device.is_host else GPU_BATCHES)
         points = max(batch, *(group.blocking.size for group in self.work.groups))
         return self._context.run(quietly, items, item_bytes=points * _BYTES_PER_POINT)
+
+    def upload_all(self) -> Excerpt:
+        """All of the work's samples, ready for any lane."""
+        channel, delay = self.work.channel, self.work.delay
+        return self.run(lambda lane, ends: channel.upload(lane, *ends, delay), [self.work.edges()])[
+            0
+        ]
 
     def loaded(self, lane: Lane, group: TemplateGroup) -> LoadedGroup:
         def load() -> LoadedGroup:

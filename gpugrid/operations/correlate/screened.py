@@ -39,10 +39,7 @@ class ScreenedWork:
 
     def __init__(self, context: Context, work: Work) -> None:
         self.scorer, self._work = Scorer(context, work), work
-        upload = work.channel.upload
-        [self.excerpt] = self.scorer.run(
-            lambda lane, edges: upload(lane, *edges, work.delay), [work.edges()]
-        )
+        self.excerpt = self.scorer.upload_all()
         pieces = self.scorer.pieces
         # By lane: the group that its queued kernels read, which the device's cache may drop.
         self._in_use: dict[int, LoadedGroup] = {}

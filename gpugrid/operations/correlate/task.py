@@ -1,8 +1,8 @@
 """The three tasks of a correlation: peaks, each template's best score, and all scores."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gpugrid.data.buffers import Memory, Sink
 from gpugrid.operations.correlate import peaks
 from gpugrid.operations.correlate.backend import Matches, Pairs, TooManyCandidates
+from gpugrid.operations.correlate.channel import Excerpt
 from gpugrid.operations.correlate.peaks import CANDIDATE, Candidates
 from gpugrid.operations.correlate.scorer import BankPiece, Scorer, Work
 from gpugrid.operations.correlate.screened import ScreenedWork, Selection
@@ -118,15 +119,26 @@ class ScoresTask:
             sink = Memory(values, (first_row * pitch + self._columns.start) * values.itemsize)
         sink.attach()
         try:
-            for row, index in enumerate(self.channels):
-                scorer = Scorer(context, replace(work, channel=replace(work.channel, index=index)))
-                scorer.run(partial(self._write, scorer, sink, row, pitch), scorer.pieces)
+            scorer = Scorer(context, work)
+            # Channels are interleaved, so each would otherwise upload all the others too.
+            shared = scorer.upload_all() if len(self.channels) > 1 else None
+            items = list(itertools.product(scorer.pieces, range(len(self.channels))))
+            scorer.run(
+                lambda lane, item: self._write(scorer, shared, sink, pitch, lane, *item), items
+            )
         finally:
             sink.detach()
         return values
 
     def _write(
-        self, scorer: Scorer, sink: Sink, row: int, pitch: int, lane: Lane, piece: BankPiece
+        self,
+        scorer: Scorer,
+        shared: Excerpt | None,
+        sink: Sink,
+        pitch: int,
+        lane: Lane,
+        piece: BankPiece,
+        row: int,
     ) -> None:
         work, decimate = scorer.work, self.decimate
         column = -(-max(int(piece.starts[0]), work.start) // decimate)
@@ -135,7 +147,8 @@ class ScoresTask:
             return
         first, last = (int(piece.starts[end]) - work.delay for end in (0, -1))
         last += piece.group.blocking.size
-        excerpt = work.channel.upload(lane, first, last, work.delay)
+        excerpt = shared or work.channel.upload(lane, first, last, work.delay)
+        excerpt = excerpt._replace(channel=self.channels[row])
         group = scorer.loaded(lane, piece.group)
         for index, scores in group.scores(lane, excerpt, piece.starts, offsets, self.is_rounded):
             place = (row + int(piece.group.numbers[index])) * pitch + column

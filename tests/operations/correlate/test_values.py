@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from gpugrid import InputError, JobError
 from gpugrid.operations.correlate import operation, records
+from gpugrid.readers.views import SlicedArray
 from tests.operations.correlate.reference import noise, peaks_of, scores_of
 
 NORMALIZE = ["none", "template", "pearson"]
@@ -226,6 +227,20 @@ def test_a_filter_is_scipys(grid, samples, taps, decimate, types, channels, chun
     expected = scipy.signal.lfilter(taps.astype(complex), 1, x)[..., ::decimate]
     assert (y.shape, y.dtype) == (expected.shape, np.result_type(*types))
     np.testing.assert_allclose(y, expected, 10 * np.finfo(y.dtype).eps, 1e-11)
+
+
+def test_a_filter_reads_many_channels_once_for_all_of_them(grid, monkeypatch):
+    sizes, read_into = [], SlicedArray.read_into
+
+    def counted(source, offset, out):
+        sizes.append(out.size)
+        read_into(source, offset, out)
+
+    monkeypatch.setattr(SlicedArray, "read_into", counted)
+    x = np.random.default_rng(0).standard_normal((40, 30_000), np.float32)
+    y = grid.filter(x, [1, 2, 3], axis=-1)
+    np.testing.assert_allclose(y, scipy.signal.lfilter([1, 2, 3], 1, x), atol=1e-5)
+    assert x.nbytes <= sum(sizes) < 1.5 * x.nbytes
 
 
 def test_a_nan_spoils_only_the_filters_samples_that_hold_it(grid):
