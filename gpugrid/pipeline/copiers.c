@@ -37,6 +37,11 @@ struct pool {
     int closing;
 };
 
+struct role {
+    int preferred;  // the direction that a copier takes when both wait
+    int is_spare;   // only a download wakes it
+};
+
 struct piece {
     struct transfer* transfer;  // null for none
     char* buffer;
@@ -88,11 +93,12 @@ void pool_run(struct pool* pool, struct transfer* transfer) {
     pthread_cond_destroy(&done);
 }
 
-static struct piece take(struct pool* pool, int preferred, int may_sleep, char* buffer) {
+static struct piece take(struct pool* pool, struct role role, int may_sleep, char* buffer) {
     struct piece piece = {.buffer = buffer};
     pthread_mutex_lock(&pool->lock);
-    while (may_sleep && !pool->queue[UP] && !pool->queue[DOWN] && !pool->closing)
+    while (may_sleep && (role.is_spare || !pool->queue[UP]) && !pool->queue[DOWN] && !pool->closing)
         pthread_cond_wait(&pool->work, &pool->lock);
+    int preferred = role.preferred;
     struct transfer** queue = &pool->queue[pool->queue[preferred] ? preferred : !preferred];
     struct transfer* transfer = piece.transfer = *queue;
     if (transfer) {
@@ -180,10 +186,12 @@ static void finish(struct pool* pool, struct piece* piece) {
 }
 
 // One copier. The CPU works on one of its buffers while the link works on the other.
-void pool_serve(struct pool* pool, int preferred, void* stream, char* buffer, char* other) {
+void pool_serve(struct pool* pool, int preferred, int is_spare, void* stream, char* buffer,
+                char* other) {
+    struct role role = {preferred, is_spare};
     struct piece sent = {.buffer = other};
     for (;;) {
-        struct piece piece = take(pool, preferred, !sent.transfer, buffer);
+        struct piece piece = take(pool, role, !sent.transfer, buffer);
         if (!piece.transfer && !sent.transfer) return;
         fill(&piece);
         land(pool, &sent, stream);

@@ -20,6 +20,7 @@ from gpugrid.pipeline.device import Device, Stream
 from gpugrid.units import KIB, MIB
 
 MAX_COPIERS = 16  # a result in new memory keeps them all busy, as the kernel zeroes its pages
+_UPLOADERS = 12  # fill the link; the rest wake only for downloads, which leaves cores to Python
 # At 1 MiB the link idles between copies. At 4 MiB they leave the cache, and are a quarter slower.
 BUFFER_BYTES = 2 * MIB
 _LEAST_PIECE_BYTES = 512 * KIB
@@ -56,7 +57,7 @@ def load_library() -> ctypes.CDLL | None:
         )
         return None
     library.pool_new.argtypes, library.pool_new.restype = [c_void_p] * 3, c_void_p
-    library.pool_serve.argtypes = [c_void_p, c_int, c_void_p, c_void_p, c_void_p]
+    library.pool_serve.argtypes = [c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p]
     library.pool_run.argtypes = [c_void_p, ctypes.POINTER(_CTransfer)]
     library.pool_close.argtypes = library.pool_free.argtypes = [c_void_p]
     return library
@@ -107,15 +108,15 @@ class Copiers:
         if not (pool := library.pool_new(*self._device.copy_calls())):
             raise MemoryError
         for index, (stream, pair) in enumerate(zip(streams, buffers, strict=True)):
-            # Half of them prefer each direction, so that the link is used both ways at once.
-            name, arguments = f"gpugrid-copier-{index}", (library, pool, index % 2, stream, pair)
+            name, arguments = f"gpugrid-copier-{index}", (library, pool, index, stream, pair)
             thread = threading.Thread(target=_serve, args=arguments, name=name, daemon=True)
             thread.start()
             self._threads.append(thread)
             self._pool = pool
 
 
-def _serve(library: ctypes.CDLL, pool: int, direction: int, stream: Stream, buffers: Bytes) -> None:
+def _serve(library: ctypes.CDLL, pool: int, index: int, stream: Stream, buffers: Bytes) -> None:
     with contextlib.suppress(RuntimeError):  # a broken device fails each copy, which lanes report
         stream.use()
-    library.pool_serve(pool, direction, stream.handle, *map(address, buffers))
+    # Half of them prefer each direction, so that the link is used both ways at once.
+    library.pool_serve(pool, index % 2, index >= _UPLOADERS, stream.handle, *map(address, buffers))
