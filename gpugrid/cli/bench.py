@@ -170,10 +170,10 @@ def evict(
     if json:
         print_json(found)
         return
-    print(f"{found['device']:<38}{'trials':>7}{'median':>10}{'p95':>10}")
+    print(f"{found['device']:<40}{'trials':>7}{'median':>10}{'p95':>10}")
     for row in found["timings"]:
         label, times = f"{row['what']}, {row['when']}", (row["median_s"], row["p95_s"])
-        print(f"{label:<38}{len(row['seconds']):>7}" + "".join(f"{1e3 * t:7.0f} ms" for t in times))
+        print(f"{label:<40}{len(row['seconds']):>7}" + "".join(f"{1e3 * t:7.0f} ms" for t in times))
     if chosen == "gpu":
         tried, failed = found["large_program_trials"], found["large_program_failures"]
         print(f"The large program got its VRAM {tried - failed} times out of {tried}.")

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import platform
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
-from gpugrid import landlock
+from gpugrid import Grid, landlock
 from gpugrid.workers.agent.event_loop import EventLoop
 from gpugrid.workers.control.client import connect
 from gpugrid.workers.control.messages import Pause
@@ -17,6 +19,17 @@ from gpugrid.workers.control.server import ControlServer
 from gpugrid.workers.process.sandbox import Sandbox
 from tests.pool import wait_for
 from tests.workers.conftest import worker_pid
+
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+# Finds the MiB that are marked for huge pages, once a thread has allocated 100 small blocks.
+MARKED = """
+import concurrent.futures, re
+with concurrent.futures.ThreadPoolExecutor() as threads:
+    blocks = threads.submit(lambda: [bytearray(2**20) for _ in range(100)]).result()
+with open("/proc/self/smaps") as file:
+    maps = re.findall(r"^Size: +(\\d+).*?^VmFlags:(.*?)$", file.read(), re.M | re.S)
+marked = sum(int(size) for size, flags in maps if "hg" in flags) // 1024
+"""
 
 
 @pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root")
@@ -65,6 +78,31 @@ def test_a_shared_folder_that_workers_may_not_write_to_is_named_once(pool, agent
     done = cli("submit", "fft", *words, cwd=tmp_path)
     assert done.stderr.count(f"may not write to {tmp_path} (Permission denied)") == 1
     assert (np.load(tmp_path / "out.npy")[:, 0] == 8).all()
+
+
+@pytest.mark.skipif(
+    not HUGE_PAGES.exists()
+    or "[madvise]" not in HUGE_PAGES.read_text()
+    or Version(platform.libc_ver()[1] or "0") < Version("2.35"),
+    reason="malloc does not choose huge pages here",
+)
+@pytest.mark.parametrize("lenders_own", ["", "glibc.malloc.hugetlb=0"])
+def test_jobs_get_huge_pages_unless_the_lender_turns_them_off(
+    pool, agent, lenders_own, tmp_path, monkeypatch
+):
+    def marked(code):
+        exec(code, found := {})
+        return found["marked"]
+
+    worker_pid(pool, agent(pool, env={"GLIBC_TUNABLES": lenders_own}))
+    (project := tmp_path / "project").mkdir()
+    monkeypatch.chdir(project)
+    with Grid(pool.address) as grid:
+        (of_function,) = grid.map(marked, [MARKED])
+        job = grid.run(["python", "-c", f"{MARKED}print(marked)"])
+        assert job.wait(60) == "done"
+        of_program = int(job.logs().split()[-1])
+    assert (of_function > 90, of_program > 90) == (not lenders_own, not lenders_own)
 
 
 def test_a_job_is_not_shown_the_way_to_the_owners_session(monkeypatch, tmp_path):

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from gpugrid import processes
 from gpugrid.errors import InputError
+from gpugrid.units import MIB
 from gpugrid.workers.process.cleanup import KERNELS, SCRATCH_PREFIX
 
 AGENT_USER, JOB_USER, INPUT_USER = "gpugrid", "gpugrid-job", "gpugrid-input"
@@ -26,6 +27,10 @@ _WITHHELD = (
     *("DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "DBUS_SESSION_BUS_ADDRESS", "SSH_AUTH_SOCK"),
     *("NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY"),
 )
+# A killed process gives up its VRAM only after its RAM, which takes 0.1 s a GiB in small pages.
+# glibc gives huge ones only to large blocks and to its main heap, so all other blocks go there.
+# The two thresholds are as high as glibc would raise them by itself.
+_MALLOC = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 32 * MIB, "trim_threshold": 64 * MIB}
 
 
 def uid_of(user: str) -> int | None:
@@ -92,6 +97,9 @@ class Sandbox(Struct, frozen=True):
     def environment(self, scratch: Path) -> dict[str, str]:
         variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
         variables["TMPDIR"] = variables["DASK_TEMPORARY_DIRECTORY"] = str(scratch)
+        tunables = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()]
+        tunables += filter(None, [variables.get("GLIBC_TUNABLES")])  # the later setting wins
+        variables["GLIBC_TUNABLES"] = ":".join(tunables)
         if self.disk:
             variables["GPUGRID_ENVIRONMENTS"] = str(self.disk)
         if self.writable:

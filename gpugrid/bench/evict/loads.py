@@ -12,8 +12,9 @@ from gpugrid.operations.fft.task import FftTask
 from gpugrid.pipeline.cuda import kernel
 from gpugrid.runtime.context import Context
 from gpugrid.samples import SampleFormat
-from gpugrid.units import MIB
+from gpugrid.units import GIB, MIB
 
+_RAM_BYTES = 2 * GIB
 _SIZE = 32
 
 
@@ -28,6 +29,13 @@ def fft(mark: Path, hold_bytes: int, context: Context) -> None:
     _mark(mark, first_task_at)
     while held is not None:
         task(context)
+
+
+def fft_with_ram(mark: Path, hold_bytes: int, context: Context) -> None:
+    """The same beside many small blocks of host memory, as in a list of tensors."""
+    blocks = [bytes([1]) * MIB for _ in range(_RAM_BYTES // MIB)]
+    while blocks:
+        fft(mark, hold_bytes, context)
 
 
 def endless(mark: Path, hold_bytes: int, context: Context) -> None:

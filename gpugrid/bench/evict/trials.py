@@ -31,8 +31,14 @@ from gpugrid.workers.sensors.nvml import Card
 SETTLE_S = 0.2
 WITH_MAP = "FFT job and map"  # the map's process has a CUDA context and pinned memory too
 WITH_CACHE = "FFT job, full cache"
-LOADS = {"FFT job": loads.fft, "endless kernel": loads.endless, WITH_MAP: loads.fft}
-LOADS[WITH_CACHE] = loads.fft
+WITH_RAM = "FFT job, 2 GiB of RAM"
+LOADS = {
+    "FFT job": loads.fft,
+    "endless kernel": loads.endless,
+    WITH_MAP: loads.fft,
+    WITH_CACHE: loads.fft,
+    WITH_RAM: loads.fft_with_ram,
+}
 
 _CACHED_BYTES = 1020 * MIB
 
@@ -124,9 +130,10 @@ class Trials:
         if load == WITH_MAP:
             with Grid(self._client) as grid:
                 deque(grid.map(abs, [np.ones(16 * MIB, np.int8)] * 16), maxlen=0)
-            self._idle_again = None
         if load == WITH_CACHE:
             self._fill_cache()
+        if load in (WITH_MAP, WITH_CACHE, WITH_RAM):  # their first task comes late
+            self._idle_again = None
         mark = self._agent.pool.folder / f"mark-{time.monotonic_ns()}"
         task = partial(LOADS[load], mark, hold_bytes)
         future = self._client.submit(run_task, task, key=f"{KEY}-{mark.name}")
@@ -148,7 +155,6 @@ class Trials:
             deque(grid.map(lambda index, table: index, [0], shared={"table": table}), maxlen=0)
         if psutil.Process(self._agent.worker_pid()).memory_info().rss < _CACHED_BYTES:
             raise JobError("the worker did not keep 1 GiB in its cache; that takes 8 GiB of RAM")
-        self._idle_again = None
 
     def _timed(self, cue: str, load: str, pid: int, act: Callable[[], object]) -> None:
         self.seconds[cue, load].append(self._stopwatch.seconds_to_free(pid, act))
