@@ -21,33 +21,34 @@ def settle(): time.sleep(1)
 def die(): rest(); os.kill(os.getpid(), 9)
 """
 
-# The worker passes on output and looks at the folder by turns, so a look falls between two lines.
-SEEN = """
-def seen():
-    time.sleep(0.05)
-    for _ in range(2):
-        os.write(2, b"seen?\\n")
-        while not os.path.exists({heard!r}): time.sleep(0.01)
-        os.remove({heard!r})
+# A look need not bring a save: after a slow one, the worker holds the next one back for a while.
+WAITS = """
+def wait_for_flag(name):
+    while not (flag := Path({flags!r}, name)).exists(): time.sleep(0.01)
+    flag.unlink()
+def wait_for_save(): wait_for_flag("saved")
+def wait_for_look():
+    time.sleep(0.05)  # a save counts only once its files have been quiet for a moment
+    for _ in range(2):  # the worker looks at the folder each time it has passed on output
+        os.write(2, b"ping\\n"); wait_for_flag("pinged")
 """
 
 
 def resumed(run, project, script, *patterns):
-    """What the program prints, if it kills itself once and then runs again.
+    """What the program prints, if it kills itself once and then runs again."""
+    answer, flags = AttemptBook.answer, project.parent
 
-    Its `seen()` returns once the worker has looked at its files.
-    """
-    answer, heard = AttemptBook.answer, project.parent / "heard"
-
-    def hearing(book, message):
-        if isinstance(message, Log) and b"seen?" in message.data:
-            heard.touch()
+    def flagging(book, message):
+        if isinstance(message, Save):
+            (flags / "saved").touch()
+        elif isinstance(message, Log) and b"ping\n" in message.data:
+            (flags / "pinged").touch()
         return answer(book, message)
 
-    program = PRELUDE + SEEN.format(heard=str(heard)) + textwrap.dedent(script)
+    program = PRELUDE + WAITS.format(flags=str(flags)) + textwrap.dedent(script)
     write(project, {"go.py": program, "gone": "", "same": ""})
     options = [each for pattern in patterns for each in ("--checkpoint", pattern)]
-    with mock.patch.object(AttemptBook, "answer", hearing):
+    with mock.patch.object(AttemptBook, "answer", flagging):
         status, out, err = run(*options, "--retries", 1, "-o", "out", "--", "python", "go.py")
     assert status == 0, err
     return out, err
@@ -59,14 +60,15 @@ def test_torch_save_caught_in_mid_write_is_not_taken_for_a_save(run, project):
     import io, torch
     class Dying(io.FileIO):
         def write(self, data):
-            if self.tell() > 1_000_000: seen(); die()
+            if self.tell() > 1_000_000: wait_for_look(); die()
             return super().write(data)
     def state(step): return [torch.full((200_000,), step) for _ in range(3)]
     if ATTEMPT > 1:
         print([int(each[-1]) for each in torch.load("model.pt")])
     else:
         for step in range(3):
-            torch.save(state(step), "model.pt"); seen()
+            torch.save(state(step), "model.pt"); wait_for_look()
+        settle(); wait_for_look()
         torch.save(state(3), Dying("model.pt", "w"))
     """
     assert resumed(run, project, script, "*.pt")[0] == "[2, 2, 2]\n"
@@ -82,8 +84,8 @@ def test_a_folder_written_file_by_file_comes_back_whole_or_not_at_all(run, proje
     for step in (10, 20, 30):
         os.mkdir(folder := f"checkpoint-{step}")
         for name in ("model", "optimizer", "trainer"):
-            if (step, name) == (30, "trainer"): seen(); die()
-            seen(); Path(folder, name).write_text(name)
+            if (step, name) == (30, "trainer"): wait_for_look(); die()
+            wait_for_look(); Path(folder, name).write_text(name)
         os.symlink(folder, "new"); os.replace("new", "latest")
         shutil.rmtree(f"checkpoint-{step - 10}", ignore_errors=True)
     """
@@ -101,8 +103,9 @@ def test_a_renamed_file_comes_back_with_its_log_as_it_was_then(run, project, pat
     with open("energies", "w", buffering=1) as log:
         for step in range(4):
             log.write(f"{step}"); log.flush()
-            Path("next").write_text(str(step)); os.replace("next", "state.cpt"); seen()
-        log.write("unsaved"); log.flush(); seen(); die()
+            Path("next").write_text(str(step)); os.replace("next", "state.cpt"); wait_for_look()
+        settle(); wait_for_look()
+        log.write("unsaved"); log.flush(); wait_for_look(); die()
     """
     assert resumed(run, project, script, *patterns)[0] == "3 0123\n"
 
@@ -131,8 +134,8 @@ def test_a_program_that_keeps_its_save_before_under_another_name_is_saved(run, p
     for step in range(4):
         Path("next").write_text(str(step))
         if step: os.replace("state.cpt", "state_prev.cpt")
-        os.replace("next", "state.cpt"); seen()
-    die()
+        os.replace("next", "state.cpt"); wait_for_look()
+    settle(); wait_for_look(); die()
     """
     assert resumed(run, project, script, "*.cpt")[0] == "['3', '2']\n"
 
@@ -143,7 +146,7 @@ def test_an_old_save_is_still_newer_than_the_files_of_the_project(run, project):
         print(max(["same", "state"], key=os.path.getmtime))
         sys.exit()
     Path("next").touch(); os.utime("next", (time.time() - 3600,) * 2)  # as after a long wait
-    os.replace("next", "state"); seen(); die()
+    os.replace("next", "state"); wait_for_save(); die()
     """
     assert resumed(run, project, script, "state")[0] == "state\n"
 
@@ -154,7 +157,7 @@ def test_a_save_that_the_program_cannot_read_gives_way_to_the_one_before(run, pr
         print(int(Path("state").read_text()))
         sys.exit()
     for text in ("1", "2", "nonsense"):
-        Path("state").write_text(text); seen()
+        Path("state").write_text(text); wait_for_save()
     die()
     """
     out, err = resumed(run, project, script, "state")
@@ -194,27 +197,23 @@ def test_folders_of_the_project_that_were_removed_or_replaced_stay_so(run, proje
         print(os.path.exists("todo"), os.readlink("data"), os.listdir("emptied"))
         sys.exit()
     shutil.rmtree("todo"); shutil.rmtree("data"); os.remove("emptied/a")
-    os.symlink("emptied", "data"); Path("state").touch(); seen(); die()
+    os.symlink("emptied", "data"); Path("state").touch(); wait_for_save(); die()
     """
     write(project, {"todo/deep/a": "", "data/a": "", "emptied/a": ""})
     assert resumed(run, project, script, "state")[0] == "False emptied []\n"
 
 
-def test_only_what_changed_is_sent(run, project, monkeypatch, tmp_path):
+def test_only_what_changed_is_sent(run, project, monkeypatch):
     script = f"""
     Path("table").write_bytes(os.urandom({PIECE_BYTES + 10}))
     for step in "abc":
         with open("table", "a") as table: table.write(step)
-        Path("state").write_text(step)
-        while not os.path.exists("{tmp_path}/saved"): time.sleep(0.01)
-        os.remove("{tmp_path}/saved")
+        Path("state").write_text(step); wait_for_save()
     """
     answer, sizes = AttemptBook.answer, []
 
     def counting(book, message):
         sizes.extend([len(message.data)] if isinstance(message, Piece) else [])
-        if isinstance(message, Save):
-            (tmp_path / "saved").touch()
         return answer(book, message)
 
     monkeypatch.setattr(AttemptBook, "answer", counting)
