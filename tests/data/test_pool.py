@@ -18,7 +18,7 @@ from gpugrid.client.executors.base import Placement
 from gpugrid.client.operation import Operation, Route, Task
 from gpugrid.connect import Connection
 from gpugrid.data.blobs import Blob
-from gpugrid.data.transfer.client import head_client
+from gpugrid.data.transfer.client import dial
 from gpugrid.deploy import membership
 from gpugrid.errors import InputError, JobError
 from gpugrid.units import KIB, MIB
@@ -200,7 +200,7 @@ def test_revoking_a_submitter_cuts_its_wires_and_refuses_new_ones(pool, lent):
         membership.revoke(pool.state, "eve")
         wait_for(lambda: not hers & set(wires(pid)), "the cut", 10)
         with pytest.raises(JobError):
-            head_client(pool.address, settings)
+            dial(Connection(pool.address, settings))
 
 
 def test_a_wire_of_another_version_is_refused_in_words(pool):

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from typing import Self
 
-from gpugrid.config import Settings
 from gpugrid.connect import Connection
 from gpugrid.data.frames import SMALL_BYTES, Frames, allocate, section, sizes_of
 from gpugrid.data.wire import Wire
@@ -193,11 +192,3 @@ def _in_pieces(
     finally:
         ended.set()
         wait([future for future in pending if not future.cancel()])
-
-
-def head_client(address: str, settings: Settings) -> DataClient:
-    """A client of the head's boxes and stored blobs. It needs no Dask, and unpickles nothing."""
-    connection = Connection(address, settings)
-    client = DataClient(lambda: dial(connection.another()))
-    client.add(dial(connection))  # so that a wrong address fails at once, with its cause
-    return client
