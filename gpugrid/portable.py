@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,15 @@ def legal_name(name: str) -> str:
     """A file's name from another machine. What this system forbids in it is escaped as in a URL."""
     if sys.platform == "win32":
         name = _ILLEGAL_ON_WINDOWS.sub(lambda found: f"%{ord(found[0]):02X}", name)
+    return name
+
+
+def name_key(name: str) -> str:
+    """Equal for any two names that this system may take for the same file."""
+    if sys.platform == "win32":
+        name = legal_name(name).lower()
+    elif sys.platform == "darwin":
+        name = unicodedata.normalize("NFC", name.casefold())
     return name
 
 

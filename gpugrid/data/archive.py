@@ -1,6 +1,8 @@
 """Files as one tar archive, whose bytes depend only on their names, contents and modes."""
 
+import itertools
 import os
+import posixpath
 import shutil
 import stat
 import tarfile
@@ -9,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from gpugrid.errors import InputError, JobError
-from gpugrid.portable import legal_name
+from gpugrid.portable import legal_name, name_key
 from gpugrid.units import MIB, format_size
 
 _PROGRAM_STARTS = (b"#!", b"\x7fELF")
@@ -47,13 +49,17 @@ def pack(files: Mapping[str, Path], stream: IO[bytes]) -> None:
                 tar.addfile(member, source)
 
 
-def unpack(stream: IO[bytes], folder: Path) -> None:
-    """Write an archive's files below `folder`, and nowhere else, whoever made the archive."""
+def unpack(stream: IO[bytes], folder: Path) -> dict[str, str]:
+    """Write an archive's files below `folder`, and nowhere else, whoever made the archive.
+
+    Returns `Places.renamed`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
+    places = Places(folder)
     try:
         with tarfile.TarFile(fileobj=stream, encoding="utf-8") as tar:
             for member in tar:
-                target = place_in(folder, member.name)
+                target = places.of(member.name)
                 if member.isdir():
                     target.mkdir(exist_ok=True)
                 elif member.isreg() and (source := tar.extractfile(member)):
@@ -66,6 +72,33 @@ def unpack(stream: IO[bytes], folder: Path) -> None:
                     raise JobError(f"refused to write {member.name!r}, which is not a plain file")
     except tarfile.TarError as error:
         raise JobError(f"an archive arrived damaged ({error}); run the job again") from None
+    return places.renamed
+
+
+class Places:
+    """A path of its own for each name, also where `A.npy` and `a.npy` would be one file."""
+
+    def __init__(self, folder: Path) -> None:
+        self.renamed: dict[str, str] = {}  # the names that had to change, and what they became
+        self._folder = folder
+        self._given: dict[tuple[str, str], str] = {}  # by parent and name
+        self._taken: set[tuple[str, str]] = set()  # by parent and key
+
+    def of(self, name: str) -> Path:
+        path = ""
+        for part in PurePosixPath(name).parts:
+            if (path, part) not in self._given:
+                self._given[path, part] = self._take(path, part)
+            path = posixpath.join(path, self._given[path, part])
+        return place_in(self._folder, path or name)
+
+    def _take(self, parent: str, name: str) -> str:
+        (stem, suffix), free, numbers = posixpath.splitext(name), name, itertools.count(2)
+        while (parent, name_key(free)) in self._taken:
+            free = f"{stem}-{next(numbers)}{suffix}"
+            self.renamed[posixpath.join(parent, name)] = posixpath.join(parent, free)
+        self._taken.add((parent, name_key(free)))
+        return free
 
 
 def place_in(folder: Path, name: str) -> Path:

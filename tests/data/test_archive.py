@@ -1,5 +1,6 @@
 import io
 import os
+import sys
 import tarfile
 
 import pytest
@@ -19,6 +20,22 @@ def test_files_come_back_and_their_times_do_not_change_the_archive(tmp_path):
     archive.unpack(io.BytesIO(first.getvalue()), out := tmp_path / "out")
     assert (out / "d/ü x.txt").read_text() == "é"
     assert [os.access(out / name, os.X_OK) for name in files] == [True, False, True]
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin", "win32"])
+def test_names_that_a_system_takes_for_one_are_kept_apart(platform, tmp_path, monkeypatch):
+    names = ["A.npy", "a-2.npy", "a.npy", "OUT", "out/x", "out/y", "é", "e\u0301", "1:2", "1%3A2"]
+    for number, name in enumerate(names):
+        (tmp_path / str(number)).write_text(name)
+    archive.pack({name: tmp_path / str(n) for n, name in enumerate(names)}, stream := io.BytesIO())
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        renamed = archive.unpack(io.BytesIO(stream.getvalue()), out := tmp_path / "out")
+    moved = {"a.npy": "a-3.npy", "out/x": "out-2/x", "out/y": "out-2/y"}
+    also = {"darwin": {"é": "é-2"}, "win32": {"1:2": "1%3A2-2"}}
+    moved = moved | also[platform] if platform in also else {}
+    assert [(out / moved.get(name, name)).read_text() for name in names] == names
+    assert renamed.get("a.npy") == moved.get("a.npy")
 
 
 def made_by_hand(name, **fields):

@@ -222,3 +222,18 @@ def test_results_with_names_that_windows_forbids_are_fetched(member):
     names = "12:30.log", "aux.txt", r"..\up"
     member.gpugrid("submit", "run", "-o", "done", "--", "touch", *names)
     assert {"12%3A30.log", "%61ux.txt", "..%5Cup"} <= set(os.listdir(member.folder / "done/0"))
+
+
+def test_results_whose_names_differ_only_in_case_are_all_kept(member):
+    shell = "printf 1 >A.txt; printf 2 >a.txt; exit 1"
+    options = "-o", "done", "--checkpoint", "a.txt"
+    member.gpugrid("submit", "run", *options, "--", "sh", "-c", shell, status=3)
+    assert "a.txt is saved as a-2.txt" in member.errors
+    for folder in (member.folder / "done/0", member.folder / "done/0/checkpoint"):
+        assert [(folder / name).read_text() for name in ("A.txt", "a-2.txt")] == ["1", "2"]
+    member.write("work.py", "def double(x):\n    return 2 * x\n")
+    (member.folder / "more").mkdir()
+    np.save(member.folder / "more/IN.npy", [7])
+    member.gpugrid("submit", "map", "work.py:double", "in.npy", r"more\IN.npy", "-o", "out")
+    assert np.array_equal(np.load(member.folder / "out/in.npy"), 2.0 * SAMPLES)
+    assert np.load(member.folder / "out/IN-2.npy") == 14

@@ -15,6 +15,7 @@ from gpugrid.data.output_file import OutputFile
 from gpugrid.errors import InputError, JobError
 from gpugrid.operations.map import guests
 from gpugrid.operations.map.record import Entry, ResultRecord, digest_of
+from gpugrid.portable import name_key
 
 _SUFFIXES = (".npy", ".npz")
 
@@ -126,15 +127,15 @@ class Folder:
 def _stems(inputs: Sequence[str]) -> list[str]:
     """Inputs of the same name get -2, -3 and so on."""
     plain = [os.path.splitext(os.path.basename(name))[0] for name in inputs]
-    taken, stems = set(plain), []
+    taken, stems = set(map(name_key, plain)), []
     counts: dict[str, int] = {}
     for stem in plain:
-        name = stem
-        while stem in counts and name in taken:
-            counts[stem] += 1
-            name = f"{stem}-{counts[stem]}"
-        counts.setdefault(stem, 1)
-        taken.add(name)
+        name, key = stem, name_key(stem)
+        while key in counts and name_key(name) in taken:
+            counts[key] += 1
+            name = f"{stem}-{counts[key]}"
+        counts.setdefault(key, 1)
+        taken.add(name_key(name))
         stems.append(name)
     return stems
 

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from gpugrid.data.archive import place_in
+from gpugrid.data.archive import Places, place_in
 from gpugrid.errors import JobError
 from gpugrid.operations.run.files import Version, WorkFolder
 from gpugrid.operations.run.patterns import matcher
@@ -58,10 +58,11 @@ def restore(checkpoint: Checkpoint, folder: Path, recall: Callable[[str], bytes]
         for name in names:
             with contextlib.suppress(OSError):
                 os.rmdir(os.path.join(parent, name))
+    places = Places(folder)
     for name in index.empty_folders:
-        place_in(folder, name).mkdir(exist_ok=True)
+        places.of(name).mkdir(exist_ok=True)
     for name, file in index.files.items():
-        with open(path := place_in(folder, name), "wb") as stream:
+        with open(path := places.of(name), "wb") as stream:
             stream.writelines(map(recall, file.pieces))
         if file.is_program:
             path.chmod(0o755)

@@ -87,7 +87,9 @@ class ResultFolder:
 
     def add_outputs(self, task: int, archive: memoryview) -> None:
         with self._writing():
-            spool.unpack(archive, place_in(self.path, str(task)))
+            renamed = spool.unpack(archive, place_in(self.path, str(task)))
+        why = "as this system would take it for another of the task's files"
+        self.warn(task, (f"{old} is saved as {new}, {why}" for old, new in renamed.items()))
 
     def add_checkpoint(self, task: int, saved: Checkpoint, recall: Callable[[str], bytes]) -> None:
         """The last save of a task that did not finish, in its folder `checkpoint`."""

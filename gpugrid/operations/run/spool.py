@@ -20,8 +20,8 @@ def packed(files: Mapping[str, Path]) -> Blob:
     return _spool(lambda stream: archive.pack(files, stream), size)
 
 
-def unpack(data: memoryview, folder: Path) -> None:
-    archive.unpack(io.BufferedReader(_ViewReader(data)), folder)
+def unpack(data: memoryview, folder: Path) -> dict[str, str]:
+    return archive.unpack(io.BufferedReader(_ViewReader(data)), folder)
 
 
 def _spool(write: Callable[[IO[bytes]], None], size: int) -> Blob:
