@@ -61,7 +61,7 @@ def restore(checkpoint: Checkpoint, folder: Path, recall: Callable[[str], bytes]
     places = Places(folder)
     for name in index.empty_folders:
         places.of(name).mkdir(exist_ok=True)
-    for name, file in index.files.items():
+    for name, file in sorted(index.files.items()):
         with open(path := places.of(name), "wb") as stream:
             stream.writelines(map(recall, file.pieces))
         if file.is_program:
