@@ -43,17 +43,21 @@ class Checkpoints:
     def __init__(self, file: OutputFile, identity: dict[str, Any], is_growing: bool) -> None:
         self._file, self._identity, self._is_growing = file, identity, is_growing
         self._recent, self._durable = f"{file.part}.recent", f"{file.part}.durable"
+        self._newest_first = self._recent, f"{self._recent}.old", self._durable
         self._boot = _boot_id()
         self._recent_due = 0.0
         self._durable_due = time.monotonic() + DURABLE_EVERY_S
         self._flusher: threading.Thread | None = None
         self._lock = threading.Lock()
         self._removed = False
-        self.saved = False
+
+    @property
+    def saved(self) -> bool:
+        return any(map(os.path.exists, self._newest_first))
 
     def load(self) -> Progress | None:
         """Where the earlier run got to. Raises InputError if it was another job."""
-        for path in (self._recent, self._durable):
+        for path in self._newest_first:
             try:
                 with np.load(path, allow_pickle=False) as stored:
                     arrays = dict(stored)
@@ -65,7 +69,6 @@ class Checkpoints:
             same_file = inode == old_inode and (size == old_size or self._is_growing)
             same_file &= size >= state.get("bytes", 0)
             if same_file and (path == self._durable or state["boot"] == self._boot):
-                self.saved = True
                 return Progress(state, arrays)
         return None
 
@@ -120,14 +123,14 @@ class Checkpoints:
                 if flush:
                     stream.flush()
                     os.fsync(stream.fileno())
-            if not flush:  # ext4 flushes a file that replaces another
-                Path(path).unlink(missing_ok=True)
+            if not flush and os.path.exists(path):  # ext4 flushes a file that replaces another
+                os.replace(path, f"{path}.old")
             os.replace(f"{path}.new", path)
-            self.saved = True
+            Path(f"{path}.old").unlink(missing_ok=True)
 
     def clear(self) -> None:
         for path in (self._recent, self._durable):
-            for name in (path, f"{path}.new"):
+            for name in (path, f"{path}.new", f"{path}.old"):
                 Path(name).unlink(missing_ok=True)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """`gpugrid submit fft` on files, with the embedded grid."""
 
 import contextlib
+import itertools
 import json
 import os
 import pty
@@ -8,10 +9,13 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from gpugrid import Grid
+from gpugrid.operations.common import resume
 from tests.pool import wait_for
 from tests.signals import assert_close, noise, spectra
 
@@ -169,3 +173,26 @@ def test_a_stopped_job_resumes_to_the_same_result(refused, cli, folder, stop, op
     power = abs(spectra(samples, 16)) ** 2
     assert_close(np.load("out.npy"), power.mean(0) if stop == signal.SIGINT else power)
     assert sorted(os.listdir()) == ["in.cf32", "other.cf32", "out.npy"]
+
+
+@pytest.mark.parametrize("renames", [1, 2, 3])
+def test_ctrl_c_while_a_checkpoint_is_saved_leaves_one_to_resume_from(renames, monkeypatch):
+    (samples := noise(2**15)).tofile("in.cf32")
+    replace, calls = os.replace, itertools.count(1)
+
+    def interrupted(*names):
+        replace(*names)
+        if next(calls) == renames:
+            raise KeyboardInterrupt
+
+    options = {"output": "mean", "chunk": 256, "out": "out.npy"}
+    with Grid("local", device="cpu") as grid:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(resume, "RECENT_EVERY_S", 0)
+            patch.setattr(resume, "time", SimpleNamespace(monotonic=lambda: 0))  # always due
+            patch.setattr(os, "replace", interrupted)
+            grid.fft("in.cf32", 16, **options)
+        mean = grid.fft("in.cf32", 16, resume=True, **options)
+        assert grid.summary["resumed_frames"] > 0
+    assert_close(mean, (abs(spectra(samples, 16)) ** 2).mean(0))
+    assert sorted(os.listdir()) == ["in.cf32", "out.npy"]
