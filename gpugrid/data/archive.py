@@ -52,14 +52,14 @@ def pack(files: Mapping[str, Path], stream: IO[bytes]) -> None:
 def unpack(stream: IO[bytes], folder: Path) -> dict[str, str]:
     """Write an archive's files below `folder`, and nowhere else, whoever made the archive.
 
-    Returns `Places.renamed`.
+    Returns the names that clashed with another on this system, and what each became.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    places = Places(folder)
+    paths = DistinctPaths(folder)
     try:
         with tarfile.TarFile(fileobj=stream, encoding="utf-8") as tar:
             for member in tar:
-                target = places.of(member.name)
+                target = paths.of(member.name)
                 if member.isdir():
                     target.mkdir(exist_ok=True)
                 elif member.isreg() and (source := tar.extractfile(member)):
@@ -72,17 +72,17 @@ def unpack(stream: IO[bytes], folder: Path) -> dict[str, str]:
                     raise JobError(f"refused to write {member.name!r}, which is not a plain file")
     except tarfile.TarError as error:
         raise JobError(f"an archive arrived damaged ({error}); run the job again") from None
-    return places.renamed
+    return paths.renamed
 
 
-class Places:
+class DistinctPaths:
     """A path of its own for each name, also where `A.npy` and `a.npy` would be one file."""
 
     def __init__(self, folder: Path) -> None:
         self.renamed: dict[str, str] = {}  # the names that had to change, and what they became
         self._folder = folder
-        self._given: dict[tuple[str, str], str] = {}  # by parent and name
-        self._taken: set[tuple[str, str]] = set()  # by parent and key
+        self._given: dict[tuple[str, str], str] = {}  # (parent, name): the name that it got
+        self._taken: set[tuple[str, str]] = set()  # (parent, `name_key` of a given name)
 
     def of(self, name: str) -> Path:
         path = ""
@@ -93,9 +93,11 @@ class Places:
         return place_in(self._folder, path or name)
 
     def _take(self, parent: str, name: str) -> str:
-        (stem, suffix), free, numbers = posixpath.splitext(name), name, itertools.count(2)
+        stem, suffix = posixpath.splitext(name)
+        free, numbers = name, itertools.count(2)
         while (parent, name_key(free)) in self._taken:
             free = f"{stem}-{next(numbers)}{suffix}"
+        if free != name:
             self.renamed[posixpath.join(parent, name)] = posixpath.join(parent, free)
         self._taken.add((parent, name_key(free)))
         return free

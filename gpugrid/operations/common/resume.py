@@ -123,7 +123,9 @@ class Checkpoints:
                 if flush:
                     stream.flush()
                     os.fsync(stream.fileno())
-            if not flush and os.path.exists(path):  # ext4 flushes a file that replaces another
+            # ext4 flushes a file that replaces another. So the last one moves aside, where `load`
+            # finds it if the run ends between these steps.
+            if not flush and os.path.exists(path):
                 os.replace(path, f"{path}.old")
             os.replace(f"{path}.new", path)
             Path(f"{path}.old").unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from gpugrid.data.archive import Places, place_in
+from gpugrid.data.archive import DistinctPaths, place_in
 from gpugrid.errors import JobError
 from gpugrid.operations.run.files import Version, WorkFolder
 from gpugrid.operations.run.patterns import matcher
@@ -58,11 +58,12 @@ def restore(checkpoint: Checkpoint, folder: Path, recall: Callable[[str], bytes]
         for name in names:
             with contextlib.suppress(OSError):
                 os.rmdir(os.path.join(parent, name))
-    places = Places(folder)
+    paths = DistinctPaths(folder)
     for name in index.empty_folders:
-        places.of(name).mkdir(exist_ok=True)
+        paths.of(name).mkdir(exist_ok=True)
+    # Sorted as an archive is, so that a name that clashes is renamed here as among the results.
     for name, file in sorted(index.files.items()):
-        with open(path := places.of(name), "wb") as stream:
+        with open(path := paths.of(name), "wb") as stream:
             stream.writelines(map(recall, file.pieces))
         if file.is_program:
             path.chmod(0o755)
