@@ -25,6 +25,7 @@ _ITEM_BYTES = 16 * MIB
 _LINK_BITS_PER_S, _ROUND_TRIP_S = 1e9, 0.01
 _LENDERS = 8
 _SHARED_BYTES = 256 * MIB
+_SMALL_MAPS = 50
 
 
 def run(device: str, size_bytes: int, cases: list[str]) -> Iterator[Figure | str]:
@@ -67,6 +68,14 @@ def _jobs(grid: Grid, samples: NDArray[np.complex64]) -> dict[str, Callable[[], 
     }
 
 
+def _small_map_ms(grid: Grid) -> list[float]:
+    """The round trips of a map over one array of 4 KiB."""
+    item = np.arange(1024, dtype=np.float32)
+    [result] = grid.map(np.negative, [item])
+    check_close("a result of map", result, -item)
+    return [1e3 * seconds(lambda: list(grid.map(np.negative, [item]))) for _ in range(_SMALL_MAPS)]
+
+
 def loopback(device: str, samples: NDArray[np.complex64]) -> Iterator[Figure | str]:
     yield f"TLS on loopback, {samples.nbytes / GIB:g} GiB, {psutil.cpu_count()} cores, {device}"
     rates, loads, bare, part = {}, [], [], samples[: GIB // (8 * _SIZE)]
@@ -79,6 +88,7 @@ def loopback(device: str, samples: NDArray[np.complex64]) -> Iterator[Figure | s
                 scheduler.cpu_percent()
                 rates[case] = gbps(samples.nbytes, job)
                 loads.append(scheduler.cpu_percent())
+            median_ms, p95_ms = np.percentile(_small_map_ms(grid), (50, 95))
         for readers in (1, BARE_STREAMS):
             with bare_tls(config.load(settings_file).tls, part, readers) as send:
                 bare.append(gbps(part.nbytes, send))
@@ -93,6 +103,8 @@ def loopback(device: str, samples: NDArray[np.complex64]) -> Iterator[Figure | s
         yield Figure(case, rate, "GB/s", "Dask's direct=True", direct, at_least=3)
     for case, load in zip(rates, loads, strict=True):
         yield Figure(f"scheduler's CPU, {case}", load, "%", "one core", 100, at_most=0.15)
+    for which, ms in (("median", median_ms), ("p95", p95_ms)):
+        yield Figure(f"a small map's round trip, {which}", ms, "ms", "limit", 30, at_most=1)
 
 
 def link(device: str, samples: NDArray[np.complex64]) -> Iterator[Figure | str]:
