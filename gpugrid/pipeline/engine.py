@@ -40,7 +40,7 @@ GPU_WIDTH = 4
 _MOST_QUEUED_BYTES = 8 * MIB
 _LEAST_QUEUED = 64  # chunks, for their recording to pay
 _LEAST_QUEUED_MEMORY_BYTES = 2 * GIB  # recordings keep their arrays and plans
-_IDLE_POOL_BYTES = 4 * GIB  # what the lanes of two tasks use; allocating it anew stalls them
+_IDLE_POOL_BYTES = 8 * GIB  # what the lanes of two tasks use; allocating it anew stalls them
 _CLOSING_S = 2.0
 _KEPT = 3  # each may be large: a window of 2^24 points, or a table of patterns
 
@@ -155,7 +155,7 @@ class Engine:
             wait(futures)
         finally:
             waiting.clear()
-        self.device.trim(min(_IDLE_POOL_BYTES, self.device.memory_bytes // 2))
+        self.trim()
         for future in futures:
             future.result()
         return results
@@ -195,6 +195,10 @@ class Engine:
                 wake.acquire()
             else:
                 _perform(lane, *work)
+
+    def trim(self) -> None:
+        """Free the device's unused memory, if there is more than the next task is likely to use."""
+        self.device.trim(min(_IDLE_POOL_BYTES, self.device.memory_bytes // 2))
 
     def make_room(self) -> None:
         """For another process: free what is kept on the device, unless a step is running."""

@@ -1,8 +1,9 @@
 """One slot of the ring: a thread's stream, its pinned buffer, and the plans it keeps."""
 
+import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -137,3 +138,21 @@ class Lane:
         if self._staging is None:  # late: pinning is slow, and small jobs use few lanes
             self._staging = self.device.pinned(self._staging_bytes)
         return self._staging[:size]
+
+
+class Shared(Generic[T]):
+    """The last few things that lanes have put on the device, each by the first to need it."""
+
+    def __init__(self, most: int) -> None:
+        self._lock = threading.Lock()
+        self._slots = Recent[tuple[threading.Lock, list[T]]](most)
+
+    def get(self, lane: Lane, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            lock, made = self._slots.use(key, lambda: (threading.Lock(), []))
+        with lock:
+            if not made:
+                value = make()
+                lane.wait()  # other lanes' streams will read it
+                made.append(value)
+            return made[0]

@@ -6,6 +6,7 @@ import os
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, ValuesView
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -20,6 +21,7 @@ from gpugrid.operations.common.decoding import decode
 from gpugrid.operations.common.numbers import holds_numbers, load_arrays
 from gpugrid.operations.correlate.spec import MAX_TEMPLATE_SAMPLES, Blocking
 from gpugrid.operations.correlate.templates import TemplateGroup
+from gpugrid.pipeline.engine import usable_cores
 from gpugrid.readers.formats import format_name
 from gpugrid.readers.names import hints_in
 from gpugrid.readers.opening import open_recording
@@ -27,7 +29,8 @@ from gpugrid.readers.paths import expand, is_in_set
 from gpugrid.readers.recording import Recording
 from gpugrid.units import MIB
 
-_GROUP_BYTES = 32 * MIB  # what travels and is cached as one
+_BLOB_BYTES = 32 * MIB  # what travels and is cached as one
+_THREAD_BYTES = 8 * MIB  # that are worth a thread to check
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,7 @@ class Bank:
         """Refuse a template that could give no meaningful score."""
         first = 0
         for array in self.arrays:
-            parts = array.view(array.real.dtype)
-            with np.errstate(all="ignore"):
-                energy = np.vecdot(parts, parts)
+            energy = _energies(array)
             # One pass clears nearly all, and only the doubtful rows are read again.
             doubtful = ~np.isfinite(energy) | (energy == 0)
             if refuse_constant:
@@ -95,8 +96,10 @@ class Bank:
         if (key := (numbers, same_length, as_blobs)) not in self._groups:
             groups = []
             for table in self._tables[same_length]:
-                some = slice(*table.numbers.searchsorted([numbers.start, numbers.stop]))
-                if len(rows := table.rows[some]):
+                first, stop = table.numbers.searchsorted([numbers.start, numbers.stop])
+                most = max(1, _BLOB_BYTES // table.rows[0].nbytes) if as_blobs else len(self)
+                for at in range(first, stop, most):
+                    rows = table.rows[some := slice(at, min(at + most, stop))]
                     source = Blob.of(rows) if as_blobs else Memory(rows)
                     which = table.numbers[some], table.lengths[some]
                     groups.append(TemplateGroup(source, 0, rows.dtype.str, rows.shape[1], *which))
@@ -113,11 +116,7 @@ class Bank:
             first += len(array)
         for members in alike.values():
             numbers = np.concatenate([at + np.arange(len(array)) for at, array in members])
-            rows = _stacked([array for _, array in members])
-            most = max(1, _GROUP_BYTES // rows[0].nbytes)
-            for at in range(0, len(rows), most):
-                some = numbers[at : at + most]
-                yield _Table(rows[at : at + most], some, self.lengths[some])
+            yield _Table(_stacked([array for _, array in members]), numbers, self.lengths[numbers])
 
 
 def load_bank(templates: Any, option: str, iq: bool = False) -> Bank:
@@ -181,6 +180,14 @@ def _check_length(name: str, samples: int) -> None:
             f"{name} is {samples} samples long, over the limit of {MAX_TEMPLATE_SAMPLES};"
             " shorten it, or lower the sample rate"
         )
+
+
+def _energies(rows: NDArray[Any]) -> NDArray[Any]:
+    """With einsum, since vecdot keeps the GIL for a few long rows."""
+    shares = np.array_split(rows.view(rows.real.dtype), -(-rows.nbytes // _THREAD_BYTES))
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        each = map if len(shares) == 1 else threads.map
+        return np.concatenate([*each(lambda parts: np.einsum("ij,ij->i", parts, parts), shares)])
 
 
 def _stacked(arrays: list[NDArray[Any]]) -> NDArray[Any]:

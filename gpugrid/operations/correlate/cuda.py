@@ -1,9 +1,9 @@
 """A group of templates on a GPU."""
 
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,8 +36,22 @@ from gpugrid.operations.correlate.launching import (
 )
 from gpugrid.operations.correlate.spec import LEAST_BLOCK, Scoring
 from gpugrid.operations.correlate.templates import TemplateGroup
-from gpugrid.pipeline.lane import Lane
+from gpugrid.pipeline.lane import Lane, Shared
 from gpugrid.readers.formats import format_of_dtype
+
+
+class _Batch(NamedTuple):
+    """Pairs that one inverse transform takes."""
+
+    pairs: Pairs
+    templates: Indices  # each of them once
+    blocks: Indices  # for each pair, its place among the starts
+    table: Any  # the kernels' Pair for each, on the device
+
+
+class _Batches(NamedTuple):
+    starts: Any  # of their blocks, on the device
+    each: list[_Batch]
 
 
 @dataclass(frozen=True)
@@ -58,17 +72,16 @@ class CudaGroup:
         self._window = group.width if scoring.normalize == "pearson" else None
         self._points, self._batch = points, max(1, points // group.blocking.size)
         self._share = 1 if scoring.is_complex else 2  # templates in a spectrum of the screen
-        self._lock = threading.Lock()
-        self._screening: tuple[Any, Any, Any] | None = None
-        self._only_rows: CudaRows | None = None
+        self._spectra = Shared[Any](2)
+        self._every_pair = Shared[_Batches](2)  # of a whole piece, and of a task's last
 
     def screen(self, lane: Lane, excerpt: Excerpt, starts: Indices) -> Bounds:
         xp, size, count, launch = lane.xp, self._blocking.size, len(starts), self._launcher(excerpt)
-        blocks, spectra = self._blocks(lane, excerpt, starts), xp.empty((count, size), np.complex64)
+        blocks = self._blocks(lane, excerpt, xp.asarray(starts))
+        spectra = xp.empty((count, size), np.complex64)
         launch.for_each("narrow_blocks", spectra.size, blocks.spectra, blocks.facts, spectra)
-        with self._lock:
-            self._screening = self._screening or self._prepare(lane, launch)
-        (templates, facts, roots), weights = self._screening, blocks.scaled_weights
+        prepared = self._spectra.get(lane, "screen", lambda: self._prepare(lane, launch))
+        (templates, facts, roots), weights = prepared, blocks.scaled_weights
         tops = xp.zeros((self._share * len(templates), count), np.float32)
         folds = size // (row := row_points(size))
 
@@ -103,11 +116,10 @@ class CudaGroup:
             launch.for_each("narrow_templates", -(-len(which) // share) * size, *arguments)
         turns = np.arange(LEAST_BLOCK) / row_points(size)
         roots = xp.asarray(np.exp(2j * np.pi * turns).astype(np.complex64))
-        lane.wait()  # other lanes' streams will read them
         return spectra, facts, roots
 
     def best(self, lane: Lane, excerpt: Excerpt, pairs: Pairs) -> Iterator[tuple[Pairs, Matches]]:
-        for scored in self._exact(lane, excerpt, pairs):
+        for scored in self._exact(lane, excerpt, self._batches(lane, pairs), pairs.offsets):
             _, best = self._judge(lane, excerpt, scored, -np.inf)
             yield scored.pairs, self._matches(best, True)
 
@@ -115,7 +127,7 @@ class CudaGroup:
         self, lane: Lane, excerpt: Excerpt, pairs: Pairs, threshold: float, gaps: Indices, most: int
     ) -> Iterator[tuple[Pairs, Matches]]:
         launch, least = self._launcher(excerpt), np.float64(threshold)
-        for scored in self._exact(lane, excerpt, pairs):
+        for scored in self._exact(lane, excerpt, self._batches(lane, pairs), pairs.offsets):
             scores, best = self._judge(lane, excerpt, scored, threshold)
             if best["count"].max() <= 1:
                 yield scored.pairs, self._matches(best[best["count"] == 1], True)
@@ -141,46 +153,58 @@ class CudaGroup:
     def scores(
         self, lane: Lane, excerpt: Excerpt, starts: Indices, offsets: range, is_rounded: bool
     ) -> Iterator[tuple[int, Any]]:
-        count, columns = len(self._group), len(offsets)
-        pairs = Pairs(np.arange(count).repeat(len(starts)), np.tile(starts, count), offsets)
-        batch = max(1, self._batch // len(starts)) * len(starts)
-        for scored in self._exact(lane, excerpt, pairs, batch):
+        # Counted from their first block, the pairs of equal pieces are the same.
+        origin, count, columns = int(starts[0]), len(self._group), len(offsets)
+        excerpt = excerpt._replace(first=excerpt.first - origin)
+        offsets = range(offsets.start - origin, offsets.stop - origin, offsets.step)
+
+        def every_pair() -> _Batches:
+            templates = np.arange(count).repeat(len(starts))
+            pairs = Pairs(templates, np.tile(starts - origin, count), offsets)
+            return self._batches(lane, pairs, max(1, self._batch // len(starts)) * len(starts))
+
+        batches = self._every_pair.get(lane, len(starts), every_pair)
+        for scored in self._exact(lane, excerpt, batches, offsets):
             templates = scored.pairs.templates[:: len(starts)].tolist()
             out = lane.xp.empty((len(templates), columns), self._scoring.dtype)
             shape = len(starts), columns, offsets.step, int(is_rounded), out.size
             self._launcher(excerpt).for_each("store_scores", out.size, scored.exact, *shape, out)
             yield from zip(templates, out, strict=True)
 
-    def _exact(
-        self, lane: Lane, excerpt: Excerpt, pairs: Pairs, batch: int | None = None
-    ) -> Iterator[_Scored]:
+    def _batches(self, lane: Lane, pairs: Pairs, most: int | None = None) -> _Batches:
         # Asking for counts makes np.unique sort, which here is several times quicker than hashing.
-        size, (starts, _) = self._blocking.size, np.unique(pairs.starts, return_counts=True)
-        blocks = self._blocks(lane, excerpt, starts)
-        has_quiet = np.zeros(len(starts), bool)
+        starts, _ = np.unique(pairs.starts, return_counts=True)
+        is_dense = len(pairs.starts) > 2 * GPU_BATCHES * self._batch
+        is_dense &= self._blocking.size <= self._points
+        batches = []
+        for some in pairs.batches(most or self._batch * (GPU_BATCHES if is_dense else 1)):
+            templates, places = np.unique(some.templates, return_inverse=True)
+            blocks, lengths = starts.searchsorted(some.starts), self._group.lengths[some.templates]
+            table = lane.xp.asarray(np.column_stack([blocks, places, some.starts, lengths]))
+            batches.append(_Batch(some, templates, blocks, table))
+        return _Batches(lane.xp.asarray(starts), batches)
+
+    def _exact(
+        self, lane: Lane, excerpt: Excerpt, batches: _Batches, offsets: range
+    ) -> Iterator[_Scored]:
+        size, launch = self._blocking.size, self._launcher(excerpt)
+        blocks = self._blocks(lane, excerpt, batches.starts)
         if self._window:
             has_quiet = lane.fetch(blocks.facts).view(FACTS)["has_quiet"][:, 0] != 0
-        is_dense = len(pairs.starts) > 2 * GPU_BATCHES * self._batch and size <= self._points
-        for some in pairs.batches(batch or self._batch * (GPU_BATCHES if is_dense else 1)):
-            distinct, places = np.unique(some.templates, return_inverse=True)
-            templates = (
-                self._only_template(lane)
-                if len(self._group) == 1
-                else self._templates(lane, distinct)
-            )
-            rows = starts.searchsorted(some.starts)
-            lengths = self._group.lengths[some.templates]
-            table = lane.xp.asarray(np.column_stack([rows, places, some.starts, lengths]))
-            scores = batch_of(lane, len(rows), size, np.complex128)
+        for batch in batches.each:
+            pairs, count = batch.pairs._replace(offsets=offsets), len(batch.blocks)
+            spectra_of = partial(self._templates, lane, batch.templates)
+            is_single = len(self._group) == 1  # as a filter's is, whose every piece needs it
+            templates = self._spectra.get(lane, "exact", spectra_of) if is_single else spectra_of()
+            scores = batch_of(lane, count, size, np.complex128)
             facts = blocks.facts, templates.facts
-            arrays = table, scores, *facts, blocks.weights, blocks.next_missing
-            exact = struct(EXACT, *arrays, pairs.offsets.start, pairs.offsets.stop)
-            launch = self._launcher(excerpt)
-            launch.for_each("multiply", len(rows) * size, exact, blocks.spectra, templates.spectra)
+            arrays = batch.table, scores, *facts, blocks.weights, blocks.next_missing
+            exact = struct(EXACT, *arrays, offsets.start, offsets.stop)
+            launch.for_each("multiply", count * size, exact, blocks.spectra, templates.spectra)
             cufft.in_place(lane, scores, inverse=True)
-            if (quiet := np.flatnonzero(has_quiet[rows])).size:
-                self._score_on_cpu(lane, excerpt, some, quiet, scores)
-            yield _Scored(some, exact, arrays)
+            if self._window and (quiet := np.flatnonzero(has_quiet[batch.blocks])).size:
+                self._score_on_cpu(lane, excerpt, pairs, quiet, scores)
+            yield _Scored(pairs, exact, arrays)
 
     def _score_on_cpu(
         self, lane: Lane, excerpt: Excerpt, pairs: Pairs, chosen: Indices, scores: Any
@@ -209,21 +233,13 @@ class CudaGroup:
         pairs, columns = np.divmod(found["place"], self._blocking.step)
         return Matches(pairs, columns, found["score"], are_peaks)
 
-    def _blocks(self, lane: Lane, excerpt: Excerpt, starts: Indices) -> CudaRows:
+    def _blocks(self, lane: Lane, excerpt: Excerpt, starts: Any) -> CudaRows:
         return CudaRows(lane, excerpt, starts, self._blocking, self._scoring, window=self._window)
 
     def _templates(self, lane: Lane, which: Indices, facts: Any = None) -> CudaRows:
         width = self._group.width
-        arguments = self._stored, which * width, self._blocking, self._scoring
+        arguments = self._stored, lane.xp.asarray(which * width), self._blocking, self._scoring
         return CudaRows(lane, *arguments, length=width, facts=facts)
-
-    def _only_template(self, lane: Lane) -> CudaRows:
-        """The spectrum of a group's one template, such as a filter's, which every piece needs."""
-        with self._lock:
-            if not self._only_rows:
-                self._only_rows = self._templates(lane, np.arange(1))
-                lane.wait()  # other lanes' streams will read it
-            return self._only_rows
 
     def _launcher(self, excerpt: Excerpt) -> Launcher:
         return launcher(excerpt.format, self._blocking, self._scoring)

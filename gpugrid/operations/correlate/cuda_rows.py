@@ -30,7 +30,7 @@ def batch_of(lane: Lane, rows: int, size: int, dtype: Any) -> Any:
 
 
 class CudaRows:
-    """The spectra of rows that start at `starts`: whole blocks, or templates of `length`.
+    """The spectra of whole blocks, or of templates of `length`, whose `starts` are on the device.
 
     Blocks get Pearson's weights for a `window` of that length. Nothing here waits for the device.
     """
@@ -39,7 +39,7 @@ class CudaRows:
         self,
         lane: Lane,
         excerpt: Excerpt,
-        starts: Indices,
+        starts: Any,
         blocking: Blocking,
         scoring: Scoring,
         *,
@@ -48,41 +48,23 @@ class CudaRows:
         facts: Any = None,
     ) -> None:
         xp, count, (size, step) = lane.xp, len(starts), blocking
-        launch, on_device = launcher(excerpt.format, blocking, scoring), xp.asarray(starts)
+        launch = launcher(excerpt.format, blocking, scoring)
         stored = struct(EXCERPT, excerpt.raw, *excerpt[2:])
         self.spectra = batch_of(lane, count, size, np.complex128)
         self.facts = xp.empty((count, FACTS.itemsize), np.uint8) if facts is None else facts
         self.next_missing = None if length else xp.empty((count, step), np.int32)
         self.weights = self.scaled_weights = None
         outputs = self.spectra, self.facts, self.next_missing
-        launch(
-            "load_rows",
-            count,
-            min(512, size // 16),
-            stored,
-            on_device,
-            length or size,
-            size,
-            step,
-            *outputs,
-        )
+        inputs = stored, starts, length or size, size, step
+        launch("load_rows", count, min(512, size // 16), *inputs, *outputs)
         if window:
             self.weights = xp.empty((count, step), np.float64)
             self.scaled_weights = xp.empty((count, step), np.float32)
             threads = min(512, 1 << window.bit_length() // 2)  # about as many as each has offsets
             outputs = xp.empty((count, step, 3)), self.facts, self.weights
             grid = count * -(-step // window)
-            launch(
-                "weigh",
-                grid,
-                threads,
-                stored,
-                on_device,
-                window,
-                step,
-                *outputs,
-                self.scaled_weights,
-            )
+            weighing = stored, starts, window, step, *outputs, self.scaled_weights
+            launch("weigh", grid, threads, *weighing)
         cufft.in_place(lane, self.spectra, inverse=False)
 
 

@@ -1,22 +1,16 @@
 """A task's work on one device: cut into pieces that fit it, and run on its lanes."""
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gpugrid.data.recent import Recent
-from gpugrid.operations.correlate.backend import (
-    GPU_BATCHES,
-    Indices,
-    LoadedGroup,
-)
+from gpugrid.operations.correlate.backend import GPU_BATCHES, Indices, LoadedGroup
 from gpugrid.operations.correlate.channel import ChannelSamples, Excerpt
 from gpugrid.operations.correlate.spec import Scoring
 from gpugrid.operations.correlate.templates import TemplateGroup
-from gpugrid.pipeline.lane import Lane
+from gpugrid.pipeline.lane import Lane, Shared
 from gpugrid.runtime.context import Context
 
 P = TypeVar("P")
@@ -25,7 +19,7 @@ R = TypeVar("R")
 _KEPT_GROUPS = 8
 _BYTES_PER_POINT = 96  # of a batch, with the temporary arrays
 _CPU_POINTS, _CPU_TEMPLATES = 2**17, 128  # a batch stays in the cache
-_GPU_POINTS = 2**23  # or as many as fit: each piece costs over a millisecond of Python
+_GPU_POINTS = 2**23  # or as many as fit: each piece costs about a millisecond of Python
 
 
 @dataclass(frozen=True)
@@ -59,24 +53,6 @@ class BankPiece(NamedTuple):
     starts: Indices  # the offset of each block's first score
 
 
-class _Shared(Generic[R]):
-    """The last few things that lanes have put on the device, each by the first to need it."""
-
-    def __init__(self, most: int) -> None:
-        self._lock = threading.Lock()
-        self._slots = Recent[tuple[threading.Lock, list[R]]](most)
-
-    def get(self, lane: Lane, key: Hashable, make: Callable[[], R]) -> R:
-        with self._lock:
-            lock, made = self._slots.use(key, lambda: (threading.Lock(), []))
-        with lock:
-            if not made:
-                value = make()
-                lane.wait()  # other lanes' streams will read it
-                made.append(value)
-            return made[0]
-
-
 class Scorer:
     """Cuts `work` into pieces for this device, and runs steps on them."""
 
@@ -84,7 +60,7 @@ class Scorer:
         source = work.channel.source.for_task(context.data.spans, [work.extent()])
         self.work = replace(work, channel=replace(work.channel, source=source))
         self._context, device = context, context.engine.device
-        self._loaded = context.engine.kept(Scorer, lambda: _Shared[LoadedGroup](_KEPT_GROUPS))
+        self._loaded = context.engine.kept(Scorer, lambda: Shared[LoadedGroup](_KEPT_GROUPS))
         fitting = 1 << (device.memory_bytes // 4096).bit_length() - 1
         self._points = _CPU_POINTS if device.is_host else min(_GPU_POINTS, fitting)
         groups = []
@@ -98,8 +74,9 @@ class Scorer:
             self.pieces += sorted(wave, key=lambda piece: piece.starts[0])
 
     def _cut(self, group: TemplateGroup) -> list[BankPiece]:
-        starts = np.array(group.blocking.covering(self.work.start, self.work.stop))
-        starts, most = starts * group.blocking.step, self.blocks_at_once(group)
+        blocks = group.blocking.covering(self.work.start, self.work.stop)
+        starts = np.arange(blocks.start, blocks.stop) * group.blocking.step
+        most = self.blocks_at_once(group)
         return [BankPiece(group, starts[at : at + most]) for at in range(0, len(starts), most)]
 
     def blocks_at_once(self, group: TemplateGroup) -> int:
@@ -116,10 +93,8 @@ class Scorer:
 
     def upload_all(self) -> Excerpt:
         """All of the work's samples, ready for any lane."""
-        channel, delay = self.work.channel, self.work.delay
-        return self.run(lambda lane, ends: channel.upload(lane, *ends, delay), [self.work.edges()])[
-            0
-        ]
+        channel, delay, edges = self.work.channel, self.work.delay, self.work.edges()
+        return self.run(lambda lane, _: channel.upload(lane, *edges, delay), [None])[0]
 
     def loaded(self, lane: Lane, group: TemplateGroup) -> LoadedGroup:
         def load() -> LoadedGroup:

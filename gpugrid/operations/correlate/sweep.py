@@ -180,10 +180,11 @@ class BankSweep(Detachable[T]):
         input_bytes = limits.held_bytes // 2 if route is Route.SENT else limits.input_bytes
         input_bytes = min(plan.chunk_bytes or input_bytes, self._most_input_bytes(limits))
         fitting = self._most_scores(limits, route) // (len(self.strips[-1]) * len(plan.channels))
-        stretches = -(-self._wanted_tasks() // len(self.strips))
-        shared = -(-(plan.offsets or 2**62) // (stretches * unit))
-        units = min(min(fitting, input_bytes // plan.stride_bytes) // unit, shared)
-        return min(max(1, units) * unit, self._most_offsets)
+        most = max(1, min(fitting, input_bytes // plan.stride_bytes) // unit)
+        # All of one size, since a short last one would pay for its templates' spectra in full.
+        units = -(-(plan.offsets or 2**62) // unit)
+        stretches = max(-(-self._wanted_tasks() // len(self.strips)), -(-units // most))
+        return min(-(-units // stretches) * unit, self._most_offsets)
 
     def _most_input_bytes(self, limits: TaskLimits) -> int:
         return _MOST_INPUT_BYTES

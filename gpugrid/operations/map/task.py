@@ -18,12 +18,11 @@ from gpugrid.operations.map.worker_cache import Limited, WorkerCache
 from gpugrid.pipeline.copies import Allocate
 from gpugrid.protocol.jobs import StoredPart
 from gpugrid.runtime.context import Context
-from gpugrid.units import GIB, MIB
+from gpugrid.units import MIB
 
 # After this long a batch starts no further call. That bounds what an eviction loses, and what
 # one worker keeps from the others, when the calls are longer than the client knew.
 _LONGEST_S = 2.0
-_IDLE_POOL_BYTES = 8 * GIB
 _IDLE_PLAN_BYTES = 512 * MIB
 
 
@@ -104,7 +103,7 @@ class MapTask:
         if any(call.failure for call in calls) and (fault := device.fault()):
             raise RuntimeError(fault)
         device.forget_plans(min(_IDLE_PLAN_BYTES, device.memory_bytes // 8))
-        device.trim(min(_IDLE_POOL_BYTES, device.memory_bytes // 2))
+        context.engine.trim()
         return answer
 
     def _run(
