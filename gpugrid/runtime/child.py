@@ -35,7 +35,7 @@ from gpugrid.units import MIB
 
 _EXIT_S = 5.0  # the driver takes its time to release a large context
 _TIDY_S = 5.0  # for a retired process to exit by itself; a thread of the user's may never end
-_FLUSH_S = 2.0  # a function may have redirected its output, and the mark with it
+_LAST_OUTPUT_S = 1.0  # of a process that has crashed, or only closed its socket
 # The parent's import path, but never its script.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
@@ -178,6 +178,7 @@ class SubmitterProcess:
         listener = Listener(lambda lines: task.send(records.dumps(Log(0, 0, "stderr", lines))))
         if output:
             output.listeners[line] = listener
+        is_done = False
         try:
             if self._cell and task.downloads:
                 self._cell.show(task.downloads, task.downloads, is_writable=True)
@@ -189,12 +190,12 @@ class SubmitterProcess:
                 while True:
                     request, *frames = wire.receive_frames() or [memoryview(b"")]
                     name, arguments = requests.decode(request)
-                    if name == "done":
+                    if is_done := name == "done":
                         kind, text, *times = arguments
                         error = kind and requests.ERRORS.get(kind, JobError)(text)
                         return Outcome(frames, error, task.worker, options.backend, *times)
                     if name == "flush" and output and not output.has_ended:
-                        listener.has_caught_up.wait(_FLUSH_S)
+                        listener.has_caught_up.wait()
                     try:
                         answer = [_ANSWERED, *self._answer(task, name, arguments, frames, shown)]
                     except (GridError, CancelledError) as failure:
@@ -205,7 +206,7 @@ class SubmitterProcess:
         finally:
             if output:
                 if not output.has_ended:
-                    listener.has_ended.wait(1.0)
+                    listener.has_ended.wait(None if is_done else _LAST_OUTPUT_S)
                 del output.listeners[line]
 
     def _answer(

@@ -43,11 +43,11 @@ def main(sockets: list[int], scratch: str, is_lent: bool) -> None:
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it may print from outside the foreground
     os.dup2(2, 1)  # a caller's standard output is for results
     atexit.register(_close_files)  # the first, and so after the user's own
-    lines = [_Line(number, Wire(passed_socket(fd))) for number, fd in enumerate(sockets)]
+    lines = [_Line(number, Wire(passed_socket(fd)), is_lent) for number, fd in enumerate(sockets)]
     for line in lines[1:]:
-        threading.Thread(target=line.serve, args=(scratch, is_lent), daemon=True).start()
+        threading.Thread(target=line.serve, args=(scratch,), daemon=True).start()
     lines[0].load_ahead()
-    lines[0].serve(scratch, is_lent)  # on the main thread, where a function may set signals
+    lines[0].serve(scratch)  # on the main thread, where a function may set signals
 
 
 def _close_files() -> None:
@@ -62,9 +62,10 @@ def _close_files() -> None:
 
 
 class _Line:
-    def __init__(self, number: int, wire: Wire) -> None:
+    def __init__(self, number: int, wire: Wire, is_lent: bool) -> None:
         wire.socket.set_inheritable(False)
-        self._number, self._wire, self._turn = number, wire, threading.Lock()
+        self._wire, self._is_lent, self._turn = wire, is_lent, threading.Lock()
+        self._labels = output.Labels(number, is_on=is_lent)
         self._task: object = None
 
     def load_ahead(self) -> None:
@@ -73,12 +74,12 @@ class _Line:
             if not select.select([self._wire.socket], [], [], 0)[0]:
                 importlib.import_module(f"gpugrid.operations.{name}")
 
-    def serve(self, scratch: str, is_lent: bool) -> None:
+    def serve(self, scratch: str) -> None:
         pid = os.getpid()
         with contextlib.suppress(OSError):
             while True:
                 header, *call = self._wire.receive_frames()
-                outcome, value = self._perform(header, call, scratch, is_lent)
+                outcome, value = self._perform(header, call, scratch)
                 del call
                 if os.getpid() != pid:  # a fork of the function has returned
                     os._exit(0)
@@ -89,18 +90,15 @@ class _Line:
                     self._wire.send_frames([requests.encode("done", *error, *times), *value])
                 del outcome
                 del value
-        if is_lent or self._task:  # or else it has been retired, and exits as a program does
+        if self._is_lent or self._task:  # or else it was retired, and exits as a program does
             os._exit(0)
 
-    def _perform(
-        self, header: memoryview, call: Frames, scratch: str, is_lent: bool
-    ) -> tuple[Outcome, Frames]:
+    def _perform(self, header: memoryview, call: Frames, scratch: str) -> tuple[Outcome, Frames]:
         options, given = pickle.loads(header)
         self._task = task = object()
         os.environ["GPUGRID_WORKER"] = worker = given["worker"]
         if downloads := given["downloads"]:
             _keep_downloads_in(downloads, scratch)
-        labels = output.Labels(self._number, is_on=is_lent)
 
         def ask(name: str, *arguments: object, frames: Frames = ()) -> Any:
             return loads(self._ask(task, [requests.encode(name, *arguments), *frames]))
@@ -111,7 +109,7 @@ class _Line:
             return self._ask(task, [requests.encode("fetch", blob.name, blob.size)])[0]
 
         def flush_output() -> None:
-            labels.mark()
+            self._labels.mark()
             ask("flush")
 
         @contextlib.contextmanager
@@ -128,7 +126,7 @@ class _Line:
             fetch=fetch,
             backend=options.backend,
             scratch=scratch,
-            label=labels.set,
+            label=self._labels.set,
             flush_output=flush_output,
             mean_idle_s=functools.partial(ask, "mean_idle_s"),
             data=stand_in(ask),
@@ -136,7 +134,7 @@ class _Line:
             mounted=mounted if isolation.INSIDE in os.environ else None,
             **given,
         )
-        with labels:
+        with self._labels:
             try:
                 outcome = perform(loads(call), context, lambda fault: hush_destructors())
                 return outcome, dumps(outcome.value)

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from typing import IO, Self
 
-from gpugrid.errors import GridError
 from gpugrid.units import KIB
 
 _LABEL = re.compile(rb"\0gpugrid (\d) ([^\n]*)\n")
@@ -41,17 +40,22 @@ class Allowance:
 
 
 class Labels:
-    """In the process: says whose output follows, for the length of one task."""
+    """In the process: says whose output follows, for the length of each task.
+
+    It has its own descriptor of the pipe, since a function may redirect the usual ones.
+    """
 
     def __init__(self, line: int, is_on: bool) -> None:
-        self._line, self._is_on = line, is_on
+        self._line, self._pipe = line, os.dup(2) if is_on else None
 
     def set(self, label: str) -> None:
-        if self._is_on:
+        if self._pipe is not None:
             with contextlib.suppress(OSError, ValueError):  # the function may have closed them
                 sys.stdout.flush()
             with contextlib.suppress(OSError):
-                os.write(2, b"\0gpugrid %d %s\n" % (self._line, label.encode()))
+                if sys.platform != "win32":  # a program that the function ran may have changed it
+                    os.set_blocking(self._pipe, True)
+                os.write(self._pipe, b"\0gpugrid %d %s\n" % (self._line, label.encode()))
 
     def mark(self) -> None:
         """The listener's `has_caught_up` is set once it has handed on all that came before."""
@@ -78,7 +82,7 @@ class Listener:
 
     def flush(self) -> None:
         lines, self._lines = bytes(self._lines), bytearray()
-        with contextlib.suppress(GridError, OSError):  # no task fails for want of a log
+        with contextlib.suppress(Exception):  # no task fails, or waits for ever, for want of a log
             if lines:
                 self._tell(lines)
 
@@ -108,6 +112,7 @@ class OutputReader:
         self._take(rest)
         self.has_ended = True
         for listener in self.listeners.copy().values():
+            listener.has_caught_up.set()
             listener.has_ended.set()
 
     def _take(self, data: bytes) -> None:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 
+import psutil
 import pytest
 
 from gpugrid.bench.evict.keyboard import Keyboard
@@ -17,6 +18,7 @@ from gpugrid.workers.agent.work_log import should_stay_awake
 from gpugrid.workers.control.client import ask, pause
 from gpugrid.workers.control.messages import Check
 from gpugrid.workers.idle.policy import Verdict
+from gpugrid.workers.sensors.host import HostSensor
 from gpugrid.workers.sensors.session import notify
 from tests.pool import Pool, Process, wait_for
 from tests.workers.conftest import PATIENT, agent_running, worker_pid
@@ -64,11 +66,21 @@ def test_only_the_machines_own_battery_counts(tmp_path, supplies, expected):
 @pytest.mark.skipif(
     not (shutil.which(UPOWERD) and shutil.which("umockdev-run")), reason="no UPower"
 )
-def test_a_ups_that_only_upower_sees_counts(bus, tmp_path):
+def test_a_ups_that_only_upower_sees_counts_even_while_upower_hangs(bus, tmp_path, monkeypatch):
     assert not power.on_battery(tmp_path)
     (devices := tmp_path / "ups.umockdev").write_text(UPS)
-    with running("env", f"UPOWER_HISTORY_DIR={tmp_path}", "umockdev-run", "-d", devices, UPOWERD):
-        wait_for(lambda: power.on_battery(tmp_path), "UPower to find the UPS")
+    command = "env", f"UPOWER_HISTORY_DIR={tmp_path}", "umockdev-run", "-d", devices, UPOWERD
+    monkeypatch.setattr("gpugrid.workers.sensors.host._POWER_INTERVAL_S", 0)
+    with running(*command) as umockdev:
+        sensor = HostSensor([], ())
+        wait_for(lambda: sensor.sample().on_battery, "UPower to find the UPS")
+        monkeypatch.setattr("gpugrid.platform.linux.bus.TIMEOUT_S", 0.1)
+        [upower] = psutil.Process(umockdev.pid).children()
+        upower.suspend()
+        try:
+            assert sensor.sample().on_battery
+        finally:
+            upower.resume()
 
 
 @contextlib.contextmanager

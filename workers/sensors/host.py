@@ -1,5 +1,6 @@
 """CPU load, memory, power, and the programs that the owner listed."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -32,7 +33,10 @@ class HostSensor:
         total, foreign = (new - old for new, old in zip(self._cpu, before, strict=True))
         percent = min(max(100 * foreign / total, 0.0), 100.0) if total > 0 else None
         if now - self._power[0] > _POWER_INTERVAL_S:  # asking a battery is slow
-            self._power = now, power.on_battery()
+            on_battery = self._power[1]
+            with contextlib.suppress(TimeoutError):  # then the last answer stands
+                on_battery = power.on_battery()
+            self._power = time.monotonic(), on_battery
         blockers = self._blockers() if self._block else ()
         return Host(percent, psutil.virtual_memory().available, self._power[1], blockers)
 

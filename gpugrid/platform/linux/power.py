@@ -20,7 +20,10 @@ _RETRY_S = 10.0
 
 
 def on_battery(supplies: Path = POWER_SUPPLIES) -> bool:
-    """By the kernel's list or by UPower, which alone knows of a UPS on USB."""
+    """By the kernel's list or by UPower, which alone knows of a UPS on USB.
+
+    Raises TimeoutError if UPower or the bus is too slow to say.
+    """
     discharging = plugged_in = False
     for supply in supplies.glob("*"):
         # A wireless mouse's battery has the scope "Device". Asking its status would wake it.
@@ -41,9 +44,13 @@ def _attribute(supply: Path, name: str) -> str | None:
 
 
 def _upower_on_battery() -> bool:
-    with contextlib.suppress(*ERRORS), open_dbus_connection("SYSTEM") as bus:
-        return read_property(bus, _UPOWER, "OnBattery") is True
-    return False
+    try:
+        with open_dbus_connection("SYSTEM") as bus:
+            return read_property(bus, _UPOWER, "OnBattery") is True
+    except TimeoutError:
+        raise
+    except ERRORS:
+        return False
 
 
 def seconds_asleep() -> float:
@@ -108,7 +115,8 @@ def stay_awake_on_mains(why: str) -> None:
     def run() -> None:
         lock = SleepLock(why)
         while True:
-            lock.hold(not on_battery())
+            with contextlib.suppress(TimeoutError):
+                lock.hold(not on_battery())
             time.sleep(_RETRY_S)
 
     threading.Thread(target=run, name="stay awake", daemon=True).start()

@@ -117,6 +117,34 @@ def test_output_comes_while_the_call_runs(pool, tmp_path, monkeypatch):
     assert (tmp_path / "heard").read_text() == "input 0: are you there?\n"
 
 
+def test_a_calls_last_words_wait_for_a_slow_submitter(pool, tmp_path, monkeypatch):
+    def talk(_):
+        print("first")
+        wait_for((tmp_path / "heard").exists, timeout_s=30)
+        print("last")
+
+    def hear_slowly(text):
+        (tmp_path / "heard").touch()
+        time.sleep(0 if heard else 1.5)
+        heard.append(text)
+
+    heard = []
+    monkeypatch.setattr(sys.stderr, "write", hear_slowly)
+    with Grid(pool.address) as grid:
+        list(grid.map(talk, [0]))
+    assert heard == ["input 0: first\n", "input 0: last\n"]
+
+
+def test_a_file_that_a_call_redirects_its_output_to_holds_only_that(pool, tmp_path):
+    def redirect(_):
+        os.dup2(os.open(tmp_path / "log", os.O_WRONLY | os.O_CREAT), 2)
+        os.write(2, b"mine")
+
+    with Grid(pool.address) as grid:
+        list(grid.map(redirect, [0]))
+    assert (tmp_path / "log").read_bytes() == b"mine"
+
+
 def test_work_goes_on_behind_a_long_call(pool, tmp_path):
     def first_waits_for_last(x):
         if x == 199:
