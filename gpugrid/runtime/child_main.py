@@ -47,6 +47,7 @@ def main(sockets: list[int], scratch: str, is_lent: bool) -> None:
     for line in lines[1:]:
         threading.Thread(target=line.serve, args=(scratch,), daemon=True).start()
     lines[0].load_ahead()
+    gc.enable()
     lines[0].serve(scratch)  # on the main thread, where a function may set signals
 
 

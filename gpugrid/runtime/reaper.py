@@ -3,6 +3,7 @@
 It is told on its standard input, which also ends when its parent dies.
 """
 
+import gc
 import json
 import os
 import sys
@@ -33,6 +34,7 @@ def main() -> None:
         os.environ[scratch.TASKS_VARIABLE] = _tasks_folder(folder)
         os.environ["TMPDIR"] = scratch.short_path(folder)
         scratch.record_shared_memory(folder)
+    gc.disable()  # while its modules load, which saves a tenth of that time
     from gpugrid.runtime import child_main  # late, so that the reaper stays small
 
     child_main.main(sockets, folder, is_lent)

@@ -1,5 +1,6 @@
 """A submitter's code on a pool: its own processes, their output, and their end."""
 
+import gc
 import logging
 import os
 import signal
@@ -30,6 +31,7 @@ def test_the_next_submitter_inherits_nothing_and_a_closed_grid_leaves_nothing(po
 
     def look(_):
         warnings.warn("harmless", stacklevel=1)
+        assert gc.isenabled()
         return os.getcwd(), os.environ.get("LEFT_OVER"), np.random.rand(), os.getpid()
 
     with Grid(pool.address, require="name == 'a'") as first:
