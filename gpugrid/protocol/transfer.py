@@ -36,6 +36,7 @@ class Post(_Header, frozen=True):
     id: str
     sizes: list[int]
     attempt: str
+    is_first: bool = False  # no copy of it was sent before, so none can come late
 
 
 class Forget(_Header, frozen=True):

@@ -136,6 +136,23 @@ def test_a_stalled_piece_cannot_write_into_a_message_that_has_been_handled(serve
     assert not stalled.is_alive() and got == [noise(size)]
 
 
+def test_a_reply_is_kept_only_while_a_copy_of_its_message_may_come(server, client):
+    calls = count(1)
+    server.boxes["box"] = lambda _: [memoryview(b"%d" % next(calls))]
+    for _ in range(5):
+        client.post("box", [])
+    assert len(server._exchanges) == 1
+
+    def post(wire, request):
+        wire.send(request)
+        return wire.receive_frames()
+
+    given_up, wire = wire_to(server), wire_to(server)
+    assert post(wire, Post("box", "twice", [], "")) == [b"6"]
+    assert post(wire, Post("box", "next", [], "", is_first=True)) == [b"7"]
+    assert post(given_up, Post("box", "twice", [], "", is_first=True)) == [b"6"]
+
+
 def test_a_slow_handler_is_waited_for_and_not_called_again(server, client, monkeypatch):
     monkeypatch.setattr(asking, "STALL_S", 0.1)
     monkeypatch.setattr(answering, "WAIT_S", 0.02)

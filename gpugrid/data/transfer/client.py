@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from typing import Self
 
+from msgspec.structs import replace
+
 from gpugrid.connect import Connection
 from gpugrid.connect.reach import DIAL_S
 from gpugrid.data.frames import SMALL_BYTES, Frames, allocate, section, sizes_of
@@ -106,7 +108,7 @@ class DataClient:
 
         if is_large := sum(sizes) > SMALL_BYTES:
             deque(_in_pieces(self._up, piece, frames, cancelled, PIECE_BYTES), maxlen=0)
-        request = Post(box, key, sizes, attempt)
+        request = Post(box, key, sizes, attempt, is_first=True)
         answer, reply = self._ask(request, () if is_large else frames, (), cancelled)
         if isinstance(answer, WireReply) and sum(answer.sizes) > SMALL_BYTES:
             reply = self.fetch(key, answer.sizes, cancelled)
@@ -117,9 +119,11 @@ class DataClient:
         self, request: Header, body: Frames, into: Frames, cancelled: Callable[[], bool]
     ) -> tuple[Header, Frames]:
         failing_since = None
+        again = replace(request, is_first=False) if isinstance(request, Post) else request
+        copies = itertools.chain([request], itertools.repeat(again))
         while not (cancelled() or self._is_closed):
             try:
-                answer, received = self._try(request, body, into)
+                answer, received = self._try(next(copies), body, into)
             except (OSError, JobError) as error:
                 self.hang_up()  # whatever broke this wire has likely broken those
                 failing_since = failing_since or time.monotonic()

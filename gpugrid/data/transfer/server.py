@@ -130,14 +130,26 @@ class DataServer:
         """Until the wire fails or falls silent. Then it is closed."""
         with contextlib.suppress(OSError), contextlib.closing(wire):
             wire.socket.settimeout(SILENT_S)
+            request = wire.receive()
             while True:
-                wire.send(*self._answer(wire, wire.receive()))
+                answer, body = self._answer(wire, request)
+                wire.send(answer, body)
+                is_whole = isinstance(answer, WireReply) and answer.sizes == sizes_of(body)
+                # The next request shows that the answer has arrived.
+                last, request = request, wire.receive()
+                if is_whole and isinstance(last, Post) and last.is_first:
+                    self._drop((wire.peer, last.id))
 
     def close_box(self, box: str) -> None:
         with self._lock:
             self.boxes.pop(box, None)
             for key in self._of_box.pop(box, ()):
                 del self._exchanges[key]
+
+    def _drop(self, key: tuple[Peer, str]) -> None:
+        with self._lock:
+            if dropped := self._exchanges.pop(key, None):
+                self._of_box[dropped.box].remove(key)
 
     def _answer(self, wire: Wire, request: Header) -> _Answer:
         match request:
