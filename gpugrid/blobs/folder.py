@@ -8,7 +8,7 @@ import stat
 import threading
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -30,7 +30,7 @@ R = TypeVar("R")
 Borrow = Callable[[StoredPart], contextlib.AbstractContextManager[bytes | memoryview]]
 
 
-def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """The results in order. Few items are taken ahead, so that memory stays bounded."""
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(STREAMS, "gpugrid-pieces") as threads:

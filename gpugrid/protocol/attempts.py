@@ -71,7 +71,8 @@ class Save(msgspec.Struct, frozen=True, tag=True):
 class NotSaved(msgspec.Struct, frozen=True):
     """The reply to a `Piece` or a `Save` for which the home has no room.
 
-    The home drops what it had of that save, and keeps the earlier ones. The task goes on.
+    The home drops what it had of that save, and keeps the earlier ones. The task goes on. Pieces
+    that were still on their way go at the next save, or with the attempt.
     """
 
     reason: str

@@ -1,7 +1,7 @@
 """What a task is given, and what it gives back."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -10,6 +10,7 @@ from gpugrid.data.blobs import Blob
 from gpugrid.data.files import NotVisible
 from gpugrid.errors import GridError
 from gpugrid.platform.portable import SYSTEM
+from gpugrid.protocol.attempts import NotSaved, Piece
 from gpugrid.protocol.messages import Backend
 from gpugrid.protocol.resources import Resources
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 Send = Callable[[Any], Any]
+SendEach = Callable[[Iterable[Any]], Generator[Any, None, None]]
 Fetch = Callable[[Blob], memoryview]
 
 
@@ -78,11 +80,27 @@ class Context:
     card_use: Callable[[list[int]], CardUse] = lambda pids: CardUse()
     # In a cell: shows a file or a folder at a second path, for the length of a block.
     mounted: Callable[[Path, Path], AbstractContextManager[None]] | None = None
+    # In a submitter's process, whose threads send one at a time: its parent's `send_each`.
+    relay: SendEach | None = None
     _spans: list[tuple[float, float, float]] = field(default_factory=list)
 
     @property
     def engine(self) -> "Engine":
         return self.source() if callable(self.source) else self.source
+
+    def send_each(self, messages: Iterable[Any]) -> Generator[Any, None, None]:
+        """The replies in order. Several messages travel at once, to fill the link.
+
+        None is on its way once the generator has ended or is closed.
+        """
+        from gpugrid.blobs.folder import in_threads  # late, as above
+
+        return self.relay(messages) if self.relay else in_threads(self.send, messages)
+
+    def send_pieces(self, task: int, attempt: int, pieces: Iterable[Any]) -> NotSaved | None:
+        """Until the home has no room for one."""
+        with closing(self.send_each(Piece(task, attempt, each) for each in pieces)) as replies:
+            return next(filter(None, replies), None)
 
     def run(
         self,

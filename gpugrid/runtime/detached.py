@@ -105,4 +105,4 @@ def _send_frame(frame: memoryview, context: "Context") -> list[bytes | StoredPar
     if frame.nbytes <= SMALL_BYTES:
         return [bytes(frame)]
     starts = range(0, frame.nbytes, PIECE_BYTES)
-    return [context.send(ResultPiece(bytes(frame[at : at + PIECE_BYTES]))) for at in starts]
+    return [*context.send_each(ResultPiece(bytes(frame[at : at + PIECE_BYTES])) for at in starts)]

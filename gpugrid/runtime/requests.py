@@ -27,6 +27,8 @@ OF_DATA: dict[str, Any] = {  # the methods of `TaskData`
 }
 _ARGUMENTS = OF_DATA | {
     "send": tuple[()],  # with the message's frames, which go home unopened
+    "post": tuple[()],  # the same, but the answer is a ticket, and comes at once
+    "collect": tuple[_Count],  # the reply for a ticket
     "fetch": tuple[str, _Count],
     "flush": tuple[()],
     "mean_idle_s": tuple[()],

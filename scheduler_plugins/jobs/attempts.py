@@ -268,7 +268,9 @@ class DetachedTask:
             store.blobs.put(piece.data)
         except JobError as error:
             raise DiskFull(str(error)) from None
-        self._result_bytes += part.size * isinstance(piece, ResultPiece)
+        with store.lock:
+            self._result_bytes += part.size * isinstance(piece, ResultPiece)
+            store.drop_unheld([part.name])  # its save may have been dropped meanwhile
         return part if isinstance(piece, ResultPiece) else None
 
     def _recall(self, piece: str, run: str) -> PickleBuffer:

@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from gpugrid.data.frames import Frames, loads, section, sizes_of
 from gpugrid.data.transfer.client import TransferFailed
 from gpugrid.errors import InputError, JobError
 from gpugrid.operations.map.pickling import snapshot
-from gpugrid.protocol.attempts import PIECE_BYTES, Begin, Begun, Checkpoint, Piece, Recall, Save
+from gpugrid.protocol.attempts import PIECE_BYTES, Begin, Begun, Checkpoint, Recall, Save
 from gpugrid.runtime.context import Context
 from gpugrid.runtime.save_interval import save_interval_s
 from gpugrid.units import GIB, format_size
@@ -98,7 +98,8 @@ class Saver:
         self._begin()
         if not (last := self._last):
             return default
-        return loads(_recall(last, lambda name: self._context.send(Recall(self._index, name))))
+        pieces = self._context.send_each(Recall(self._index, name) for name in last.pieces)
+        return loads(_recall(last, pieces))
 
     def _begin(self) -> None:
         if not self._attempt:
@@ -122,19 +123,10 @@ class Saver:
     def _send(self, frames: Frames, stall_s: float, sending: Future[None]) -> None:
         try:
             self._begin()
-            names, held = [], set(self._last.pieces if self._last else ())
-            for offset in range(0, sum(sizes_of(frames)), PIECE_BYTES):
-                if self._has_ended:
-                    raise CancelledError
-                # Joining bytes would hold the GIL, and so slow the function.
-                parts = [np.frombuffer(p, np.uint8) for p in section(frames, offset, PIECE_BYTES)]
-                piece = (np.concatenate(parts) if parts[1:] else parts[0]).data
-                names.append(name := hashlib.sha256(piece).hexdigest())
-                if name not in held:
-                    held.add(name)
-                    if refusal := self._context.send(Piece(self._index, self._attempt, piece)):
-                        self._warn(refusal.reason)
-                        break
+            names: list[str] = []
+            pieces = self._new_pieces(frames, names)
+            if refusal := self._context.send_pieces(self._index, self._attempt, pieces):
+                self._warn(refusal.reason)
             else:
                 saved = Checkpoint(msgspec.msgpack.encode(_Index(sizes_of(frames))), tuple(names))
                 self._context.send(Save(self._index, self._attempt, saved))
@@ -147,13 +139,27 @@ class Saver:
         else:
             sending.set_result(None)
 
+    def _new_pieces(self, frames: Frames, names: list[str]) -> Iterator[memoryview]:
+        """Those that the last save lacks. `names` gets the name of every piece."""
+        held = set(self._last.pieces if self._last else ())
+        for offset in range(0, sum(sizes_of(frames)), PIECE_BYTES):
+            if self._has_ended:
+                raise CancelledError
+            # Joining bytes would hold the GIL, and so slow the function.
+            parts = [np.frombuffer(p, np.uint8) for p in section(frames, offset, PIECE_BYTES)]
+            piece = (np.concatenate(parts) if parts[1:] else parts[0]).data
+            names.append(name := hashlib.sha256(piece).hexdigest())
+            if name not in held:
+                held.add(name)
+                yield piece
+
 
 _saver: ContextVar[Saver | None] = ContextVar("saver", default=None)
 
 
 def write_pickle(saved: Checkpoint, recall: Callable[[str], bytes], stream: IO[bytes]) -> None:
     """Write a file from which `pickle.load` gives the state. Its classes are not needed here."""
-    pickle.dump(_Pickled(_recall(saved, recall)), stream, protocol=5)
+    pickle.dump(_Pickled(_recall(saved, map(recall, saved.pieces))), stream, protocol=5)
 
 
 @dataclass
@@ -165,13 +171,13 @@ class _Pickled:
         return partial(pickle.loads, buffers=buffers), (header,)
 
 
-def _recall(saved: Checkpoint, recall: Callable[[str], bytes]) -> Frames:
+def _recall(saved: Checkpoint, pieces: Iterable[bytes]) -> Frames:
     index = msgspec.msgpack.decode(saved.index, type=_Index)
     if index.version > _VERSION:
         raise JobError("a newer gpugrid saved this checkpoint; upgrade this machine")
     *buffers, header = frames = [np.empty(size, np.uint8).data for size in index.sizes]
-    for number, name in enumerate(saved.pieces):
-        if hashlib.sha256(piece := memoryview(recall(name))).hexdigest() != name:
+    for number, (name, data) in enumerate(zip(saved.pieces, pieces, strict=True)):
+        if hashlib.sha256(piece := memoryview(data)).hexdigest() != name:
             raise JobError("its checkpoint is damaged; submit the job again")
         for part in section(frames, number * PIECE_BYTES, PIECE_BYTES):
             part[:], piece = piece[: part.nbytes], piece[part.nbytes :]

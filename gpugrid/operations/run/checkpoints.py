@@ -4,18 +4,19 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
 import msgspec
 
-from gpugrid.blobs.folder import in_threads
 from gpugrid.data.archive import DistinctPaths, place_in
 from gpugrid.errors import JobError
 from gpugrid.operations.run.plan import decode
 from gpugrid.operations.run.saves import Habit
 from gpugrid.platform.names import problem_on_windows
 from gpugrid.protocol.attempts import Checkpoint
+
+Pieces = Callable[[Iterable[str]], Iterator[bytes]]  # their bytes, from their names
 
 VERSION = 2
 # How files of gzip, bzip2, xz, zstd, lz4 and zlib start, and a zip archive that is compressed.
@@ -55,14 +56,14 @@ def index_of(checkpoint: Checkpoint) -> FolderIndex:
     return index
 
 
-def suits_both_systems(index: FolderIndex, recall: Callable[[str], bytes]) -> bool:
+def suits_both_systems(index: FolderIndex, recall: Pieces) -> bool:
     """Whether it is seen to hold neither its folder's path nor a pickled one, and no odd name."""
     if problem_on_windows([*index.files, *index.empty_folders], index.links):
         return False
     signs = PureWindowsPath(index.folder).parent.name.encode(), b"PosixPath", b"WindowsPath"
     for file in index.files.values():
         before = b""
-        for piece in map(recall, file.pieces):
+        for piece in recall(file.pieces):
             text = before + piece
             if (not before and _COMPRESSED.match(piece)) or any(each in text for each in signs):
                 return False
@@ -73,7 +74,7 @@ def suits_both_systems(index: FolderIndex, recall: Callable[[str], bytes]) -> bo
 def restore(
     checkpoint: Checkpoint,
     folder: Path,
-    recall: Callable[[str], bytes],
+    recall: Pieces,
     on_rename: Callable[[str, str], object] = lambda old, new: None,
 ) -> FolderIndex:
     """Write a checkpoint's files. Its links are left to the caller, who may not want any."""
@@ -90,7 +91,7 @@ def restore(
     newest_ns: dict[Path, int] = {}
     # Sorted as an archive is, so that a name that clashes is renamed here as among the results.
     files = sorted(index.files.items())
-    pieces = in_threads(recall, (piece for _, file in files for piece in file.pieces))
+    pieces = recall(piece for _, file in files for piece in file.pieces)
     for name, file in files:
         with open(path := paths.of(name), "wb") as stream:
             stream.writelines(itertools.islice(pieces, len(file.pieces)))

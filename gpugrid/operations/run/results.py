@@ -6,8 +6,10 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
+from gpugrid.blobs.folder import in_threads
 from gpugrid.client import log
 from gpugrid.client.jobs.origin import Origin, write_origins
 from gpugrid.client.written import OLD_MARK, OWN, WrittenFiles, fetching_into, has_old_mark, writing
@@ -167,7 +169,7 @@ class ResultFolder:
                 names = ("own-" * n + folder.name for n in itertools.count(1))
                 free = next(each for each in names if not folder.with_name(each).exists())
                 renamed[folder.name] = folder.rename(folder.with_name(free)).name
-            checkpoints.restore(saved, folder, recall, note)
+            checkpoints.restore(saved, folder, partial(in_threads, recall), note)
         why = "as it cannot have that name here"
         self.warn(task, (f"{old} is saved as {new}, {why}" for old, new in renamed.items()))
 

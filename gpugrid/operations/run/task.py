@@ -7,8 +7,8 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -40,7 +40,7 @@ from gpugrid.protocol.attempts import (
     Checkpoint,
     Log,
     LogName,
-    Piece,
+    NotSaved,
     Recall,
     Save,
     Usage,
@@ -101,13 +101,12 @@ class ProgramCall(msgspec.Struct, frozen=True):
     def _send_outputs(self, ended: ProgramEnd, context: Context) -> ProgramEnd:
         """As the pieces of a save go. A detached task's whole result goes in pieces anyway."""
         assert ended.outputs
-        data, names = context.fetch(ended.outputs), []
-        for at in range(0, data.nbytes, PIECE_BYTES):
-            piece = bytes(data[at : at + PIECE_BYTES])
-            if refusal := context.send(Piece(self.task, ended.attempt, piece)):
-                return replace(ended, outputs=None, problem=f"its result is lost: {refusal.reason}")
-            names.append(hashlib.sha256(piece).hexdigest())
-        return replace(ended, outputs=None, output_pieces=tuple(names))
+        data = context.fetch(ended.outputs)
+        pieces = [data[at : at + PIECE_BYTES] for at in range(0, data.nbytes, PIECE_BYTES)]
+        if refusal := context.send_pieces(self.task, ended.attempt, pieces):
+            return replace(ended, outputs=None, problem=f"its result is lost: {refusal.reason}")
+        names = tuple(Blob.of(each).name for each in pieces)
+        return replace(ended, outputs=None, output_pieces=names)
 
 
 class _DataChanged(Exception):
@@ -190,10 +189,11 @@ class _Attempt:
         if not self._data.is_intact():
             raise _DataChanged
 
-    def _send_save(self, message: object) -> Any:
-        if isinstance(message, Save):
+    def _send_save(self, pieces: Iterable[bytes], saved: Checkpoint) -> NotSaved | None:
+        context, which = self._context, (self._call.task, self._begun.attempt)
+        if not (refusal := context.send_pieces(*which, pieces)):
             self._check_data()
-        return self._context.send(message)
+        return refusal or context.send(Save(*which, saved))
 
     def _name(self) -> str:
         job = self._program.token_in(self._begun.job)
@@ -212,13 +212,12 @@ class _Attempt:
             raise SavedElsewhere
         return False
 
-    def _recall(self, piece: str) -> Any:
-        return self._context.send(Recall(self._call.task, piece))
+    def _recall(self, pieces: Iterable[str]) -> Iterator[bytes]:
+        return self._context.send_each(Recall(self._call.task, each) for each in pieces)
 
     def _lay_out(self, checkpoint: Checkpoint | None) -> WorkFolder:
-        context, task = self._context, self._call.task
         for blob in filter(None, (self._program.project, self._call.file)):
-            archive.unpack(context.fetch(blob), self._work)
+            archive.unpack(self._context.fetch(blob), self._work)
         self._data.lay_out(self._program, self._call.parameters.get("file", ""))
         folder, resumed = WorkFolder(self._work, self._data.mounts), None
         if checkpoint:
@@ -229,9 +228,8 @@ class _Attempt:
         if patterns := self._program.checkpoint:
             values = {name: literal(value) for name, value in self._values().items()}
             patterns = tuple(fill(each, values) for each in patterns)
-            which = task, self._begun.attempt
             self._watcher = CheckpointWatcher(
-                folder, patterns, which, self._send_save, resumed, self._program.checkpoint_every_s
+                folder, patterns, self._send_save, resumed, self._program.checkpoint_every_s
             )
         return folder
 

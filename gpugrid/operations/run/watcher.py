@@ -7,9 +7,9 @@ import re
 import stat
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpugrid.errors import printable
 from gpugrid.operations.run.checkpoints import FolderIndex, SavedFile
@@ -19,7 +19,7 @@ from gpugrid.operations.run.plan import encode
 from gpugrid.operations.run.program import RunningProgram
 from gpugrid.operations.run.saves import Habit, SaveDetector, Write
 from gpugrid.platform.portable import SYSTEM
-from gpugrid.protocol.attempts import PIECE_BYTES, Checkpoint, NotSaved, Piece, Save
+from gpugrid.protocol.attempts import PIECE_BYTES, Checkpoint, NotSaved
 from gpugrid.units import KIB
 
 _COPYING_SHARE = 0.1  # of the time, at most, goes to copying and sending
@@ -53,13 +53,12 @@ class CheckpointWatcher:
         self,
         folder: WorkFolder,
         patterns: Sequence[str],
-        attempt: tuple[int, int],  # the task, and the attempt's number
-        send: Callable[[Any], Any],
+        send: Callable[[Iterable[bytes], Checkpoint], NotSaved | None],  # with its new pieces
         resumed: FolderIndex | None,
         every_s: float,
     ) -> None:
         self.saves = 0
-        self._folder, self._attempt, self._send, self._every_s = folder, attempt, send, every_s
+        self._folder, self._send, self._every_s = folder, send, every_s
         self._spec = matcher([_COUNT.sub("[0-9]*", each) for each in patterns])
         # One file that is named outright is a whole save, with no need to learn that.
         self._only = re.sub(r"\\(.)", r"\1", patterns[0]).lstrip("/") if len(patterns) == 1 else ""
@@ -242,12 +241,9 @@ class CheckpointWatcher:
         start, self._copy.is_sent = time.monotonic(), True
         index = self._index()
         pieces = {piece for each in index.files.values() for piece in each.pieces}
-        messages: list[Piece | Save] = [Piece(*self._attempt, e) for e in self._unsent.values()]
-        for message in *messages, Save(*self._attempt, Checkpoint(encode(index), tuple(pieces))):
-            if isinstance(reply := self._send(message), NotSaved):
-                self._warn(f"a checkpoint was not saved: {reply.reason}")
-                self._copy.files = {}  # to be read again, rather than held in memory
-                break
+        if refusal := self._send(self._unsent.values(), Checkpoint(encode(index), tuple(pieces))):
+            self._warn(f"a checkpoint was not saved: {refusal.reason}")
+            self._copy.files = {}  # to be read again, rather than held in memory
         else:
             self._at_home = pieces
             self.saves += 1

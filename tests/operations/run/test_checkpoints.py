@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import threading
 from unittest import mock
 
 import pytest
@@ -9,9 +10,10 @@ from msgspec.structs import replace
 
 from gpugrid.client.attempts import AttemptBook
 from gpugrid.operations.run import checkpoints
+from gpugrid.operations.run.operation import Run
 from gpugrid.operations.run.plan import encode
 from gpugrid.operations.run.saves import Habit
-from gpugrid.protocol.attempts import PIECE_BYTES, Checkpoint, Log, NotSaved, Piece, Save
+from gpugrid.protocol.attempts import PIECE_BYTES, Checkpoint, Log, NotSaved, Piece, Recall, Save
 from tests.operations.run.conftest import busy_agent, table, tree
 from tests.operations.run.test_project import write
 from tests.pool import Process, site_with
@@ -265,6 +267,25 @@ def test_a_save_with_no_room_at_home_fails_and_the_task_goes_on(run, project, mo
     )
 
 
+def test_the_pieces_of_a_save_travel_together_in_both_directions(run, project, monkeypatch):
+    script = f"""
+    state = b"".join(bytes([n]) * {PIECE_BYTES} for n in range(3))
+    if ATTEMPT > 1:
+        print(Path("state").read_bytes() == state)
+        sys.exit()
+    Path("state").write_bytes(state); wait_for_save(); die()
+    """
+    answer, together = Run._answer, threading.Barrier(3, timeout=30)
+
+    def meeting(operation, message):
+        if isinstance(message, Piece | Recall):
+            together.wait()
+        return answer(operation, message)
+
+    monkeypatch.setattr(Run, "_answer", meeting)
+    assert resumed(run, project, script, "state")[0] == "True\n"
+
+
 def test_a_save_is_not_resumed_at_another_path(run, project, monkeypatch):
     script = """
     if ATTEMPT > 1:
@@ -289,7 +310,7 @@ def test_a_checkpoint_of_version_1_is_restored(tmp_path):
     index = b"""{"links": {}, "removed": [], "empty_folders": ["plots"], "version": 1,
     "files": {"ck/a": {"pieces": ["p"], "written_ns": 5000000000, "is_program": false}},
     "habit": {"order": ["ck/a"], "is_known": true, "parts": [], "most_parts": 16}}"""
-    restored = checkpoints.restore(Checkpoint(index, ("p",)), tmp_path, {"p": b"saved"}.get)
+    restored = checkpoints.restore(Checkpoint(index, ("p",)), tmp_path, lambda _: iter([b"saved"]))
     assert (tree(tmp_path), restored.habit) == ({"ck/a": "saved"}, Habit())
     assert [(tmp_path / each).stat().st_mtime for each in ("ck", "ck/a")] == [5, 5]
 

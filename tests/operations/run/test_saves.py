@@ -5,6 +5,7 @@ import hashlib
 import os
 import random
 import shutil
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,6 @@ import pytest
 
 from gpugrid.operations.run import checkpoints, watcher
 from gpugrid.operations.run.files import WorkFolder
-from gpugrid.protocol.attempts import Piece, Save
 
 CLEAR = "remove", "ck"
 # Each writer gives the steps of its save `n`. A name alone is a file that is written in place.
@@ -74,12 +74,10 @@ class Desk:
         self.path.mkdir()
         folder, resumed = WorkFolder(self.path), None
         if self.saves:
-            resumed = checkpoints.restore(self.saves[-1], self.path, self.pieces.get)
+            resumed = checkpoints.restore(self.saves[-1], self.path, partial(map, self.pieces.get))
         scan = folder.scan
         folder.scan = lambda: self._dated(scan())
-        self.watcher = watcher.CheckpointWatcher(
-            folder, self.patterns, (0, 1), self._receive, resumed, 0
-        )
+        self.watcher = watcher.CheckpointWatcher(folder, self.patterns, self._receive, resumed, 0)
 
     def do(self, step, n):
         verb, *names = ("write", step) if isinstance(step, str) else step
@@ -116,12 +114,10 @@ class Desk:
         listing.files = {n: e._replace(touched_ns=e.written_ns) for n, e in listing.files.items()}
         return listing
 
-    def _receive(self, message):
-        if isinstance(message, Piece):
-            self.pieces[hashlib.sha256(message.data).hexdigest()] = message.data
-        elif isinstance(message, Save):
-            self.saves.append(message.checkpoint)
-            self.now_s += self.sending_s
+    def _receive(self, pieces, checkpoint):
+        self.pieces |= {hashlib.sha256(each).hexdigest(): each for each in pieces}
+        self.saves.append(checkpoint)
+        self.now_s += self.sending_s
 
 
 def number_of_whole(saved, wholes, seed):
