@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,8 @@ _ROOT = Path(__file__).parents[1]
 _CORES = len(os.sched_getaffinity(0))
 _SLOTS = _CORES, 2 * _CORES  # each side has the better of its times
 _USERS, _TASKS_PER_JOB = 5, 10
+_ROUNDS = 3  # of the small jobs, in turn with the one large job
+_SETTLING_S = 2.0  # the head returns free memory once a second
 
 
 def programs(command: list[str], count: int, python: Path) -> Iterator[Figure | str]:
@@ -85,8 +88,14 @@ def small_jobs(count: int) -> Iterator[Figure]:
             return rate
 
         per_s(4 * _USERS, _TASKS_PER_JOB, True)
-        as_one, before = per_s(1, count * _TASKS_PER_JOB, True), head.memory_info().rss / MIB
-        queued, coming = (per_s(count, _TASKS_PER_JOB, each) for each in (True, False))
+        cases = (
+            (1, count * _TASKS_PER_JOB, True),
+            *((count, _TASKS_PER_JOB, x) for x in (True, False)),
+        )
+        before = head.memory_info().rss / MIB
+        rounds = [[per_s(*each) for each in cases] for _ in range(_ROUNDS)]
+        as_one, queued, coming = map(statistics.median, zip(*rounds, strict=True))
+        time.sleep(_SETTLING_S)
         after = head.memory_info().rss / MIB
     case = f"{count} queued jobs of five users"
     yield Figure(case, queued, "/s", "the same as one job", as_one, at_least=0.8)

@@ -6,6 +6,7 @@ import itertools
 import logging
 import queue
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -21,6 +22,7 @@ from gpugrid.data.frames import dumps
 from gpugrid.data.transfer.home import Home, Shipment
 from gpugrid.errors import GridError
 from gpugrid.jobs.ledger import Ledger, Lost, Placed
+from gpugrid.platform import processes
 from gpugrid.protocol.jobs import Finish, JobSpec, Payload, TaskRanges
 from gpugrid.protocol.messages import KEY, to_wire
 from gpugrid.protocol.resources import MOST_ON_A_CARD
@@ -192,7 +194,7 @@ class JobDriver(SchedulerPlugin):
             self._chores.put(partial(record, entry[0].job, entry[0].number))
 
     def _work(self) -> None:
-        review_at = 0.0
+        review_at, job_count = 0.0, 0
         while True:
             if time.monotonic() >= review_at:
                 review_at = time.monotonic() + _REVIEW_S
@@ -206,6 +208,8 @@ class JobDriver(SchedulerPlugin):
                 self._loop.call_soon_threadsafe(self._pool.roster.set_aside, set_aside)
                 self._try(self._end_overdue)
                 self._try(self.stages.advance)
+                if job_count > (job_count := len(self.store.jobs)) and sys.platform == "linux":
+                    processes.return_free_memory()
             with contextlib.suppress(queue.Empty):
                 if not (chore := self._chores.get(timeout=_REVIEW_S)):
                     return

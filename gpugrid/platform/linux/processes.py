@@ -153,6 +153,12 @@ def share_one_heap() -> None:
         mallopt(_M_ARENA_MAX, 1)
 
 
+def return_free_memory() -> None:
+    """By itself, glibc gives the system only what is free at the end of its heap."""
+    if malloc_trim := getattr(libc.library(), "malloc_trim", None):
+        malloc_trim(0)
+
+
 class Family:
     """Knows which processes descend from some roots, looking each one up only once."""
 
