@@ -21,6 +21,7 @@ class _HarvestCase(StrEnum):
     EVICTING = "evicting"
     MONTH = "month"
     SAVING = "saving"
+    TRAVEL = "travel"
 
 
 class _QueueCase(StrEnum):
@@ -148,21 +149,23 @@ def streams(
 @app.command()
 def harvest(
     case: Annotated[
-        list[_HarvestCase] | None, typer.Option(help="May be repeated; by default all.")
+        list[_HarvestCase] | None,
+        typer.Option(help="May be repeated; by default all but travel, which needs root."),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, max=100, help="Simulated labs.")] = 2,
     size: Annotated[str, typer.Option("--size", metavar="SIZE", help="Of a save.")] = "1GiB",
     device: Device = None,
 ) -> None:
     """How much of the time that desks lend is kept, however often their owners return."""
-    from benchmarks.harvest import evicting, month, saving
+    from benchmarks.harvest import evicting, month, saving, travel
 
     runs = {
         _HarvestCase.EVICTING: evicting.run(),
         _HarvestCase.MONTH: month.run(range(seeds)),
         _HarvestCase.SAVING: saving.run(gpu_or_cpu(device), parse_size(size)),
+        _HarvestCase.TRAVEL: travel.run(parse_size(size)),
     }
-    for each in case or _HarvestCase:
+    for each in case or [x for x in _HarvestCase if x != _HarvestCase.TRAVEL]:
         show(runs[each])
 
 
