@@ -1,7 +1,6 @@
 """One process for a submitter's code, as its parent sees it."""
 
 import contextlib
-import itertools
 import json
 import os
 import pickle
@@ -11,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from gpugrid.blobs.task_data import TaskData
 from gpugrid.data import records
 from gpugrid.data.blobs import Blob
 from gpugrid.data.frames import Frames, dumps
-from gpugrid.data.transfer.client import STREAMS
 from gpugrid.data.wire import Wire
 from gpugrid.errors import GridError, JobError, WorkerCrashed
 from gpugrid.pipeline.engine import EngineOptions
@@ -32,13 +30,13 @@ from gpugrid.runtime import requests
 from gpugrid.runtime.cards import CardWatch
 from gpugrid.runtime.context import Fetch, Outcome, own_bytes, unknown
 from gpugrid.runtime.output import Listener, OutputReader
+from gpugrid.runtime.relay import Posted
 from gpugrid.runtime.spill import Spill
 from gpugrid.units import MIB
 
 _EXIT_S = 5.0  # the driver takes its time to release a large context
 _TIDY_S = 5.0  # for a retired process to exit by itself; a thread of the user's may never end
 _LAST_OUTPUT_S = 1.0  # of a process that has crashed, or only closed its socket
-_MOST_POSTED = 4 * STREAMS  # for a save and a result at once
 # The parent's import path, but never its script.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
@@ -51,32 +49,6 @@ _PASSED_ON = (
 )
 _ANSWERED, _FAILED = memoryview(b"\0"), memoryview(b"\1")
 _cards = CardWatch()
-
-
-class _Posted:
-    """Messages on their way home, by ticket, while their process goes on."""
-
-    def __init__(self) -> None:
-        self._replies: dict[int, Future[Frames]] = {}
-        self._tickets = itertools.count()
-        self._threads: ThreadPoolExecutor | None = None
-
-    def add(self, send: Callable[[Frames], Frames], message: Frames) -> int:
-        if len(self._replies) >= _MOST_POSTED:
-            raise JobError("too many messages are on their way")
-        self._threads = self._threads or ThreadPoolExecutor(STREAMS, "gpugrid-pieces")
-        self._replies[ticket := next(self._tickets)] = self._threads.submit(send, message)
-        return ticket
-
-    def collect(self, ticket: int) -> Frames:
-        if not (reply := self._replies.pop(ticket, None)):
-            raise JobError("no such message is on its way")
-        return reply.result()
-
-    def clear(self) -> None:
-        if self._threads:
-            self._threads.shutdown(wait=False, cancel_futures=True)
-        self._replies, self._threads = {}, None
 
 
 @dataclass(eq=False)
@@ -102,7 +74,7 @@ class ChildTask:
     is_alone: bool = False  # no other task may share its process
     has_shared: bool = False  # another did, so a crash may be that one's
     cancelled_at: float | None = None
-    posted: _Posted = field(default_factory=_Posted)
+    posted: Posted = field(default_factory=Posted)
 
 
 class SubmitterProcess:

@@ -17,9 +17,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import CancelledError
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +25,15 @@ from gpugrid.blobs.task_data import DOWNLOAD_FOLDERS, stand_in
 from gpugrid.data import records
 from gpugrid.data.blobs import Blob
 from gpugrid.data.frames import Frames, dumps, loads
-from gpugrid.data.transfer.client import STREAMS
 from gpugrid.data.wire import Wire
-from gpugrid.errors import GridError, JobError
+from gpugrid.errors import JobError
 from gpugrid.pipeline.cuda import hush_destructors
 from gpugrid.platform import isolation
 from gpugrid.platform.portable import passed_socket
 from gpugrid.runtime import output, requests
 from gpugrid.runtime.context import Context, Outcome
 from gpugrid.runtime.perform import perform
+from gpugrid.runtime.relay import relay
 from gpugrid.runtime.worker import Runtime
 
 _LIKELY = ("run.job", "run.task", "map.job")
@@ -112,20 +110,6 @@ class _Line:
                 return blob.data
             return self._ask(task, [requests.encode("fetch", blob.name, blob.size)])[0]
 
-        def relay(messages: Iterable[Any]) -> Generator[Any, None, None]:
-            tickets: deque[int] = deque()
-            try:
-                for message in messages:
-                    tickets.append(ask("post", frames=records.dumps(message)))
-                    if len(tickets) > STREAMS:
-                        yield ask("collect", tickets.popleft())
-                while tickets:
-                    yield ask("collect", tickets.popleft())
-            finally:
-                for ticket in tickets:
-                    with contextlib.suppress(GridError, CancelledError):
-                        ask("collect", ticket)
-
         def flush_output() -> None:
             self._labels.mark()
             ask("flush")
@@ -141,7 +125,7 @@ class _Line:
         context = Context(
             _runtime(options).engine,
             send=lambda message: ask("send", frames=records.dumps(message)),
-            relay=relay,
+            relay=functools.partial(relay, ask),
             fetch=fetch,
             backend=options.backend,
             scratch=scratch,

@@ -80,8 +80,7 @@ class Context:
     card_use: Callable[[list[int]], CardUse] = lambda pids: CardUse()
     # In a cell: shows a file or a folder at a second path, for the length of a block.
     mounted: Callable[[Path, Path], AbstractContextManager[None]] | None = None
-    # In a submitter's process, whose threads send one at a time: its parent's `send_each`.
-    relay: SendEach | None = None
+    relay: SendEach | None = None  # in a submitter's process, whose threads send one at a time
     _spans: list[tuple[float, float, float]] = field(default_factory=list)
 
     @property
@@ -93,7 +92,7 @@ class Context:
 
         None is on its way once the generator has ended or is closed.
         """
-        from gpugrid.blobs.folder import in_threads  # late, as above
+        from gpugrid.blobs.folder import in_threads  # late: a submitter needs none of it
 
         return self.relay(messages) if self.relay else in_threads(self.send, messages)
 

@@ -130,15 +130,19 @@ class DataServer:
         """Until the wire fails or falls silent. Then it is closed."""
         with contextlib.suppress(OSError), contextlib.closing(wire):
             wire.socket.settimeout(SILENT_S)
-            request = wire.receive()
+            settled = None
             while True:
-                answer, body = self._answer(wire, request)
-                wire.send(answer, body)
-                is_whole = isinstance(answer, WireReply) and answer.sizes == sizes_of(body)
-                # The next request shows that the answer has arrived.
-                last, request = request, wire.receive()
-                if is_whole and isinstance(last, Post) and last.is_first:
-                    self._drop((wire.peer, last.id))
+                request = wire.receive()
+                if settled:  # this request shows that the answer has arrived
+                    self._drop((wire.peer, settled))
+                settled = self._reply(wire, request)
+
+    def _reply(self, wire: Wire, request: Header) -> str | None:
+        """Returns the id of a message that no one will ask about once this answer has arrived."""
+        answer, body = self._answer(wire, request)
+        wire.send(answer, body)
+        is_whole = isinstance(answer, WireReply) and answer.sizes == sizes_of(body)
+        return request.id if is_whole and isinstance(request, Post) and request.is_first else None
 
     def close_box(self, box: str) -> None:
         with self._lock:
