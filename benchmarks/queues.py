@@ -90,7 +90,8 @@ def small_jobs(count: int) -> Iterator[Figure]:
         per_s(4 * _USERS, _TASKS_PER_JOB, True)
         cases = (
             (1, count * _TASKS_PER_JOB, True),
-            *((count, _TASKS_PER_JOB, x) for x in (True, False)),
+            (count, _TASKS_PER_JOB, True),
+            (count, _TASKS_PER_JOB, False),
         )
         before = head.memory_info().rss / MIB
         rounds = [[per_s(*each) for each in cases] for _ in range(_ROUNDS)]

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 # A shell's background jobs ignore Ctrl-C, and so would the processes that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# Or OpenBLAS's idle threads spin in each of a thousand processes, and double the cost of NumPy.
+# OpenBLAS's idle threads would spin in every process, doubling the CPU time of importing NumPy.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

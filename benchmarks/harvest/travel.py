@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpugrid.bench.local_pool import wait_for
+from benchmarks.saves import wait_for_save
 from gpugrid.bench.network.lab import Lab
 from gpugrid.bench.report import Figure
 from gpugrid.errors import JobError
@@ -33,13 +33,7 @@ def run(size_bytes: int) -> Iterator[Figure]:
         with contextlib.chdir(project):
             Path("save.py").write_text(_PROGRAM)
             job: Any = grid.run(["python", "save.py", size_bytes], checkpoint="state")
-
-        def is_saved() -> bool:
-            if (info := job.info())["ended_at"]:
-                raise JobError(f"the program ended before its save: {job.logs()[-300:]}")
-            return any(task["last_save_age_s"] is not None for task in info["running"])
-
-        wait_for(is_saved, "a save", _PATIENCE_S)
+        wait_for_save(job, _PATIENCE_S, every_s=0.05)
         saved_at, (written_at, written) = time.time(), job.logs().split()[-2:]
         desk = lab.pool.agents["desk"]
         first_worker = desk.worker_pid()

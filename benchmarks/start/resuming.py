@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.saves import wait_for_save
 from benchmarks.start.desk import desks
-from gpugrid.bench.local_pool import wait_for
 from gpugrid.bench.report import Figure
 from gpugrid.errors import JobError
 from gpugrid.units import format_size
@@ -49,13 +49,7 @@ def run(device: str, python: str, model: str, rounds: int) -> Iterator[Figure | 
             wanted, seconds = in_terminal()
             theirs.append(seconds)
             job: Any = grid.run([*command, _PATIENCE_S], checkpoint="model.pt", env=env)
-
-            def is_saved() -> bool:
-                if (info := job.info())["ended_at"]:  # noqa: B023
-                    raise JobError(f"the run ended before its save: {job.logs()[-300:]}")  # noqa: B023
-                return any(task["last_save_age_s"] is not None for task in info["running"])
-
-            wait_for(is_saved, "a save", _PATIENCE_S, every_s=0.5)
+            wait_for_save(job, _PATIENCE_S, every_s=0.5)
             desk.take_back()
             idle_at = desk.await_idle()
             job.wait()

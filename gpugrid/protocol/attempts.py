@@ -72,7 +72,7 @@ class NotSaved(msgspec.Struct, frozen=True):
     """The reply to a `Piece` or a `Save` for which the home has no room.
 
     The home drops what it had of that save, and keeps the earlier ones. The task goes on. Pieces
-    that were still on their way go at the next save, or with the attempt.
+    that were still on their way are dropped at the next save, or when the attempt ends.
     """
 
     reason: str

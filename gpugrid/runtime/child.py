@@ -30,8 +30,8 @@ from gpugrid.runtime import requests
 from gpugrid.runtime.cards import CardWatch
 from gpugrid.runtime.context import Fetch, Outcome, own_bytes, unknown
 from gpugrid.runtime.output import Listener, OutputReader
-from gpugrid.runtime.relay import Posted
 from gpugrid.runtime.spill import Spill
+from gpugrid.runtime.tickets import Posted
 from gpugrid.units import MIB
 
 _EXIT_S = 5.0  # the driver takes its time to release a large context

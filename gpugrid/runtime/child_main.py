@@ -30,10 +30,9 @@ from gpugrid.errors import JobError
 from gpugrid.pipeline.cuda import hush_destructors
 from gpugrid.platform import isolation
 from gpugrid.platform.portable import passed_socket
-from gpugrid.runtime import output, requests
+from gpugrid.runtime import output, requests, tickets
 from gpugrid.runtime.context import Context, Outcome
 from gpugrid.runtime.perform import perform
-from gpugrid.runtime.relay import relay
 from gpugrid.runtime.worker import Runtime
 
 _LIKELY = ("run.job", "run.task", "map.job")
@@ -48,7 +47,7 @@ def main(sockets: list[int], scratch: str, is_lent: bool) -> None:
     for line in lines[1:]:
         threading.Thread(target=line.serve, args=(scratch,), daemon=True).start()
     lines[0].load_ahead()
-    gc.enable()
+    gc.enable()  # the reaper turned it off for the imports
     lines[0].serve(scratch)  # on the main thread, where a function may set signals
 
 
@@ -125,7 +124,7 @@ class _Line:
         context = Context(
             _runtime(options).engine,
             send=lambda message: ask("send", frames=records.dumps(message)),
-            relay=functools.partial(relay, ask),
+            send_through_parent=functools.partial(tickets.send_each, ask),
             fetch=fetch,
             backend=options.backend,
             scratch=scratch,

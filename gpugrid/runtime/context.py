@@ -80,7 +80,8 @@ class Context:
     card_use: Callable[[list[int]], CardUse] = lambda pids: CardUse()
     # In a cell: shows a file or a folder at a second path, for the length of a block.
     mounted: Callable[[Path, Path], AbstractContextManager[None]] | None = None
-    relay: SendEach | None = None  # in a submitter's process, whose threads send one at a time
+    # For `send_each` in a submitter's process, where threads would take turns on its one socket.
+    send_through_parent: SendEach | None = None
     _spans: list[tuple[float, float, float]] = field(default_factory=list)
 
     @property
@@ -90,14 +91,16 @@ class Context:
     def send_each(self, messages: Iterable[Any]) -> Generator[Any, None, None]:
         """The replies in order. Several messages travel at once, to fill the link.
 
-        None is on its way once the generator has ended or is closed.
+        No message is still on its way once the generator has ended or is closed.
         """
+        if self.send_through_parent:
+            return self.send_through_parent(messages)
         from gpugrid.blobs.folder import in_threads  # late: a submitter needs none of it
 
-        return self.relay(messages) if self.relay else in_threads(self.send, messages)
+        return in_threads(self.send, messages)
 
     def send_pieces(self, task: int, attempt: int, pieces: Iterable[Any]) -> NotSaved | None:
-        """Until the home has no room for one."""
+        """Stops at the first piece that the home has no room for, and returns its refusal."""
         with closing(self.send_each(Piece(task, attempt, each) for each in pieces)) as replies:
             return next(filter(None, replies), None)
 

@@ -208,7 +208,8 @@ class JobDriver(SchedulerPlugin):
                 self._loop.call_soon_threadsafe(self._pool.roster.set_aside, set_aside)
                 self._try(self._end_overdue)
                 self._try(self.stages.advance)
-                if job_count > (job_count := len(self.store.jobs)) and sys.platform == "linux":
+                earlier_count, job_count = job_count, len(self.store.jobs)
+                if job_count < earlier_count and sys.platform == "linux":
                     processes.return_free_memory()
             with contextlib.suppress(queue.Empty):
                 if not (chore := self._chores.get(timeout=_REVIEW_S)):

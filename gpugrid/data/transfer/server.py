@@ -134,7 +134,8 @@ class DataServer:
             while True:
                 request = wire.receive()
                 if settled:  # this request shows that the answer has arrived
-                    self._drop((wire.peer, settled))
+                    with self._lock:
+                        self._drop((wire.peer, settled))
                 settled = self._reply(wire, request)
 
     def _reply(self, wire: Wire, request: Header) -> str | None:
@@ -151,9 +152,9 @@ class DataServer:
                 del self._exchanges[key]
 
     def _drop(self, key: tuple[Peer, str]) -> None:
-        with self._lock:
-            if dropped := self._exchanges.pop(key, None):
-                self._of_box[dropped.box].remove(key)
+        """The caller has the lock."""
+        if dropped := self._exchanges.pop(key, None):
+            self._of_box[dropped.box].remove(key)
 
     def _answer(self, wire: Wire, request: Header) -> _Answer:
         match request:
@@ -210,6 +211,5 @@ class DataServer:
         exchange.used_at = now = time.monotonic()
         self._exchanges.move_to_end(key)
         while next(iter(self._exchanges.values())).used_at < now - _KEEP_S:
-            old, dropped = self._exchanges.popitem(last=False)
-            self._of_box[dropped.box].remove(old)
+            self._drop(next(iter(self._exchanges)))
         return exchange

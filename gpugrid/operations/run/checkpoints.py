@@ -16,7 +16,7 @@ from gpugrid.operations.run.saves import Habit
 from gpugrid.platform.names import problem_on_windows
 from gpugrid.protocol.attempts import Checkpoint
 
-Pieces = Callable[[Iterable[str]], Iterator[bytes]]  # their bytes, from their names
+RecallPieces = Callable[[Iterable[str]], Iterator[bytes]]  # their bytes, from their names
 
 VERSION = 2
 # How files of gzip, bzip2, xz, zstd, lz4 and zlib start, and a zip archive that is compressed.
@@ -56,7 +56,7 @@ def index_of(checkpoint: Checkpoint) -> FolderIndex:
     return index
 
 
-def suits_both_systems(index: FolderIndex, recall: Pieces) -> bool:
+def suits_both_systems(index: FolderIndex, recall: RecallPieces) -> bool:
     """Whether it is seen to hold neither its folder's path nor a pickled one, and no odd name."""
     if problem_on_windows([*index.files, *index.empty_folders], index.links):
         return False
@@ -74,7 +74,7 @@ def suits_both_systems(index: FolderIndex, recall: Pieces) -> bool:
 def restore(
     checkpoint: Checkpoint,
     folder: Path,
-    recall: Pieces,
+    recall: RecallPieces,
     on_rename: Callable[[str, str], object] = lambda old, new: None,
 ) -> FolderIndex:
     """Write a checkpoint's files. Its links are left to the caller, who may not want any."""

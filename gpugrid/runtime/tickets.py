@@ -18,7 +18,7 @@ from gpugrid.errors import GridError, JobError
 _MOST_POSTED = 4 * STREAMS  # for a save and a result at once
 
 
-def relay(ask: Callable[..., Any], messages: Iterable[Any]) -> Generator[Any, None, None]:
+def send_each(ask: Callable[..., Any], messages: Iterable[Any]) -> Generator[Any, None, None]:
     """In the process: `Context.send_each`."""
     tickets: deque[int] = deque()
     try:
